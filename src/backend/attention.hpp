@@ -1,0 +1,50 @@
+#pragma once
+
+#include "backend/operation.hpp"
+#include "core/pieces.hpp"
+
+namespace sheaf {
+
+struct AttentionShape {
+  DType type = DType::f32;
+  Index query_heads = 0;
+  Index kv_heads = 0;  ///< consecutive query heads share one
+  Index head_size = 0;
+  bool causal = true;
+  // Upper bounds for the tables of a call.
+  Index query_rows = 0;
+  Index key_rows = 0;
+  Index query_slots = 0;
+  Index key_slots = 0;
+  Index longest = 0;
+};
+
+/// Matrices are [rows, heads × head_size], and may be column ranges of wider ones.
+///
+/// A query piece attends to the whole document `keys.pieces[piece.document]`. When causal, its row `i`
+/// sees that document's rows 0 to `piece.offset + i`. On one rank both tables are the same.
+struct AttentionArgs {
+  PieceTable queries;
+  PieceTable keys;
+  Matrix q;
+  Matrix k;
+  Matrix v;
+  Matrix out;  ///< written by `forward`, read by `backward`
+  Workspace workspace;
+};
+
+struct AttentionGrads {
+  Matrix out;  ///< the input of `backward`; the others are overwritten
+  Matrix q;
+  Matrix k;
+  Matrix v;
+};
+
+/// softmax(q · kᵀ / √head_size) · v within each document.
+class Attention : public Operation {
+ public:
+  virtual void forward(const AttentionArgs& args) = 0;
+  virtual void backward(const AttentionArgs& args, const AttentionGrads& grads) = 0;
+};
+
+}  // namespace sheaf

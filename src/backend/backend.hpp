@@ -1,0 +1,70 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "backend/attention.hpp"
+#include "backend/delta.hpp"
+#include "backend/experts.hpp"
+#include "backend/head.hpp"
+#include "backend/product.hpp"
+#include "core/device.hpp"
+
+namespace sheaf {
+
+/// Recorded device work.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+  virtual void replay() = 0;
+};
+
+/// A point in the device's queue, for timing and for waiting on part of the queue.
+class Marker {
+ public:
+  virtual ~Marker() = default;
+  virtual void record() = 0;
+  /// Blocks until the device has reached the last `record`.
+  virtual void wait() = 0;
+  /// Both markers have been reached, and come from one backend.
+  virtual double seconds_since(const Marker& earlier) const = 0;
+};
+
+struct Hardware {
+  std::string name;
+  Index memory_bytes = 0;  ///< all that the device has, not what is free now; 0 if unknown
+  bool fast_bf16 = false;
+};
+
+/// The operations that need tensor cores, and graph capture. Everything else is a Kokkos kernel.
+class Backend {
+ public:
+  explicit Backend(const Device& device) : device_(device) {}
+  virtual ~Backend() = default;
+
+  const Device& device() const { return device_; }
+
+  virtual std::string name() const = 0;
+  virtual Hardware hardware() const = 0;
+
+  /// Follows the rules of an `Operation` once it has seen a product of the same sizes.
+  virtual void multiply(const Product& product) = 0;
+
+  // Making an operation is cheap and takes no large memory, so that a run can be planned first.
+  virtual Offer<Attention> attention(const AttentionShape& shape) = 0;
+  virtual Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) = 0;
+  virtual Offer<Experts> experts(const ExpertsShape& shape) = 0;
+  virtual Offer<Head> head(const HeadShape& shape) = 0;
+
+  virtual std::unique_ptr<Marker> marker() = 0;
+
+  virtual bool can_capture() const { return false; }
+  /// Records the work that `enqueue` issues, without running it.
+  virtual std::unique_ptr<Graph> capture(const std::function<void()>& /*enqueue*/) { return nullptr; }
+
+ private:
+  const Device& device_;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "core/arena.hpp"
+
+namespace sheaf {
+
+/// What the whole operations of the seam have in common.
+///
+/// An operation is made once for a shape, and serves every layer of that shape. Its calls only enqueue
+/// work on the backend's device. After one warm-up call they allocate nothing, wait for nothing and read
+/// nothing back, so they can be captured. Results repeat bit for bit, and do not depend on what the
+/// outputs or the workspace held before. Unused rows of inputs hold zeros, and so must those of outputs.
+class Operation {
+ public:
+  virtual ~Operation() = default;
+
+  /// For the log: the backend and the kernels that run, such as "cuda (cuDNN forward, own backward)".
+  virtual std::string name() const = 0;
+  /// Memory that a forward call fills for the backward call with the same arguments.
+  virtual Index saved_bytes() const = 0;
+  /// Memory that need not outlast one call.
+  virtual Index scratch_bytes() const = 0;
+};
+
+/// Both blocks are aligned for an `Arena`.
+struct Workspace {
+  void* saved = nullptr;
+  void* scratch = nullptr;
+};
+
+/// A backend's answer for a shape: an operation, or the reason why it has none.
+template <class Op>
+struct Offer {
+  std::unique_ptr<Op> operation;
+  std::string reason;
+};
+
+}  // namespace sheaf

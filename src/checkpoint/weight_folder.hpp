@@ -1,0 +1,29 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/scalar.hpp"
+
+namespace sheaf {
+
+/// A tensor in a memory-mapped safetensors file.
+struct StoredTensor {
+  std::filesystem::path file;
+  std::vector<Index> shape;
+
+  /// Converts the elements from `first` on. Throws `InputError` if the tensor is not of a float type.
+  void read(Index first, std::span<float> values) const;
+};
+
+/// Every tensor of one safetensors file, by name. The tensors keep the file mapped.
+std::map<std::string, StoredTensor> open_safetensors(const std::filesystem::path& file);
+
+/// Every tensor of a Hugging Face folder, from one file or from those that its index names.
+std::map<std::string, StoredTensor> open_weight_folder(const std::filesystem::path& folder);
+
+}  // namespace sheaf

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/matrix.hpp"
+
+namespace sheaf {
+
+/// Hands out consecutive buffers from one block of device memory.
+///
+/// An arena without a block only counts. So the code that lays buffers out also sizes them: it runs once
+/// to plan and once to bind, and the plan cannot drift from the use. Its pointers are then never read.
+class Arena {
+ public:
+  static constexpr Index alignment = 256;
+
+  Arena() = default;
+  explicit Arena(void* block) : base_(reinterpret_cast<std::uintptr_t>(block)) {}
+
+  template <class T>
+  T* take(Index count) {
+    const std::uintptr_t address = base_ + static_cast<std::uintptr_t>(used_);
+    used_ += round_up(count * static_cast<Index>(sizeof(T)), alignment);
+    peak_ = std::max(peak_, used_);
+    return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr): counting has no block
+  }
+
+  /// Rows start on 16-byte boundaries, which vector loads and tensor cores need.
+  Matrix matrix(DType type, Index rows, Index cols) {
+    const Index stride = round_up(cols, 8);
+    return {take<std::byte>(rows * stride * size_of(type)), type, rows, cols, stride};
+  }
+
+  Index used() const { return used_; }
+  Index peak() const { return peak_; }
+
+  /// Later buffers share memory with those taken since `used()` returned `mark`.
+  void rewind(Index mark) { used_ = mark; }
+
+ private:
+  std::uintptr_t base_ = alignment;  // not null, so that a counted buffer still tests as present
+  Index used_ = 0;
+  Index peak_ = 0;
+};
+
+}  // namespace sheaf

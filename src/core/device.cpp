@@ -1,0 +1,88 @@
+#include "core/device.hpp"
+
+#include <cstdlib>
+
+#include "core/arena.hpp"
+#include "core/kokkos.hpp"
+
+namespace sheaf {
+namespace {
+
+void start_kokkos() {
+  if (Kokkos::is_initialized()) return;
+  // Kokkos would advise binding threads, which is the job launcher's business.
+  Kokkos::initialize(Kokkos::InitializationSettings().set_disable_warnings(true));
+  std::atexit([] { Kokkos::finalize(); });
+}
+
+template <class MemorySpace>
+Device::Block allocate_in(const std::string& label, Index bytes) {
+  void* raw = Kokkos::kokkos_malloc<MemorySpace>("Sheaf::" + label, bytes + Arena::alignment);
+  const Device::Block owner(raw, [](void* block) { Kokkos::kokkos_free<MemorySpace>(block); });
+  const auto address = reinterpret_cast<Index>(raw);
+  return {owner, static_cast<std::byte*>(raw) + (round_up(address, Arena::alignment) - address)};
+}
+
+template <class Byte>
+auto bytes_at(Byte* data, Index count) {
+  return Kokkos::View<Byte*, Exec::memory_space, Kokkos::MemoryUnmanaged>(data, count);
+}
+
+}  // namespace
+
+Device::Device() {
+  start_kokkos();
+  if constexpr (exec_is_host) {
+    space_ = std::make_unique<Space>();
+  } else {
+    // A queue of our own: the default one cannot be captured into a graph.
+    space_ = std::make_unique<Space>(Space{Kokkos::Experimental::partition_space(Exec(), 1)[0]});
+  }
+}
+
+Device::~Device() = default;
+
+bool Device::is_host() { return exec_is_host; }
+
+std::string Device::description() { return Exec::name(); }
+
+Index Device::concurrency() const { return space_->exec.concurrency(); }
+
+Device::Block Device::allocate(const std::string& label, Index bytes) const {
+  return allocate_in<Exec::memory_space>(label, bytes);
+}
+
+Device::Block Device::allocate_staging(const std::string& label, Index bytes) const {
+  return allocate_in<Kokkos::SharedHostPinnedSpace>(label, bytes);
+}
+
+void Device::copy(void* to, const void* from, Index bytes) const {
+  if constexpr (exec_is_host) {
+    // Host kernels have finished when they return; `deep_copy` would fence all the same.
+    std::memcpy(to, from, static_cast<std::size_t>(bytes));
+  } else {
+    // GPU runtimes find the direction from the addresses.
+    Kokkos::deep_copy(space_->exec, bytes_at(static_cast<char*>(to), bytes),
+                      bytes_at(static_cast<const char*>(from), bytes));
+  }
+}
+
+void Device::fill(void* to, std::uint8_t byte, Index bytes) const {
+  constexpr Index per_item = exec_is_host ? 1 << 16 : 16;
+  auto* const out = static_cast<std::uint8_t*>(to);
+  if (!exec_is_host && byte == 0) {
+    Kokkos::deep_copy(space_->exec, bytes_at(out, bytes), byte);
+    return;
+  }
+  Kokkos::parallel_for(
+      "Sheaf::Device::fill",
+      Kokkos::RangePolicy<Exec, Kokkos::IndexType<Index>>(space_->exec, 0, ceil_div(bytes, per_item)),
+      KOKKOS_LAMBDA(Index item) {
+        const Index first = item * per_item;
+        memset(out + first, byte, bytes - first < per_item ? bytes - first : per_item);
+      });
+}
+
+void Device::fence() const { space_->exec.fence("Sheaf::Device::fence"); }
+
+}  // namespace sheaf

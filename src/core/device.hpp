@@ -1,0 +1,62 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "core/scalar.hpp"
+
+namespace sheaf {
+
+/// One in-order queue of work on Kokkos's default execution space, and its memory.
+///
+/// The header hides Kokkos, so that only files with kernels need its compiler. They get the execution
+/// space from "core/kokkos.hpp". The first `Device` starts Kokkos unless the caller has.
+class Device {
+ public:
+  struct Space;
+  using Block = std::shared_ptr<void>;
+
+  Device();
+  ~Device();
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+
+  const Space& space() const { return *space_; }
+
+  /// Whether kernels run on the host's threads, in the host's memory.
+  static bool is_host();
+  static std::string description();
+  /// Host threads, or the device's resident threads.
+  Index concurrency() const;
+
+  /// Uninitialised device memory, aligned for an `Arena`.
+  Block allocate(const std::string& label, Index bytes) const;
+  /// Host memory that the device copies to and from without stalling the host.
+  Block allocate_staging(const std::string& label, Index bytes) const;
+
+  /// Enqueues a copy between any two of host, staging and device memory.
+  void copy(void* to, const void* from, Index bytes) const;
+  void fill(void* to, std::uint8_t byte, Index bytes) const;
+  void fence() const;
+
+  template <class T>
+  void upload(T* to, std::span<const T> from) const {
+    copy(to, from.data(), static_cast<Index>(from.size_bytes()));
+    fence();
+  }
+
+  template <class T>
+  std::vector<T> download(const T* from, Index count) const {
+    std::vector<T> values(static_cast<std::size_t>(count));
+    copy(values.data(), from, count * static_cast<Index>(sizeof(T)));
+    fence();
+    return values;
+  }
+
+ private:
+  std::unique_ptr<Space> space_;
+};
+
+}  // namespace sheaf

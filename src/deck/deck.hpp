@@ -1,0 +1,105 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "deck/model_config.hpp"
+
+namespace sheaf {
+
+/// Lognormal document lengths with random tokens.
+struct SyntheticKeys {
+  double mean = 0;
+  double sigma = 0;
+  Index min = 0;
+  Index max = 0;
+};
+
+struct DataKeys {
+  // Absolute; each a file, a folder or a glob.
+  std::vector<std::filesystem::path> train;
+  std::vector<std::filesystem::path> eval;
+  std::filesystem::path tokenizer;  ///< a tokenizer.json; empty for the byte tokenizer
+  std::filesystem::path cache;      ///< the folder for tokenized text
+  bool shuffle = true;
+  std::optional<SyntheticKeys> synthetic;
+};
+
+enum class PackingPolicy : std::uint8_t { best_fit, greedy };
+
+struct PackingKeys {
+  PackingPolicy policy = PackingPolicy::best_fit;
+  Index token_budget = 0;
+  Index max_sequences = 0;
+  Index alignment = 1;
+  bool is_static = true;
+};
+
+enum class Precision : std::uint8_t { automatic, fp32, bf16 };
+
+/// What to capture. `automatic` is `step` where the backend and the packing allow it.
+struct GraphKeys {
+  bool automatic = true;
+  bool step = false;
+  bool attn = false;
+  bool moe_router = false;
+  bool moe_preprocess = false;
+  bool mlp = false;
+};
+
+enum class Schedule : std::uint8_t { cosine, constant, linear };
+
+struct OptimizerKeys {
+  double lr = 3e-4;
+  std::array<double, 2> betas{0.9, 0.95};
+  double eps = 1e-8;
+  double weight_decay = 0.1;
+  double clip = 1.0;  ///< 0 for none
+  Schedule schedule = Schedule::cosine;
+  Index warmup_steps = 0;
+  double min_lr = 0;
+};
+
+struct TrainKeys {
+  // The run ends at the first limit that it meets.
+  std::optional<Index> steps;
+  std::optional<Index> epochs;
+  std::optional<Index> tokens;
+  Index packs_per_step = 1;
+  std::optional<Index> packs_per_pass;  ///< by default, as many as pay and fit the device
+  std::uint64_t seed = 0;
+  bool recompute = false;
+  Index eval_every = 0;  ///< steps; 0 evaluates only before the first step and after the last
+  Index max_bad_steps = 3;  ///< non-finite gradients in a row that stop the run
+};
+
+struct OutputKeys {
+  std::filesystem::path dir;  ///< empty if the run writes nothing
+};
+
+/// A checked deck, with its overrides applied and its defaults filled in.
+struct Deck {
+  std::filesystem::path model_folder;  ///< `model.from`; empty for fresh weights
+  ModelConfig model;
+  DataKeys data;
+  PackingKeys packing;
+  std::string backend = "auto";
+  Precision precision = Precision::automatic;
+  GraphKeys graphs;
+  OptimizerKeys optimizer;
+  TrainKeys train;
+  OutputKeys output;
+};
+
+/// Evaluating needs no training data, run length or learning rate.
+enum class DeckUse : std::uint8_t { train, eval };
+
+/// `overrides` are `dotted.key=value`. Throws `InputError` with the file, line and key.
+Deck load_deck(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},
+               DeckUse use = DeckUse::train);
+
+}  // namespace sheaf
