@@ -1,2 +1,25 @@
 cmake_minimum_required(VERSION 3.25)
 project(Sheaf VERSION 0.1.0 LANGUAGES CXX)
+
+option(SHEAF_ENABLE_CUDA "Build backends/cuda; with a host Kokkos it is compiled but not linked" OFF)
+option(SHEAF_NATIVE "Use every instruction of the build machine's processor" OFF)
+option(SHEAF_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+set(SHEAF_CUDA_ARCHITECTURES 90a CACHE STRING "The GPU architectures of backends/cuda, such as 90a;103a")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+list(APPEND CMAKE_MODULE_PATH ${PROJECT_SOURCE_DIR}/cmake/modules)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Compilers.cmake)
+include(cmake/Targets.cmake)
+
+add_subdirectory(src)
+add_subdirectory(backends)
+if(SHEAF_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+add_subdirectory(perf EXCLUDE_FROM_ALL)

@@ -1,0 +1,45 @@
+# Flags and launchers for the whole project.
+include(CheckCXXCompilerFlag)
+
+# Designated initializers leave fields at their defaults on purpose.
+set(sheaf_warnings -Wall -Wextra -Wno-missing-field-initializers)
+# Neither flag changes a result, and loops with a square root or a selection need them to vectorize.
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sheaf_warnings};-fno-math-errno;-fno-trapping-math>")
+
+if(SHEAF_NATIVE)
+  foreach(flag -march=native -mprefer-vector-width=512)
+    string(MAKE_C_IDENTIFIER "SHEAF_HAS${flag}" supported)
+    check_cxx_compiler_flag(${flag} ${supported})
+    if(${supported})
+      add_compile_options($<$<COMPILE_LANGUAGE:CXX>:${flag}>)
+    endif()
+  endforeach()
+endif()
+
+find_program(SHEAF_CCACHE ccache)
+if(SHEAF_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  # Paths relative to the checkout let several checkouts share results.
+  set(sheaf_ccache_settings env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_DEPEND=1)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${sheaf_ccache_settings} ${SHEAF_CCACHE})
+  set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
+endif()
+
+# With a CUDA build of Kokkos, nvcc compiles the files that include it. The C++ compiler does all the rest.
+set(sheaf_kokkos_launcher ${CMAKE_CXX_COMPILER_LAUNCHER})
+if(Kokkos_ENABLE_CUDA AND Kokkos_CXX_COMPILER_ID STREQUAL NVIDIA)
+  set(hints ${Kokkos_DIR}/../../../bin)
+  find_program(Kokkos_COMPILE_LAUNCHER kokkos_launch_compiler HINTS ${hints} REQUIRED)
+  find_program(Kokkos_NVCC_WRAPPER nvcc_wrapper HINTS ${hints} REQUIRED)
+  set(sheaf_kokkos_launcher ${Kokkos_COMPILE_LAUNCHER} ${Kokkos_NVCC_WRAPPER} ${CMAKE_CXX_COMPILER})
+  if(sheaf_ccache_settings)
+    list(JOIN sheaf_kokkos_launcher " " prefix)
+    set(sheaf_kokkos_launcher ${sheaf_ccache_settings} "CCACHE_PREFIX=${prefix}" ${SHEAF_CCACHE})
+  endif()
+  # These are nvcc's options, and without relocatable device code a link does not need nvcc.
+  set_property(TARGET Kokkos::kokkoscore PROPERTY INTERFACE_LINK_OPTIONS "")
+endif()
+
+# fmt 9 turns constexpr off under nvcc, and then does not compile as C++20.
+if(SHEAF_ENABLE_CUDA OR Kokkos_ENABLE_CUDA)
+  add_compile_definitions(FMT_USE_CONSTEXPR=1)
+endif()

@@ -1,0 +1,2 @@
+include(SheafFind)
+sheaf_find(CUDNN cudnn.h cudnn)

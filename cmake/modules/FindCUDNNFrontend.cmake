@@ -1,0 +1,2 @@
+include(SheafFind)
+sheaf_find(CUDNNFrontend cudnn_frontend.h)

@@ -1,0 +1,2 @@
+include(SheafFind)
+sheaf_find(CUTLASS cutlass/cutlass.h)

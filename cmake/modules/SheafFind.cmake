@@ -1,0 +1,18 @@
+# The body of a find module for a package that has no CMake files. Defines the target NAME::NAME.
+include(FindPackageHandleStandardArgs)
+
+# sheaf_find(NAME HEADER [LIBRARY])
+macro(sheaf_find name header)
+  find_path(${name}_INCLUDE_DIR ${header})
+  set(${name}_parts ${name}_INCLUDE_DIR)
+  if(${ARGC} GREATER 2)
+    find_library(${name}_LIBRARY ${ARGN})
+    list(APPEND ${name}_parts ${name}_LIBRARY)
+  endif()
+  find_package_handle_standard_args(${name} REQUIRED_VARS ${${name}_parts})
+  if(${name}_FOUND AND NOT TARGET ${name}::${name})
+    add_library(${name}::${name} INTERFACE IMPORTED)
+    target_include_directories(${name}::${name} INTERFACE ${${name}_INCLUDE_DIR})
+    target_link_libraries(${name}::${name} INTERFACE ${${name}_LIBRARY})
+  endif()
+endmacro()

@@ -1,0 +1,41 @@
+# Sourced by the other scripts. Moves to the repository's root and names the folder that `setup` fills.
+# cmake/toolchain/paths.cmake finds the same folder.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+deps=${SHEAF_DEPS:-${XDG_CACHE_HOME:-$HOME/.cache}/sheaf}
+
+is_debian_12() {
+  [[ -r /etc/os-release && $(uname -m) == x86_64 ]] &&
+    (source /etc/os-release && [[ ${ID:-} == debian && ${VERSION_ID:-} == 12 ]])
+}
+
+# Installs those of the named Debian packages that the system lacks.
+install_packages() {
+  local package missing=() as_root=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq || echo "Some of apt's sources did not answer; trying the others" >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# provide NAME VERSION: has `make_NAME FOLDER` fill $deps/NAME, unless this version is there already.
+# The stamp is written last, so an interrupted run starts that folder again.
+provide() {
+  local folder=$deps/$1
+  mkdir -p "$deps"
+  exec 7>"$deps/.lock"
+  flock 7
+  if [[ $(cat "$folder/.version" 2>/dev/null) != "$2" ]]; then
+    echo "Setting up $folder"
+    rm -rf "$folder"
+    mkdir "$folder"
+    "make_${1//-/_}" "$folder"
+    echo "$2" >"$folder/.version"
+  fi
+  exec 7>&-
+}

@@ -1,0 +1,27 @@
+# `core` is two libraries, so that the folders which never touch a device build without Kokkos.
+sheaf_glob(base_sources core/*.cpp)
+sheaf_glob(device_sources core/device*.cpp core/*_kokkos.cpp)
+list(REMOVE_ITEM base_sources ${device_sources})
+
+add_library(sheaf_headers INTERFACE)
+target_include_directories(sheaf_headers INTERFACE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+sheaf_library(sheaf_base SOURCES ${base_sources} PUBLIC sheaf_headers fmt::fmt Threads::Threads)
+sheaf_library(sheaf_core KOKKOS SOURCES ${device_sources} PUBLIC sheaf_base)
+
+set(json nlohmann_json::nlohmann_json)
+sheaf_folder(deck PUBLIC sheaf_base PRIVATE yaml-cpp::yaml-cpp ${json})
+sheaf_folder(data PUBLIC sheaf_deck
+             PRIVATE ${json} simdjson::simdjson PCRE2::PCRE2 utf8proc::utf8proc xxHash::xxHash)
+sheaf_folder(pack PUBLIC sheaf_data)
+sheaf_folder(backend PUBLIC sheaf_core)
+sheaf_folder(kernels KOKKOS PUBLIC sheaf_backend)
+sheaf_folder(model PUBLIC sheaf_pack sheaf_kernels sheaf_registry)
+sheaf_folder(checkpoint PUBLIC sheaf_base PRIVATE ${json} simdjson::simdjson xxHash::xxHash)
+sheaf_folder(train PUBLIC sheaf_model sheaf_checkpoint PRIVATE ${json} xxHash::xxHash)
+
+sheaf_glob(cli_sources cli/*.cpp)
+if(cli_sources)
+  add_executable(sheaf ${cli_sources})
+  target_link_libraries(sheaf PRIVATE sheaf_train CLI11::CLI11 ${json})
+  target_compile_definitions(sheaf PRIVATE SHEAF_VERSION="${PROJECT_VERSION}")
+endif()

@@ -1,0 +1,49 @@
+# The optimizer is much of a Catch2 file's compile time, and the tests spend their run time in the library.
+add_compile_options($<$<CONFIG:Release>:-O1>)
+string(APPEND CMAKE_CXX_STANDARD_LIBRARIES " ${SHEAF_TEST_STANDARD_LIBRARIES}")
+include(Catch)
+
+# Only this file knows the checkout's path, so the others compile the same in every checkout.
+sheaf_library(sheaf_test_paths SOURCES support/paths.cpp PUBLIC sheaf_base Catch2::Catch2)
+target_include_directories(sheaf_test_paths PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_definitions(sheaf_test_paths PRIVATE SHEAF_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+                           SHEAF_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/sheaf")
+
+sheaf_glob(support support/*.cpp)
+list(FILTER support EXCLUDE REGEX "/paths\\.cpp$")
+sheaf_library(sheaf_test_support SOURCES ${support} PUBLIC sheaf_test_paths sheaf_registry)
+
+# sheaf_tests(FOLDER LIBRARY...): the program test_FOLDER, if the folder holds tests.
+function(sheaf_tests folder)
+  sheaf_glob(sources ${folder}/*.cpp)
+  if(NOT sources MATCHES "_test(_kokkos)?\\.cpp")
+    return()
+  endif()
+  set(libraries ${ARGN} sheaf_test_paths nlohmann_json::nlohmann_json)
+  set(with_kokkos ${sources})
+  list(FILTER with_kokkos INCLUDE REGEX "_kokkos\\.cpp$")
+  if(with_kokkos)
+    list(REMOVE_ITEM sources ${with_kokkos})
+    sheaf_library(test_${folder}_kokkos OBJECT KOKKOS SOURCES ${with_kokkos} PRIVATE ${libraries})
+    list(APPEND libraries test_${folder}_kokkos)
+  endif()
+  add_executable(test_${folder} ${sources})
+  target_link_libraries(test_${folder} PRIVATE ${libraries} Catch2::Catch2WithMain)
+  # Catch2 exits with 4 when every test that ran was skipped.
+  catch_discover_tests(test_${folder} TEST_PREFIX "${folder}: " DISCOVERY_MODE PRE_TEST
+                       PROPERTIES SKIP_RETURN_CODE 4)
+endfunction()
+
+sheaf_tests(core sheaf_core sheaf_test_support)
+sheaf_tests(deck sheaf_deck)
+sheaf_tests(data sheaf_data)
+sheaf_tests(pack sheaf_pack)
+sheaf_tests(checkpoint sheaf_checkpoint)
+sheaf_tests(kernels sheaf_kernels sheaf_test_support)
+sheaf_tests(backend sheaf_kernels sheaf_backend_headers sheaf_test_support)
+sheaf_tests(model sheaf_model sheaf_checkpoint sheaf_test_support)
+sheaf_tests(train sheaf_train sheaf_test_support)
+sheaf_tests(cli sheaf_checkpoint)
+if(TARGET test_cli)
+  add_dependencies(test_cli sheaf)
+endif()
