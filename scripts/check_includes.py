@@ -1,0 +1,68 @@
+"""Check that C++ files keep to the layering. Takes paths relative to the repository's root."""
+
+import re
+import sys
+from pathlib import Path
+
+# A folder of src/ may include itself and the folders before it.
+LAYERS = [
+    "core",
+    "deck",
+    "data",
+    "pack",
+    "backend",
+    "kernels",
+    "parallel",
+    "model",
+    "checkpoint",
+    "train",
+    "cli",
+]
+BACKENDS = ["portable", "cpu", "cuda", "mpi", "nccl"]
+SEEN_BY_BACKENDS = ["core", "backend", "kernels", "portable"]
+
+INCLUDE = re.compile(r'\s*#\s*include\s*(?:"([^"]+)"|<([^>]+)>)')
+VENDOR = re.compile(r"cuda|cublas|cudnn|cutlass/|cute/|cub/|nccl|mpi\.h|dnnl|oneapi/|hip/|\w*intrin\.h")
+
+
+def allowed_folders(file: Path) -> list[str]:
+    match file.parts:
+        case ("src", folder, *_) if folder in LAYERS:
+            return LAYERS[: LAYERS.index(folder) + 1]
+        case ("backends", "registry.cpp"):
+            return SEEN_BY_BACKENDS + BACKENDS
+        case ("backends", folder, *_):
+            return [*SEEN_BY_BACKENDS, folder]
+        case ("tests" | "perf", *_):
+            return LAYERS + BACKENDS
+    return []
+
+
+def fault(file: Path, own: str | None, system: str | None) -> str | None:
+    if system:
+        may_see_vendors = file.parts[0] == "backends" and file.parts[1] != "portable"
+        if VENDOR.match(system) and not may_see_vendors:
+            return f"<{system}> is a vendor's header, and belongs in that vendor's backend"
+    elif own:
+        folder = own.split("/")[0]
+        if folder == "..":
+            return f'"{own}" is a relative path; name it from src/, backends/ or tests/'
+        if folder in LAYERS + BACKENDS and folder not in allowed_folders(file):
+            return f'"{own}" breaks the layering; this file may include: {", ".join(allowed_folders(file))}'
+    return None
+
+
+def main() -> int:
+    faults = [
+        f"{file}:{number}: {message}"
+        for file in map(Path, sys.argv[1:])
+        for number, line in enumerate(file.read_text(encoding="utf-8").splitlines(), 1)
+        if (include := INCLUDE.match(line)) and (message := fault(file, include[1], include[2]))
+    ]
+    for line in faults:
+        print(line, file=sys.stderr)
+    return bool(faults)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
