@@ -24,11 +24,11 @@ struct ExpertsArgs {
 };
 
 struct ExpertsGrads {
-  Matrix out;              ///< the input of `backward`, which leaves it as it is
-  Matrix x;                ///< overwritten
-  float* share = nullptr;  ///< [slots]; overwritten for the slots that hold a row
-  Matrix gate_up;          ///< fp32; an idle expert's gradient is zero
-  Matrix down;             ///< fp32
+  Matrix out;               ///< the input of `backward`, which leaves it as it is
+  Matrix x;                 ///< overwritten
+  float* share = nullptr;   ///< [slots]; overwritten for the slots that hold a row
+  Matrix gate_up;           ///< fp32; an idle expert's gradient is zero
+  Matrix down;              ///< fp32
   bool accumulate = false;  ///< add to the weights' gradients instead of overwriting them
 };
 

@@ -1,6 +1,7 @@
 #include "core/device.hpp"
 
 #include <cstdlib>
+#include <cstring>
 
 #include "core/arena.hpp"
 #include "core/kokkos.hpp"
@@ -22,6 +23,10 @@ Device::Block allocate_in(const std::string& label, Index bytes) {
   const auto address = reinterpret_cast<Index>(raw);
   return {owner, static_cast<std::byte*>(raw) + (round_up(address, Arena::alignment) - address)};
 }
+
+struct alignas(16) Words {
+  std::uint32_t word[4];
+};
 
 template <class Byte>
 auto bytes_at(Byte* data, Index count) {
@@ -57,29 +62,33 @@ Device::Block Device::allocate_staging(const std::string& label, Index bytes) co
 }
 
 void Device::copy(void* to, const void* from, Index bytes) const {
-  if constexpr (exec_is_host) {
-    // Host kernels have finished when they return; `deep_copy` would fence all the same.
-    std::memcpy(to, from, static_cast<std::size_t>(bytes));
-  } else {
-    // GPU runtimes find the direction from the addresses.
-    Kokkos::deep_copy(space_->exec, bytes_at(static_cast<char*>(to), bytes),
-                      bytes_at(static_cast<const char*>(from), bytes));
-  }
+  // GPU runtimes find the direction from the addresses.
+  Kokkos::deep_copy(space_->exec, bytes_at(static_cast<char*>(to), bytes),
+                    bytes_at(static_cast<const char*>(from), bytes));
+}
+
+void Device::copy_staged(void* to, const void* from, Index bytes) const {
+  auto* const out = static_cast<std::uint32_t*>(to);
+  const auto* const in = static_cast<const std::uint32_t*>(from);
+  Kokkos::parallel_for(
+      "Sheaf::Device::copy_staged", Range(space_->exec, 0, bytes / 4),
+      KOKKOS_LAMBDA(Index i) { out[i] = in[i]; });
 }
 
 void Device::fill(void* to, std::uint8_t byte, Index bytes) const {
-  constexpr Index per_item = exec_is_host ? 1 << 16 : 16;
+  constexpr Index per_item = exec_is_host ? 4096 : sizeof(Words);
   auto* const out = static_cast<std::uint8_t*>(to);
-  if (!exec_is_host && byte == 0) {
-    Kokkos::deep_copy(space_->exec, bytes_at(out, bytes), byte);
-    return;
-  }
+  const bool aligned = reinterpret_cast<std::uintptr_t>(to) % sizeof(Words) == 0;
+  const std::uint32_t word = byte * 0x01010101U;
   Kokkos::parallel_for(
-      "Sheaf::Device::fill",
-      Kokkos::RangePolicy<Exec, Kokkos::IndexType<Index>>(space_->exec, 0, ceil_div(bytes, per_item)),
-      KOKKOS_LAMBDA(Index item) {
+      "Sheaf::Device::fill", Range(space_->exec, 0, ceil_div(bytes, per_item)), KOKKOS_LAMBDA(Index item) {
         const Index first = item * per_item;
-        memset(out + first, byte, bytes - first < per_item ? bytes - first : per_item);
+        const Index count = bytes - first < per_item ? bytes - first : per_item;
+        if (aligned && count == sizeof(Words)) {
+          *reinterpret_cast<Words*>(out + first) = {{word, word, word, word}};
+        } else {
+          memset(out + first, byte, count);
+        }
       });
 }
 

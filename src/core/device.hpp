@@ -36,8 +36,10 @@ class Device {
   /// Host memory that the device copies to and from without stalling the host.
   Block allocate_staging(const std::string& label, Index bytes) const;
 
-  /// Enqueues a copy between any two of host, staging and device memory.
+  /// Copies between any two of host, staging and device memory. It may wait, so a step never calls it.
   void copy(void* to, const void* from, Index bytes) const;
+  /// Enqueues a kernel that copies whole 4-byte words within staging and device memory.
+  void copy_staged(void* to, const void* from, Index bytes) const;
   void fill(void* to, std::uint8_t byte, Index bytes) const;
   void fence() const;
 

@@ -7,6 +7,7 @@
 namespace sheaf {
 
 using Exec = Kokkos::DefaultExecutionSpace;
+using Range = Kokkos::RangePolicy<Exec, Kokkos::IndexType<Index>>;
 
 inline constexpr bool exec_is_host = Kokkos::SpaceAccessibility<Exec, Kokkos::HostSpace>::accessible;
 

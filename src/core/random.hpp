@@ -14,7 +14,9 @@ class Random {
   SHEAF_INLINE explicit Random(std::uint64_t seed) : key_(mix(seed)) {}
 
   /// An independent stream.
-  SHEAF_INLINE Random fork(std::uint64_t stream) const { return Random(bits(stream) ^ 0x5851f42d4c957f2dULL); }
+  SHEAF_INLINE Random fork(std::uint64_t stream) const {
+    return Random(bits(stream) ^ 0x5851f42d4c957f2dULL);
+  }
 
   SHEAF_INLINE std::uint64_t bits(std::uint64_t i) const { return mix(key_ + i * 0x9e3779b97f4a7c15ULL); }
 
@@ -34,7 +36,9 @@ class Random {
     return z ^ (z >> 31);
   }
 
-  SHEAF_INLINE static float unit(std::uint64_t word) { return (static_cast<float>(word >> 41) + 0.5F) * 0x1p-23F; }
+  SHEAF_INLINE static float unit(std::uint64_t word) {
+    return (static_cast<float>(word >> 41) + 0.5F) * 0x1p-23F;
+  }
 
   std::uint64_t key_;
 };

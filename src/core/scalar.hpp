@@ -20,20 +20,24 @@ SHEAF_INLINE To bits_as(From from) {
   return __builtin_bit_cast(To, from);
 }
 
+/// The upper half of a float's bits, or of a vector of them, rounded to the nearest, ties to even.
+template <class Bits>
+SHEAF_INLINE Bits round_to_bf16(Bits word) {
+  const Bits rounded = word + 0x7fffU + ((word >> 16) & 1U);
+  return ((word & 0x7fffffffU) > 0x7f800000U ? word | 0x400000U : rounded) >> 16;  // a NaN stays one
+}
+
 /// Two bytes on every platform; Kokkos's `bhalf_t` is a float in host builds.
 struct Bf16 {
   std::uint16_t bits;
 
   Bf16() = default;
 
-  /// Rounds to the nearest value, ties to even.
   SHEAF_INLINE explicit Bf16(float value) {
 #ifdef __CUDA_ARCH__
     asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
 #else
-    const auto word = bits_as<std::uint32_t>(value);
-    const bool is_nan = (word & 0x7fffffffU) > 0x7f800000U;
-    bits = static_cast<std::uint16_t>((is_nan ? 0x7fff0000U : word + 0x7fffU + ((word >> 16) & 1U)) >> 16);
+    bits = static_cast<std::uint16_t>(round_to_bf16(bits_as<std::uint32_t>(value)));
 #endif
   }
 

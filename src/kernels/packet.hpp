@@ -1,0 +1,178 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <initializer_list>
+#include <type_traits>
+
+#include "core/matrix.hpp"
+
+// A kernel is written once over a value type V: `Packet` where the sizes allow it, `float` otherwise.
+
+#if defined(__CUDACC__) || defined(__HIPCC__)
+#define SHEAF_GPU_COMPILER
+#endif
+
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define SHEAF_PRAGMA(text) _Pragma(#text)
+/// Keeps several loads in flight on a GPU. A host compiler knows best.
+#define SHEAF_UNROLL(count) SHEAF_PRAGMA(unroll count)
+#else
+#define SHEAF_UNROLL(count)
+#endif
+
+namespace sheaf {
+
+inline constexpr int packet_size = 8;
+
+#ifdef SHEAF_GPU_COMPILER
+
+/// Eight floats in one thread's registers: 16 bytes of bf16.
+struct Packet {
+  float value[packet_size];
+
+  SHEAF_INLINE float& operator[](int i) { return value[i]; }
+  SHEAF_INLINE float operator[](int i) const { return value[i]; }
+};
+
+template <class Element>
+SHEAF_INLINE Packet make_packet(Element element) {
+  Packet result;
+  for (int i = 0; i < packet_size; ++i) result[i] = element(i);
+  return result;
+}
+
+#define SHEAF_PACKET_OPERATOR(op)                                     \
+  SHEAF_INLINE Packet operator op(const Packet& a, const Packet& b) { \
+    return make_packet([&](int i) { return a[i] op b[i]; });          \
+  }                                                                   \
+  SHEAF_INLINE Packet operator op(const Packet& a, float b) {         \
+    return make_packet([&](int i) { return a[i] op b; });             \
+  }                                                                   \
+  SHEAF_INLINE Packet operator op(float a, const Packet& b) {         \
+    return make_packet([&](int i) { return a op b[i]; });             \
+  }                                                                   \
+  SHEAF_INLINE Packet& operator op##=(Packet & a, const Packet & b) { return a = a op b; }
+SHEAF_PACKET_OPERATOR(+)
+SHEAF_PACKET_OPERATOR(-)
+SHEAF_PACKET_OPERATOR(*)
+#undef SHEAF_PACKET_OPERATOR
+
+namespace detail {
+
+// Copied as a whole, so that it is one 16-byte access.
+struct alignas(16) Words {
+  std::uint32_t word[4];
+};
+
+SHEAF_INLINE Packet load_packet(const float* from) {
+  const Words halves[2] = {reinterpret_cast<const Words*>(from)[0], reinterpret_cast<const Words*>(from)[1]};
+  return make_packet([&](int i) { return bits_as<float>(halves[i / 4].word[i % 4]); });
+}
+
+SHEAF_INLINE Packet load_packet(const Bf16* from) {
+  const Words pairs = *reinterpret_cast<const Words*>(from);
+  return make_packet([&](int i) {
+    return bits_as<float>(i % 2 == 0 ? pairs.word[i / 2] << 16 : pairs.word[i / 2] & 0xffff0000U);
+  });
+}
+
+SHEAF_INLINE std::uint32_t bf16_pair(float low, float high) {
+#ifdef __CUDA_ARCH__
+  std::uint32_t pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+#else
+  return Bf16(low).bits | std::uint32_t{Bf16(high).bits} << 16;
+#endif
+}
+
+}  // namespace detail
+
+SHEAF_INLINE void store(float* to, const Packet& value) {
+  for (int half = 0; half < 2; ++half) {
+    detail::Words words;
+    for (int i = 0; i < 4; ++i) words.word[i] = bits_as<std::uint32_t>(value[4 * half + i]);
+    reinterpret_cast<detail::Words*>(to)[half] = words;
+  }
+}
+
+SHEAF_INLINE void store(Bf16* to, const Packet& value) {
+  detail::Words pairs;
+  for (int i = 0; i < 4; ++i) pairs.word[i] = detail::bf16_pair(value[2 * i], value[2 * i + 1]);
+  *reinterpret_cast<detail::Words*>(to) = pairs;
+}
+
+#else
+
+/// Eight floats in vector registers.
+using Packet = float __attribute__((vector_size(32)));
+using PacketBits = std::uint32_t __attribute__((vector_size(32)));
+
+namespace detail {
+
+using PacketHalves = std::uint16_t __attribute__((vector_size(16)));
+
+SHEAF_INLINE Packet load_packet(const float* from) {
+  Packet value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+SHEAF_INLINE Packet load_packet(const Bf16* from) {
+  PacketHalves halves;
+  std::memcpy(&halves, from, sizeof halves);
+  return bits_as<Packet>(__builtin_convertvector(halves, PacketBits) << 16);
+}
+
+}  // namespace detail
+
+SHEAF_INLINE void store(float* to, const Packet& value) { std::memcpy(to, &value, sizeof value); }
+
+SHEAF_INLINE void store(Bf16* to, const Packet& value) {
+  const auto halves =
+      __builtin_convertvector(round_to_bf16(bits_as<PacketBits>(value)), detail::PacketHalves);
+  std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
+}
+
+#endif
+
+template <class V>
+inline constexpr int width_of = sizeof(V) / sizeof(float);
+
+template <class V, class T>
+SHEAF_INLINE V load(const T* from) {
+  if constexpr (width_of<V> == 1) {
+    return static_cast<float>(*from);
+  } else {
+    return detail::load_packet(from);
+  }
+}
+
+template <class T>
+SHEAF_INLINE void store(T* to, float value) {
+  *to = static_cast<T>(value);
+}
+
+SHEAF_INLINE float sum_of(float value) { return value; }
+
+SHEAF_INLINE float sum_of(const Packet& v) {
+  return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7]));
+}
+
+/// Whether every row of every matrix that is present consists of whole, aligned packets.
+inline bool holds_packets(std::initializer_list<Matrix> matrices) {
+  for (const Matrix& m : matrices) {
+    const bool aligned = reinterpret_cast<std::uintptr_t>(m.data) % 16 == 0;
+    if (m && !(aligned && m.cols % packet_size == 0 && m.stride % packet_size == 0)) return false;
+  }
+  return true;
+}
+
+/// Calls `function(T{}, V{})` with the storage type T and the value type V.
+template <class Function>
+void with_values(DType type, bool packets, Function&& function) {
+  with_scalar(type, [&](auto scalar) { packets ? function(scalar, Packet{}) : function(scalar, float{}); });
+}
+
+}  // namespace sheaf
