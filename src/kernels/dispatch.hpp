@@ -18,10 +18,10 @@ struct ExpertTally {
   Index experts = 0;
   Index top_k = 0;
   Index chunks = 0;                  ///< the table's chunk slots, and one for the totals
-  std::uint64_t* members = nullptr;  ///< [experts, chunks]: a bit for each row of the chunk
-  std::int32_t* before = nullptr;    ///< [experts, chunks]: rows in all earlier chunks
+  std::uint64_t* members = nullptr;  ///< [chunks, experts]: a bit for each row of the chunk
+  std::int32_t* before = nullptr;    ///< [chunks, experts]: rows in all earlier chunks
 
-  SHEAF_INLINE Index at(Index expert, Index chunk) const { return expert * chunks + chunk; }
+  SHEAF_INLINE Index at(Index expert, Index chunk) const { return chunk * experts + expert; }
 };
 
 ExpertTally lay_out_tally(Arena& arena, const PieceTable& table, Index experts, Index top_k);
