@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/scalar.hpp"
+
+namespace sheaf {
+
+/// What some input held, and what was left out of it. The cache stores this as it is.
+struct Tally {
+  Index documents = 0;
+  Index tokens = 0;
+  Index targets = 0;
+  Index jsonl_files = 0;
+  Index text_files = 0;
+  Index empty_files = 0;
+  Index empty_records = 0;
+  Index padding_tokens = 0;        ///< with an `attention_mask` of 0
+  Index unknown_bytes = 0;         ///< for which the tokenizer has no token
+  Index untargeted_documents = 0;  ///< kept, though they teach nothing
+
+  Tally& operator+=(const Tally& other) {
+    for (Index Tally::* count :
+         {&Tally::documents, &Tally::tokens, &Tally::targets, &Tally::jsonl_files, &Tally::text_files,
+          &Tally::empty_files, &Tally::empty_records, &Tally::padding_tokens, &Tally::unknown_bytes,
+          &Tally::untargeted_documents}) {
+      this->*count += other.*count;
+    }
+    return *this;
+  }
+};
+
+/// Tokenized input. A document may start in one batch and end in a later one.
+struct Batch {
+  struct End {
+    Index values = 0;       ///< in this batch, up to the document's end
+    bool labelled = false;  ///< the document's second half holds the labels of its first
+  };
+
+  std::vector<std::int32_t> values;
+  std::vector<End> ends;
+  Tally tally;
+
+  void end_document(bool labelled) {
+    ends.push_back({std::ssize(values), labelled});
+    ++tally.documents;
+  }
+};
+
+}  // namespace sheaf

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+
+#include "data/file.hpp"
+#include "data/format.hpp"
+#include "data/sources.hpp"
+
+namespace sheaf {
+
+/// The longest JSONL line, and the longest stretch of plain text without a place to cut it.
+inline constexpr Index record_limit = Index{256} << 20;
+
+/// About as much input as one thread takes at a time.
+inline constexpr Index block_bytes = Index{256} << 10;
+
+/// A line of a data file.
+struct Place {
+  const std::filesystem::path* file = nullptr;
+  Index line = 1;
+
+  /// The place that follows `text`, if that starts here.
+  Place after(std::string_view text) const;
+  [[noreturn]] void reject(std::string_view why) const;
+};
+
+/// A part of a file that can be tokenized alone. Its lines end in LF, however they were saved.
+struct Block {
+  std::string text;
+  Format format = Format::text;
+  Place place;
+  bool first = false;
+  bool last = false;
+};
+
+/// Reads a file from start to end, in blocks.
+class BlockReader {
+ public:
+  /// Finds a position past `from` where plain text may be cut, or 0 for none.
+  using FindCut = std::function<std::size_t(std::string_view text, std::size_t from)>;
+
+  explicit BlockReader(const Source& source);
+
+  /// Empty after the last block.
+  std::optional<Block> next(const FindCut& find_cut);
+
+  Index bytes_read() const { return offset_; }
+
+ private:
+  void read_more();
+  Block take(std::size_t size);
+
+  const Source& source_;
+  File file_;
+  Format format_ = Format::text;
+  Place place_;
+  std::string buffer_;
+  Index offset_ = 0;
+  bool after_return_ = false;  ///< the last byte read was CR
+  bool started_ = false;
+  bool finished_ = false;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/bpe/added_tokens.hpp"
+#include "data/bpe/merges.hpp"
+#include "data/tokenizer.hpp"
+
+namespace sheaf::bpe {
+
+/// One pre-tokenizer. Each cuts the pieces of the one before.
+struct Stage {
+  std::string pattern;  ///< for Oniguruma
+  bool only_matches = false;
+  bool prefix_space = false;  ///< puts a space before each piece that has none
+};
+
+/// What a tokenizer.json says, checked, with its tokens as plain bytes.
+struct Spec {
+  std::vector<std::string> tokens;          ///< by id, the added ones too; empty for a gap
+  std::vector<std::int32_t> spelled;        ///< the ids that words can turn into
+  std::array<std::int32_t, 256> of_byte{};  ///< -1 if there is none
+  std::vector<MergeRule> rules;
+  bool whole_words = false;  ///< `ignore_merges`: a word in the vocabulary is one token
+  std::vector<AddedToken> added;
+  bool nfc = false;
+  std::vector<Stage> stages;
+  Frame frame;
+};
+
+/// Throws `InputError`, without the file's name, for anything that is wrong or not supported.
+Spec parse_spec(const std::string& json);
+
+/// The `eos_token` of a tokenizer_config.json, if the file is there and has one.
+std::optional<std::string> configured_end_token(const std::filesystem::path& config);
+
+}  // namespace sheaf::bpe

@@ -1,0 +1,124 @@
+#include "data/corpus.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "data/megatron.hpp"
+#include "data/token_cache.hpp"
+
+namespace sheaf {
+namespace {
+
+class JoinedCorpus final : public Corpus {
+ public:
+  explicit JoinedCorpus(std::vector<Shard> shards) {
+    for (Shard& shard : shards) {
+      firsts_.push_back(firsts_.back() + shard.corpus->documents());
+      parts_.push_back(std::move(shard.corpus));
+    }
+  }
+
+  Index documents() const override { return firsts_.back(); }
+
+  Index length(Index document) const override {
+    const Index part = part_of(document);
+    return parts_[part]->length(document - firsts_[part]);
+  }
+
+  void read(Index document, Index offset, std::span<std::int32_t> tokens,
+            std::span<std::int32_t> targets) const override {
+    if (offset < 0 || offset + std::ssize(tokens) > length(document) || targets.size() < tokens.size()) {
+      fail("cannot read {} tokens and {} targets from offset {} of document {}, which has {}", tokens.size(),
+           targets.size(), offset, document, length(document));
+    }
+    const Index part = part_of(document);
+    parts_[part]->read(document - firsts_[part], offset, tokens, targets);
+  }
+
+ private:
+  Index part_of(Index document) const {
+    if (document < 0 || document >= documents()) fail("there is no document {} in {}", document, documents());
+    return std::ranges::upper_bound(firsts_, document) - firsts_.begin() - 1;
+  }
+
+  std::vector<std::unique_ptr<Corpus>> parts_;
+  std::vector<Index> firsts_{0};
+};
+
+std::vector<Shard> open_shards(std::span<const Source> files, const Deck& deck, const Log& log) {
+  // Megatron's files come first: their faults show at once, and tokenizing may take long.
+  CheckBudget budget;
+  std::vector<Shard> shards;
+  std::vector<std::span<const Source>> groups;
+  while (!files.empty()) {
+    const bool is_megatron = files.front().is_megatron();
+    const std::size_t count = is_megatron ? 1 : files_in_entry(files);
+    shards.push_back(is_megatron ? open_megatron(files.front().path, deck.model.vocabulary, budget)
+                                 : Shard());
+    if (!is_megatron) groups.push_back(files.first(count));
+    files = files.subspan(count);
+  }
+  std::vector<Shard> cached = open_cached(groups, deck, budget, log);
+  auto next = cached.begin();
+  for (Shard& shard : shards) {
+    if (!shard.corpus) shard = std::move(*next++);
+  }
+  return shards;
+}
+
+std::string counted(Index count, std::string_view thing) {
+  return fmt::format("{} {}{}", count, thing, count == 1 ? "" : "s");
+}
+
+/// "2 apples, 1 pear", without those of which there are none.
+std::string listed(std::initializer_list<std::pair<Index, std::string_view>> counts) {
+  std::string list;
+  for (const auto& [count, thing] : counts) {
+    if (count > 0) list += (list.empty() ? "" : ", ") + counted(count, thing);
+  }
+  return list;
+}
+
+void report(const Tally& tally, Index megatron_sets, std::string_view name, const Log& log) {
+  const std::string left_out = listed({{tally.empty_files, "empty file"},
+                                       {tally.empty_records, "empty record"},
+                                       {tally.padding_tokens, "padding token"}});
+  if (tally.documents > 0) {
+    log(fmt::format("data: {}: {} and {} in {}", name, counted(tally.documents, "document"),
+                    counted(tally.tokens, "token"),
+                    listed({{tally.jsonl_files, "JSONL file"},
+                            {tally.text_files, "plain text file"},
+                            {megatron_sets, "Megatron data set"}})));
+  }
+  if (!left_out.empty()) log(fmt::format("data: left out {}", left_out));
+  if (tally.unknown_bytes > 0) {
+    log(fmt::format("data: left out {} for which the tokenizer has no token",
+                    counted(tally.unknown_bytes, "byte")));
+  }
+  if (tally.untargeted_documents > 0) {
+    log(fmt::format("data: kept {} without a target", counted(tally.untargeted_documents, "document")));
+  }
+}
+
+}  // namespace
+
+std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& sources, const Deck& deck,
+                                    const Log& log) {
+  if (sources.empty()) reject_input("no data is given");
+  const Log tell = log ? log : [](std::string_view) {};
+  const std::vector<Source> files = find_sources(sources, {deck.data.cache, deck.output.dir}, tell);
+  std::vector<Shard> shards = open_shards(files, deck, tell);
+
+  Tally tally;
+  for (const Shard& shard : shards) tally += shard.tally;
+  std::string name = sources.front().string();
+  if (sources.size() > 1) name += fmt::format(" and {} more", sources.size() - 1);
+  report(tally, std::ranges::count_if(files, &Source::is_megatron), name, tell);
+  if (tally.documents == 0) reject_input("{}: the data holds no document", name);
+  if (std::ranges::none_of(shards, &Shard::has_target)) {
+    reject_input("{}: the data holds no target: each document has one token, or only labels of -100", name);
+  }
+  return std::make_unique<JoinedCorpus>(std::move(shards));
+}
+
+}  // namespace sheaf

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string_view>
+
+namespace sheaf {
+
+enum class Format : std::uint8_t { jsonl, text };
+
+/// Tells JSONL from plain text by the file's name and its first bytes, and refuses what is neither.
+Format format_of(const std::filesystem::path& file, std::string_view head);
+
+inline std::string_view without_byte_order_mark(std::string_view text) {
+  return text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0);
+}
+
+}  // namespace sheaf

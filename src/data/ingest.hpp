@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <span>
+
+#include "data/jsonl.hpp"
+
+namespace sheaf {
+
+/// Reads JSONL and plain text files into tokens, on all cores.
+class Ingest {
+ public:
+  /// Gets each batch in file order, on the calling thread, with the number of input bytes behind it.
+  using Sink = std::function<void(const Batch& batch, Index bytes)>;
+
+  explicit Ingest(const Deck& deck);
+
+  void run(std::span<const Source> files, const Sink& sink);
+
+ private:
+  struct Worker {
+    explicit Worker(LazyTokenizer& tokenizer) : text(tokenizer), jsonl(tokenizer.vocabulary(), text) {}
+
+    std::optional<Block> next_block(BlockReader& reader);
+    void append(Block& block, Batch& batch);
+
+    TextEncoder text;
+    JsonlParser jsonl;
+  };
+
+  LazyTokenizer tokenizer_;
+  std::deque<Worker> workers_;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,224 @@
+#include "data/jsonl.hpp"
+
+#include <simdjson.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.hpp"
+#include "data/corpus.hpp"
+#include "data/unicode.hpp"
+
+namespace sheaf {
+namespace {
+
+namespace json = simdjson::ondemand;
+
+constexpr std::int64_t ignored_label = -100;
+
+struct Numbers {
+  bool present = false;
+  std::vector<std::int64_t> values;
+};
+
+std::string_view explain(simdjson::error_code error) {
+  switch (error) {
+    case simdjson::UTF8_ERROR:
+      return not_utf8;
+    case simdjson::UNCLOSED_STRING:
+      return "a string is not closed: the line is cut short, or a line break in it is not written as \\n";
+    case simdjson::UNESCAPED_CHARS:
+      return "a string holds a raw tab or other control character; escape it, as in \\t";
+    case simdjson::STRING_ERROR:
+      return "a string holds an invalid escape, or half of a \\uD800-\\uDFFF pair";
+    case simdjson::MEMALLOC:
+      return "there is not enough memory for this record";
+    default:
+      return "this is not valid JSON; each line must hold one whole record, such as {\"text\": \"...\"}";
+  }
+}
+
+}  // namespace
+
+class JsonlParser::Records {
+ public:
+  Records(Index vocabulary, TextEncoder& encoder) : vocabulary_(vocabulary), encoder_(encoder) {}
+
+  /// simdjson's padding must follow `line`.
+  void append(std::string_view line, const Place& place, Batch& batch) {
+    place_ = place;
+    parse(line);
+    if (has_images_) place.reject("records with `images` are not supported yet");
+    if (ids_.present) {
+      append_ids(batch);
+    } else if (has_chat_) {
+      place.reject(
+          "chat records (`messages`, `conversations`) are not supported yet; give `text` or `input_ids`");
+    } else if (!text_) {
+      place.reject(fmt::format("the record has no `text` or `input_ids`, or only null; its fields are: {}",
+                               field_names(line)));
+    } else if (text_->empty()) {
+      ++batch.tally.empty_records;
+    } else {
+      encoder_.append_record(*text_, place, batch);
+    }
+  }
+
+ private:
+  template <class T>
+  T valid(simdjson::simdjson_result<T> result) const {
+    if (result.error() != simdjson::SUCCESS) place_.reject(explain(result.error()));
+    return std::move(result).value_unsafe();
+  }
+
+  json::document open(std::string_view line) {
+    return valid(parser_.iterate(line.data(), line.size(), line.size() + simdjson::SIMDJSON_PADDING));
+  }
+
+  // Fields that Sheaf does not use are skipped unread, so a NaN or a huge number there does no harm.
+  void parse(std::string_view line) {
+    text_.reset();
+    ids_.present = labels_.present = mask_.present = has_chat_ = has_images_ = false;
+    json::document document = open(line);
+    for (auto result : valid(document.get_object())) {
+      json::field field = valid(std::move(result));
+      const std::string_view key = valid(field.unescaped_key());
+      json::value& value = field.value();
+      const auto type = [&] { return valid(value.type()); };
+      if (key == "text" && type() != json::json_type::null) {
+        if (text_) place_.reject("the record has `text` twice");
+        if (type() != json::json_type::string) place_.reject("`text` must be a string");
+        text_ = valid(value.get_string());
+      } else if (key == "input_ids" && type() != json::json_type::null) {
+        read_numbers(key, value, ids_);
+      } else if (key == "messages" || key == "conversations") {
+        has_chat_ |= type() == json::json_type::array;
+      } else if (key == "images" && type() != json::json_type::null) {
+        has_images_ = type() != json::json_type::array || valid(value.count_elements()) > 0;
+        if (has_images_) return;
+      }
+    }
+    if (document.current_location().error() == simdjson::SUCCESS) {
+      place_.reject("more follows the record; each line must hold one record and nothing else");
+    }
+    if (!ids_.present) return;
+    // Beside `text` these are another task's fields, so they are read only once the ids are seen.
+    document.rewind();
+    for (auto result : valid(document.get_object())) {
+      json::field field = valid(std::move(result));
+      const std::string_view key = valid(field.unescaped_key());
+      if ((key == "labels" || key == "attention_mask") &&
+          valid(field.value().type()) != json::json_type::null) {
+        read_per_token(key, field.value(), key == "labels" ? labels_ : mask_);
+      }
+    }
+  }
+
+  void read_numbers(std::string_view key, json::value& value, Numbers& numbers) const {
+    if (numbers.present) place_.reject(fmt::format("the record has `{}` twice", key));
+    if (valid(value.type()) != json::json_type::array) {
+      place_.reject(fmt::format("`{}` must be a list of whole numbers", key));
+    }
+    numbers.present = true;
+    numbers.values.clear();
+    for (auto result : valid(value.get_array())) {
+      json::value element = valid(result);
+      std::int64_t number = 0;
+      if (element.get_int64().get(number) != simdjson::SUCCESS) {
+        double real = 0;  // a data frame may write 17 as 17.0
+        if (element.get_double().get(real) != simdjson::SUCCESS || real != std::trunc(real) ||
+            std::abs(real) > 1e18) {
+          place_.reject(fmt::format("`{}` must be a flat list of whole numbers, but item {} is not one", key,
+                                    numbers.values.size()));
+        }
+        number = static_cast<std::int64_t>(real);
+      }
+      numbers.values.push_back(number);
+    }
+  }
+
+  void read_per_token(std::string_view key, json::value& value, Numbers& numbers) const {
+    read_numbers(key, value, numbers);
+    if (numbers.values.size() != ids_.values.size()) {
+      place_.reject(fmt::format("`{}` has {} items but `input_ids` has {}; give one for each id", key,
+                                numbers.values.size(), ids_.values.size()));
+    }
+  }
+
+  std::string field_names(std::string_view line) {
+    std::string names;
+    json::document document = open(line);
+    for (auto field : valid(document.get_object())) {
+      if (names.size() > 200) return names + ", ...";
+      names += fmt::format("{}{:.60}", names.empty() ? "" : ", ", valid(field.unescaped_key()));
+    }
+    return names.empty() ? "none" : names;
+  }
+
+  /// Appends the numbers that are not padding.
+  void append_checked(const Numbers& numbers, bool are_labels, Batch& batch) const {
+    for (std::size_t i = 0; i < numbers.values.size(); ++i) {
+      if (mask_.present && mask_.values[i] == 0) continue;
+      const std::int64_t number = numbers.values[i];
+      const bool ignored = are_labels && number == ignored_label;
+      if (!ignored && (number < 0 || number >= vocabulary_)) {
+        place_.reject(fmt::format("{} {} at position {} is outside the model's vocabulary of {}{}",
+                                  are_labels ? "label" : "token id", number, i, vocabulary_,
+                                  are_labels ? "; -100 stands for no target" : ""));
+      }
+      batch.values.push_back(ignored ? no_target : static_cast<std::int32_t>(number));
+    }
+  }
+
+  void append_ids(Batch& batch) const {
+    const Index before = std::ssize(batch.values);
+    append_checked(ids_, false, batch);
+    const Index length = std::ssize(batch.values) - before;
+    batch.tally.padding_tokens += std::ssize(ids_.values) - length;
+    if (length == 0) {
+      ++batch.tally.empty_records;
+      return;
+    }
+    if (labels_.present) append_checked(labels_, true, batch);
+    // Nothing predicts a document's first token.
+    const Index targets = std::count_if(batch.values.end() - (length - 1), batch.values.end(),
+                                        [](std::int32_t label) { return label != no_target; });
+    batch.tally.tokens += length;
+    batch.tally.targets += targets;
+    batch.tally.untargeted_documents += targets == 0 ? 1 : 0;
+    batch.end_document(labels_.present);
+  }
+
+  Index vocabulary_;
+  TextEncoder& encoder_;
+  json::parser parser_;
+
+  // The current record.
+  Place place_;
+  std::optional<std::string_view> text_;
+  Numbers ids_;
+  Numbers labels_;
+  Numbers mask_;
+  bool has_chat_ = false;
+  bool has_images_ = false;
+};
+
+JsonlParser::JsonlParser(Index vocabulary, TextEncoder& encoder)
+    : records_(std::make_unique<Records>(vocabulary, encoder)) {}
+
+JsonlParser::~JsonlParser() = default;
+
+void JsonlParser::append(Block& block, Batch& batch) {
+  const std::size_t size = block.text.size();
+  block.text.append(simdjson::SIMDJSON_PADDING, ' ');
+  std::string_view rest(block.text.data(), size);
+  for (Place place = block.place; !rest.empty(); ++place.line) {
+    const std::size_t end = std::min(rest.find('\n'), rest.size());
+    // Files that were joined with `cat` keep their byte-order marks.
+    const std::string_view line = without_byte_order_mark(rest.substr(0, end));
+    if (line.find_first_not_of(" \t") != std::string_view::npos) records_->append(line, place, batch);
+    rest.remove_prefix(std::min(end + 1, rest.size()));
+  }
+}
+
+}  // namespace sheaf

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <memory>
+
+#include "data/batch.hpp"
+#include "data/block_reader.hpp"
+#include "data/text_encoder.hpp"
+
+namespace sheaf {
+
+/// Turns JSONL records into documents. Each thread needs its own.
+class JsonlParser {
+ public:
+  JsonlParser(Index vocabulary, TextEncoder& encoder);
+  ~JsonlParser();
+
+  void append(Block& block, Batch& batch);
+
+ private:
+  class Records;
+  std::unique_ptr<Records> records_;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <functional>
+
+namespace sheaf {
+
+/// The cores that this thread's affinity mask allows.
+int usable_cores();
+
+/// Runs on the calling thread, in the order of the jobs.
+using Delivery = std::function<void()>;
+/// Runs on any of the threads, whose number it is given.
+using Job = std::function<Delivery(int thread)>;
+
+/// Runs jobs on `threads` threads until `next_job` returns an empty one. Calls of `next_job` never overlap,
+/// and few jobs run ahead of their delivery. Of several exceptions, the earliest job's is thrown.
+void run_in_order(int threads, const std::function<Job(int thread)>& next_job);
+
+}  // namespace sheaf

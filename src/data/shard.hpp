@@ -1,0 +1,29 @@
+#pragma once
+
+#include "data/batch.hpp"
+#include "data/corpus.hpp"
+
+namespace sheaf {
+
+/// Consecutive documents of a corpus that lie in one cache entry or one Megatron data set.
+struct Shard {
+  std::unique_ptr<Corpus> corpus;
+  Tally tally;
+  bool has_target = false;
+};
+
+/// Lets a start check small shards in full, where a fault can still be mended or reported early, and keeps
+/// it from reading large ones. Those are checked as they are read.
+class CheckBudget {
+ public:
+  bool spend(Index bytes) {
+    if (bytes > left_) return false;
+    left_ -= bytes;
+    return true;
+  }
+
+ private:
+  Index left_ = Index{64} << 20;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,186 @@
+#include "data/sources.hpp"
+
+#include <fnmatch.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <clocale>
+#include <set>
+#include <span>
+#include <string>
+#include <unordered_set>
+
+#include "core/error.hpp"
+
+namespace sheaf {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_folder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(path, ignored);
+}
+
+/// A broken link is there too, so that it is reported and not passed over.
+bool is_there(const fs::path& path) {
+  std::error_code error;
+  const fs::file_status status = fs::symlink_status(path, error);
+  if (error == std::errc::permission_denied) throw fs::filesystem_error("", path, error);
+  return fs::exists(status);
+}
+
+bool is_same(const fs::path& a, const fs::path& b) {
+  std::error_code ignored;
+  return fs::equivalent(a, b, ignored);
+}
+
+/// Brackets are a set of characters, or else themselves, as in "data [old]*.jsonl".
+bool matches(const std::string& pattern, const std::string& name) {
+  std::string literal;
+  for (const char c : pattern) literal += c == '[' ? "[[]" : std::string(1, c);
+  // In the C locale `?` would stand for one byte of an accented letter.
+  static const auto utf8 = ::newlocale(LC_CTYPE_MASK, "C.UTF-8", nullptr);
+  const auto before = ::uselocale(utf8);
+  const bool found = ::fnmatch(pattern.c_str(), name.c_str(), FNM_NOESCAPE) == 0 ||
+                     ::fnmatch(literal.c_str(), name.c_str(), FNM_NOESCAPE) == 0;
+  ::uselocale(before);
+  return found;
+}
+
+class Search {
+ public:
+  explicit Search(const std::vector<fs::path>& own_folders) : own_folders_(own_folders) {}
+
+  std::set<fs::path> files(const fs::path& pattern) {
+    found_.clear();
+    std::vector<std::string> parts;
+    for (const fs::path& part : pattern.relative_path()) {
+      if (!part.empty()) parts.push_back(part.string());
+    }
+    try {
+      follow(pattern.root_path(), parts);
+    } catch (const fs::filesystem_error& error) {
+      reject_input("cannot search {}: {}", error.path1().string(), error.code().message());
+    }
+    return std::move(found_);
+  }
+
+  std::size_t passed_over() const { return passed_over_.size(); }
+
+ private:
+  void follow(const fs::path& path, std::span<const std::string> parts) {
+    if (parts.empty()) {
+      if (is_folder(path)) {
+        for (const fs::path& child : children(path, "*")) follow(child, parts);
+      } else {
+        found_.insert(path);
+      }
+      return;
+    }
+    const std::string& part = parts.front();
+    const auto rest = parts.subspan(1);
+    if (is_there(path / part)) {
+      follow(path / part, rest);
+    } else if (rest.empty() && is_there(path / (part + ".idx"))) {
+      found_.insert(path / (part + ".idx"));
+    } else if (rest.empty() && is_there(path / (part + ".bin"))) {
+      found_.insert(path / (part + ".bin"));
+    } else if (part == "**") {
+      follow(path, rest);
+      if (rest.empty()) return;
+      for (const fs::path& child : children(path, "*", true)) follow(child, parts);
+    } else if (part.find_first_of("*?[") != std::string::npos) {
+      for (const fs::path& child : children(path, part, !rest.empty())) follow(child, rest);
+    }
+  }
+
+  std::vector<fs::path> children(const fs::path& folder, const std::string& pattern,
+                                 bool only_folders = false) {
+    std::vector<fs::path> paths;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder.empty() ? "." : folder)) {
+      const std::string name = entry.path().filename().string();
+      std::error_code ignored;
+      const bool is_subfolder = entry.is_directory(ignored);
+      if ((only_folders && !is_subfolder) || (pattern != "*" && !matches(pattern, name))) continue;
+      const bool hidden = name.starts_with('.') && !pattern.starts_with('.');
+      if (hidden || (is_subfolder && !may_enter(entry))) {
+        passed_over_.insert(folder / name);
+      } else {
+        paths.push_back(folder / name);
+      }
+    }
+    return paths;
+  }
+
+  bool may_enter(const fs::directory_entry& folder) const {
+    if (std::ranges::any_of(own_folders_, [&](const fs::path& own) { return is_same(own, folder); })) {
+      return false;
+    }
+    // A link to a folder above itself would never end.
+    for (fs::path above = folder.path(); folder.is_symlink() && above.has_relative_path();) {
+      above = above.parent_path();
+      if (is_same(above, folder)) return false;
+    }
+    return true;
+  }
+
+  const std::vector<fs::path>& own_folders_;
+  std::set<fs::path> found_;
+  std::set<fs::path> passed_over_;
+};
+
+}  // namespace
+
+Source::State state_of(const fs::path& file) {
+  struct stat status{};
+  if (::stat(file.c_str(), &status) != 0) {
+    const std::string cause = std::generic_category().message(errno);
+    reject_input("cannot read {}: {}", file.string(), cause);
+  }
+  if (!S_ISREG(status.st_mode)) {
+    reject_input("{} is a pipe or a device; save the data to a file first", file.string());
+  }
+  const auto nanoseconds = [](const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
+  return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
+}
+
+std::vector<Source> find_sources(const std::vector<fs::path>& patterns,
+                                 const std::vector<fs::path>& own_folders, const Log& log) {
+  Search search(own_folders);
+  std::vector<fs::path> files;
+  std::unordered_set<std::string> named;
+  for (const fs::path& pattern : patterns) {
+    const std::set<fs::path> found = search.files(pattern);
+    if (found.empty()) reject_input("no data file matches {}", pattern.string());
+    for (const fs::path& file : found) {
+      files.push_back(file);
+      named.insert(file.string());
+    }
+  }
+  if (search.passed_over() > 0) {
+    log(fmt::format("data: hidden files and folders, Sheaf's own folders and circular links left out: {}",
+                    search.passed_over()));
+  }
+  if (named.size() < files.size()) {
+    log(fmt::format("data: files that are named again, and so read again: {}", files.size() - named.size()));
+  }
+
+  std::vector<Source> sources;
+  for (fs::path& file : files) {
+    if (file.extension() == ".bin") {
+      const fs::path index = fs::path(file).replace_extension(".idx");
+      if (named.contains(index.string())) continue;
+      if (!is_there(index)) {
+        reject_input("{} has no {} beside it; a .bin file is read only as half of a Megatron data set",
+                     file.string(), index.filename().string());
+      }
+      file = index;
+    }
+    sources.push_back({file, state_of(file)});
+  }
+  return sources;
+}
+
+}  // namespace sheaf

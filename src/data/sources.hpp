@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "core/log.hpp"
+#include "core/scalar.hpp"
+
+namespace sheaf {
+
+/// A data file, and the state in which it was found. A Megatron pair goes by its `.idx`.
+struct Source {
+  struct State {
+    Index size = 0;
+    Index modified = 0;  ///< mtime in nanoseconds
+    Index changed = 0;   ///< ctime, which a copy that keeps the mtime still moves
+
+    bool operator==(const State&) const = default;
+  };
+
+  std::filesystem::path path;
+  State state;
+
+  bool is_megatron() const { return path.extension() == ".idx"; }
+};
+
+Source::State state_of(const std::filesystem::path& file);
+
+/// Turns files, folders, globs and Megatron prefixes into files: in the order of `patterns`, and sorted
+/// within each. Searches do not enter `own_folders`, where Sheaf writes.
+std::vector<Source> find_sources(const std::vector<std::filesystem::path>& patterns,
+                                 const std::vector<std::filesystem::path>& own_folders, const Log& log);
+
+}  // namespace sheaf

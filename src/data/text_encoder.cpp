@@ -1,0 +1,117 @@
+#include "data/text_encoder.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "data/unicode.hpp"
+
+namespace sheaf {
+namespace {
+
+/// Bytes on each side of a cut that are tokenized to test it.
+constexpr std::size_t margin = 256;
+
+bool is_visible(char c) { return static_cast<unsigned char>(c) > ' '; }
+
+}  // namespace
+
+const LazyTokenizer::Loaded& LazyTokenizer::get() {
+  const std::lock_guard lock(mutex_);
+  if (loaded_.tokenizer) return loaded_;
+  const std::filesystem::path& file = deck_.data.tokenizer;
+  auto tokenizer = load_tokenizer(file);
+  const std::string name = file.empty() ? "the byte tokenizer" : file.string();
+  const auto require = [&](Index size, std::string_view what) {
+    if (size <= vocabulary()) return;
+    reject_input(
+        "{} needs a vocabulary of {}{}, but the model has {}; raise model.vocab_size or set data.tokenizer",
+        name, size, what, vocabulary());
+  };
+  require(tokenizer->size(), "");
+  Frame frame = tokenizer->document_frame(deck_.model.end_token);
+  for (const auto* ids : {&frame.before, &frame.after}) {
+    for (const std::int32_t id : *ids) require(Index{id} + 1, " for its begin and end tokens");
+  }
+  loaded_ = {std::move(tokenizer), std::move(frame)};
+  return loaded_;
+}
+
+Tokenizer::Encoder& TextEncoder::encoder() {
+  if (!encoder_) {
+    loaded_ = &lazy_.get();
+    encoder_ = loaded_->tokenizer->encoder();
+  }
+  return *encoder_;
+}
+
+std::optional<std::string> TextEncoder::append(std::string_view text, bool first, bool last, Batch& batch) {
+  Tokenizer::Encoder& words = encoder();
+  const Frame& frame = loaded_->frame;
+  std::vector<std::int32_t>& ids = batch.values;
+  const Index start = std::ssize(ids);
+  if (first) ids.insert(ids.end(), frame.before.begin(), frame.before.end());
+  batch.tally.unknown_bytes += words.encode(text, ids);
+  if (last) ids.insert(ids.end(), frame.after.begin(), frame.after.end());
+
+  const Index count = std::ssize(ids) - start;
+  batch.tally.tokens += count;
+  batch.tally.targets += last ? count - 1 : count;
+  if (last) batch.end_document(false);
+
+  const auto beyond = std::find_if(ids.begin() + start, ids.end(),
+                                   [limit = lazy_.vocabulary()](std::int32_t id) { return id >= limit; });
+  if (beyond == ids.end()) return std::nullopt;
+  return loaded_->tokenizer->decode({&*beyond, 1});
+}
+
+std::string TextEncoder::beyond_vocabulary(std::string_view token) const {
+  return fmt::format("the added token {} is outside the model's vocabulary of {}", token, lazy_.vocabulary());
+}
+
+void TextEncoder::append_record(std::string_view text, const Place& place, Batch& batch) {
+  if (const auto token = append(text, true, true, batch)) place.reject(beyond_vocabulary(*token));
+}
+
+void TextEncoder::append_plain(const Block& block, Batch& batch) {
+  const std::string_view text = block.text;
+  const auto reject_at = [&](std::size_t offset, std::string_view why) {
+    if (offset != std::string_view::npos) block.place.after(text.substr(0, offset)).reject(why);
+  };
+  reject_at(text.find('\0'), "the file holds a zero byte, so it is binary and not text");
+  reject_at(find_invalid_utf8(text), not_utf8);
+  if (const auto token = append(text, block.first, block.last, batch)) {
+    reject_at(text.find(*token), beyond_vocabulary(*token));
+    block.place.reject(beyond_vocabulary(*token));
+  }
+}
+
+// The usual tokenizers all start a word at a lone space, and after a lone newline. The text around each
+// such place is tokenized all the same, which finds an added token or an unusual pattern that spans it.
+std::size_t TextEncoder::find_cut(std::string_view text, std::size_t from) {
+  if (text.size() < 2 * margin) return 0;
+  int tries = 32;
+  for (std::size_t at = text.size() - margin; at > std::max(from, margin) && tries > 0; --at) {
+    if ((text[at] != ' ' && text[at] != '\n') || !is_visible(text[at - 1]) || !is_visible(text[at + 1])) {
+      continue;
+    }
+    const std::size_t cut = text[at] == ' ' ? at : at + 1;
+    if (cut_is_harmless(text, cut)) return cut;
+    --tries;
+  }
+  return 0;
+}
+
+bool TextEncoder::cut_is_harmless(std::string_view text, std::size_t cut) {
+  const std::size_t begin = character_start(text, cut - margin);
+  const std::size_t end = character_start(text, cut + margin - 2);
+  const std::string_view around = text.substr(begin, end - begin);
+  if (find_invalid_utf8(around) != std::string_view::npos) return true;  // `append_plain` reports it
+  std::vector<std::int32_t> whole;
+  std::vector<std::int32_t> parts;
+  encoder().encode(around, whole);
+  encoder().encode(around.substr(0, cut - begin), parts);
+  encoder().encode(around.substr(cut - begin), parts);
+  return whole == parts;
+}
+
+}  // namespace sheaf

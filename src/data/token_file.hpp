@@ -1,0 +1,43 @@
+#pragma once
+
+#include <optional>
+
+#include "data/checked_file.hpp"
+#include "data/shard.hpp"
+
+namespace sheaf {
+
+// A token file is a checked file whose content is:
+//   values   each document's tokens, and then its labels if it has any; of 2 or 4 bytes, all ones for none
+//   bounds   u64 [documents + 1]: twice the values before each document's end, plus 1 if it has labels
+//   summary  the stamp, the sizes and the tally
+
+/// Changes with this layout, and whenever the same input would give other tokens.
+inline constexpr int token_file_version = 1;
+
+class TokenFileWriter {
+ public:
+  TokenFileWriter(const File& file, Index vocabulary);
+
+  void append(const Batch& batch);
+  /// `stamp` stands for the inputs.
+  void finish(std::uint64_t stamp);
+
+ private:
+  CheckedWriter out_;
+  Index value_bytes_;
+  Index values_ = 0;
+  Tally tally_;
+  std::vector<std::uint16_t> narrowed_;
+
+  // The bounds come last in the file. They wait on disk, since there may be billions.
+  File spool_;
+  Index spooled_ = 0;
+  std::vector<std::uint64_t> bounds_{0};
+};
+
+/// Empty if the file is missing, has another stamp, or is found damaged.
+std::optional<Shard> open_token_file(const std::filesystem::path& path, std::uint64_t stamp,
+                                     CheckBudget& budget);
+
+}  // namespace sheaf
