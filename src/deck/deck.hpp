@@ -102,4 +102,8 @@ enum class DeckUse : std::uint8_t { train, eval };
 Deck load_deck(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},
                DeckUse use = DeckUse::train);
 
+/// Markdown tables of the keys, made from their declarations: the deck's own, and those of `model`.
+std::string deck_key_reference();
+std::string model_key_reference();
+
 }  // namespace sheaf

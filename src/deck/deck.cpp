@@ -1,0 +1,276 @@
+#include "deck/deck.hpp"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "deck/key_table.hpp"
+#include "deck/model_section.hpp"
+#include "deck/yaml.hpp"
+
+namespace sheaf {
+namespace {
+
+namespace fs = std::filesystem;
+using enum Bound;
+
+constexpr Index max_budget = Index{1} << 24;
+constexpr Index max_packs = Index{1} << 20;
+constexpr Index max_length = std::numeric_limits<std::int32_t>::max();
+
+Type<std::vector<fs::path>> data_paths() {
+  const auto paths = list_of(file_path());
+  return {paths.name, [paths](const Value& value) {
+            auto result = paths.read(value);
+            if (result.empty()) reject_value(value, "the list is empty");
+            return result;
+          }};
+}
+
+Type<fs::path> tokenizer_path() {
+  return {"a path, or bytes",
+          [](const Value& value) { return value.text == "bytes" ? fs::path() : file_path().read(value); }};
+}
+
+Type<Precision> precision() {
+  auto type = enumeration<Precision>({"auto", "fp32", "bf16"});
+  type.read = [read = type.read](const Value& value) {
+    if (value.text == "fp8") reject_value(value, "fp8 is not supported yet; use bf16");
+    return read(value);
+  };
+  return type;
+}
+
+Type<GraphKeys> graphs() {
+  return {"auto, none, step, or any of attn, moe_router, moe_preprocess, mlp", [](const Value& value) {
+            const auto names =
+                list_of(one_of({"auto", "none", "step", "attn", "moe_router", "moe_preprocess", "mlp"}))
+                    .read(value);
+            const auto has = [&](const char* name) { return std::ranges::find(names, name) != names.end(); };
+            if (names.size() > 1 && (has("auto") || has("none") || has("step"))) {
+              reject_value(value, "auto, none and step stand alone; only the per-layer scopes combine");
+            }
+            return GraphKeys{has("auto"),       has("step"),           has("attn"),
+                             has("moe_router"), has("moe_preprocess"), has("mlp")};
+          }};
+}
+
+Type<std::array<double, 2>> betas() {
+  return {"two numbers in [0, 1)", [](const Value& value) {
+            if (value.kind != Value::Kind::list || value.items.size() != 2) {
+              reject_value(value, "expected two numbers such as [0.9, 0.95], found {}", value.describe());
+            }
+            const auto beta = number(closed, 0, 1, open);
+            return std::array{beta.read(value.items[0]), beta.read(value.items[1])};
+          }};
+}
+
+void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
+  keys.add_optional("data.train", data.train, data_paths(), "required, or `data.synthetic`",
+                    "Files, folders or globs to train on.");
+  keys.add_optional("data.eval", data.eval, data_paths(), "none", "Held-out files, folders or globs.");
+  keys.add_optional("data.tokenizer", data.tokenizer, tokenizer_path(),
+                    "the model folder's; `bytes` for fresh weights",
+                    "A `tokenizer.json`, or the byte tokenizer.");
+  keys.add_optional("data.cache", data.cache, file_path(), "`sheaf` in `$XDG_CACHE_HOME` or `~/.cache`",
+                    "The folder for tokenized text.");
+  keys.add("data.shuffle", data.shuffle, boolean(), "true", "Read the documents in a new order each epoch.");
+  keys.add_optional("data.synthetic.mean", synthetic.mean, number(closed, 1), "required in `synthetic`",
+                    "Random tokens in documents of lognormal length: the mean before clipping.");
+  keys.add("data.synthetic.sigma", synthetic.sigma, number(closed, 0, 10, closed), "1.1",
+           "The standard deviation of the length's logarithm.");
+  keys.add("data.synthetic.min", synthetic.min, integer(1, max_length), "1",
+           "Shorter lengths are raised to this.");
+  keys.add_optional("data.synthetic.max", synthetic.max, integer(1, max_length), "the token budget",
+                    "Longer lengths are cut to this.");
+}
+
+void declare_packing(KeyTable& keys, PackingKeys& packing) {
+  keys.add("packing.policy", packing.policy, enumeration<PackingPolicy>({"best_fit", "greedy"}), "best_fit",
+           "Best fit within a window of documents, or in order.");
+  keys.add("packing.token_budget", packing.token_budget, integer(1, max_budget), "4096",
+           "Rows in a pack. A longer document is split.");
+  keys.add_optional("packing.max_sequences", packing.max_sequences, integer(1, max_budget),
+                    "budget / 16, at least 64", "The most documents in a pack.");
+  keys.add("packing.alignment", packing.alignment, integer(1, max_budget), "1",
+           "Pad each document to a multiple of this, which must divide the budget.");
+  keys.add("packing.static", packing.is_static, boolean(), "true",
+           "If false, run only the rows in use, without graphs.");
+}
+
+void declare_device(KeyTable& keys, Deck& deck) {
+  for (const char* axis : {"context", "expert", "pipeline", "tensor"}) {
+    keys.add_fixed(dotted_key("parallel", axis), integer(1), "1", "Sheaf runs on one rank.");
+  }
+  keys.add("backend", deck.backend, one_of({"auto", "cuda", "cpu", "portable"}), "auto",
+           "What computes the large operations; `auto` is the fastest in this build.");
+  keys.add("precision", deck.precision, precision(), "auto", "`auto` is bf16 where the hardware has it.");
+  keys.add("graphs", deck.graphs, graphs(), "auto",
+           "What to capture in graphs; `auto` is `step` where possible.");
+}
+
+void declare_optimizer(KeyTable& keys, OptimizerKeys& optimizer) {
+  keys.add("optimizer.lr", optimizer.lr, number(closed, 0), "3e-4",
+           "AdamW's peak learning rate. With `model.from` it must be given.");
+  keys.add("optimizer.betas", optimizer.betas, betas(), "[0.9, 0.95]", "The decay of the two moments.");
+  keys.add("optimizer.eps", optimizer.eps, number(open, 0), "1e-8",
+           "Added to the root of the second moment.");
+  keys.add("optimizer.weight_decay", optimizer.weight_decay, number(closed, 0), "0.1",
+           "Decoupled. It spares norms, `A_log` and `dt_bias`.");
+  keys.add("optimizer.clip", optimizer.clip, number(closed, 0), "1",
+           "The largest gradient norm; 0 for no clipping.");
+  keys.add("optimizer.schedule", optimizer.schedule, enumeration<Schedule>({"cosine", "constant", "linear"}),
+           "cosine", "How the rate falls after the warm-up.");
+  keys.add("optimizer.warmup_steps", optimizer.warmup_steps, integer(0), "0",
+           "Steps over which the rate rises.");
+  keys.add("optimizer.min_lr", optimizer.min_lr, number(closed, 0), "0",
+           "The rate at which the schedule ends.");
+}
+
+void declare_run(KeyTable& keys, TrainKeys& train, OutputKeys& output) {
+  keys.add_optional("train.steps", train.steps, integer(1), "none", "End after this many steps.");
+  keys.add_optional("train.epochs", train.epochs, integer(1), "none",
+                    "End after this many passes over the data.");
+  keys.add_optional("train.tokens", train.tokens, integer(1), "none", "End after this many real tokens.");
+  keys.add("train.packs_per_step", train.packs_per_step, integer(1, max_packs), "1", "Packs in one update.");
+  keys.add_optional("train.packs_per_pass", train.packs_per_pass, integer(1, max_packs),
+                    "chosen for the device", "Packs that go through the layers together.");
+  keys.add("train.seed", train.seed, integer(0), "0", "Seeds fresh weights, the shuffle and synthetic data.");
+  keys.add("train.recompute", train.recompute, boolean(), "false",
+           "Save memory by running each layer again in the backward pass.");
+  keys.add("train.eval_every", train.eval_every, integer(0), "0",
+           "Steps between evaluations, besides those at the start and the end; 0 for none.");
+  keys.add("train.max_bad_steps", train.max_bad_steps, integer(1), "3",
+           "Steps in a row with a non-finite gradient that stop the run.");
+  keys.add_refused("train.stop_after", "this needs checkpoints, which are not supported yet");
+  keys.add_optional("output.dir", output.dir, file_path(), "`runs/<deck name>`; none on synthetic data",
+                    "The folder for `metrics.jsonl`.");
+  keys.add_fixed("output.checkpoint_every", integer(0), "0", "Sheaf saves no checkpoints yet.");
+}
+
+KeyTable declare_keys(Deck& deck, SyntheticKeys& synthetic) {
+  KeyTable keys;
+  keys.add({"model", "a map", "required", "See [The model](#the-model).",
+            [&deck](const Value& value) { read_model_section(value, deck); }});
+  declare_data(keys, deck.data, synthetic);
+  declare_packing(keys, deck.packing);
+  declare_device(keys, deck);
+  declare_optimizer(keys, deck.optimizer);
+  declare_run(keys, deck.train, deck.output);
+  return keys;
+}
+
+fs::path default_cache() {
+  for (const auto& [variable, folder] : {std::pair{"XDG_CACHE_HOME", "sheaf"}, {"HOME", ".cache/sheaf"}}) {
+    const char* const base = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
+    if (base != nullptr && fs::path(base).is_absolute()) return fs::path(base) / folder;
+  }
+  return fs::absolute(".cache/sheaf");
+}
+
+void finish_packing(const Value& root, Deck& deck) {
+  PackingKeys& packing = deck.packing;
+  if (packing.token_budget % packing.alignment != 0) {
+    reject_value(root.nearest("packing.alignment"), "{} does not divide packing.token_budget, {}",
+                 packing.alignment, packing.token_budget);
+  }
+  if (root.find("packing.max_sequences") == nullptr) {
+    packing.max_sequences =
+        std::min(std::max<Index>(packing.token_budget / 16, 64), packing.token_budget / packing.alignment);
+  }
+  const GraphKeys& asked = deck.graphs;
+  if (!packing.is_static &&
+      (asked.step || asked.attn || asked.moe_router || asked.moe_preprocess || asked.mlp)) {
+    reject_value(root.nearest("graphs"),
+                 "graphs need fixed shapes, but packing.static is false ({}); set graphs to none or "
+                 "packing.static to true",
+                 root.nearest("packing.static").place);
+  }
+  const Index packs = deck.train.packs_per_pass.value_or(1);
+  if (packs * std::max(packing.token_budget, packing.max_sequences) > max_length) {
+    reject_value(root.nearest("train.packs_per_pass"), "a pass holds at most {} rows", max_length);
+  }
+}
+
+void finish_synthetic(const Value& section, SyntheticKeys synthetic, Deck& deck) {
+  if (!deck.data.train.empty()) {
+    reject_value(section, "data.train is given too; unset one, as in data.synthetic=null");
+  }
+  if (section.find("mean") == nullptr) reject_value(section, "give the documents' mean length in 'mean'");
+  if (section.find("max") == nullptr) synthetic.max = std::max(deck.packing.token_budget, synthetic.min);
+  if (synthetic.min > synthetic.max) {
+    reject_value(section.nearest("min"), "{} is above data.synthetic.max, {}", synthetic.min, synthetic.max);
+  }
+  deck.data.synthetic = synthetic;
+}
+
+void finish_paths(const Value& root, const fs::path& file, Deck& deck) {
+  // Even if the folder lacks the file: text must then fail, and not be read as bytes.
+  if (root.find("data.tokenizer") == nullptr && !deck.model_folder.empty()) {
+    deck.data.tokenizer = deck.model_folder / "tokenizer.json";
+  }
+  if (deck.data.cache.empty()) deck.data.cache = default_cache();
+  if (deck.output.dir.empty() && !deck.data.synthetic)
+    deck.output.dir = fs::current_path() / "runs" / file.stem();
+}
+
+void check_training(const Value& root, const Deck& deck) {
+  const TrainKeys& train = deck.train;
+  if (deck.data.train.empty() && !deck.data.synthetic) {
+    reject_value(root.nearest("data"), "nothing to train on; give data.train or data.synthetic");
+  }
+  if (!train.steps && !train.tokens) {
+    if (!train.epochs) {
+      reject_value(root.nearest("train"),
+                   "the run has no length; give train.steps, train.epochs or train.tokens");
+    }
+    if (deck.data.synthetic) {
+      reject_value(root.nearest("train.epochs"),
+                   "data.synthetic never ends; give train.steps or train.tokens");
+    }
+  }
+  if (!deck.model_folder.empty() && root.find("optimizer.lr") == nullptr) {
+    reject_value(root.nearest("model.from"),
+                 "give optimizer.lr, such as 1e-5: the default for fresh weights would harm trained ones");
+  }
+  if (deck.optimizer.min_lr > deck.optimizer.lr) {
+    reject_value(root.nearest("optimizer.min_lr"), "{} is above optimizer.lr, {}", deck.optimizer.min_lr,
+                 deck.optimizer.lr);
+  }
+  if (train.packs_per_pass.value_or(1) > train.packs_per_step) {
+    reject_value(root.nearest("train.packs_per_pass"), "this is above train.packs_per_step, {}",
+                 train.packs_per_step);
+  }
+  if (train.eval_every > 0 && deck.data.eval.empty()) {
+    reject_value(root.nearest("train.eval_every"), "nothing to evaluate; give data.eval");
+  }
+}
+
+}  // namespace
+
+Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, DeckUse use) {
+  Value root = read_yaml_file(file);
+  apply_overrides(root, overrides);
+
+  Deck deck;
+  SyntheticKeys synthetic;
+  declare_keys(deck, synthetic).read(root);
+  if (root.find("model") == nullptr) reject_value(root, "no model; give model.from or model.model_type");
+
+  finish_packing(root, deck);
+  if (const Value* section = root.find("data.synthetic")) finish_synthetic(*section, synthetic, deck);
+  finish_paths(root, file, deck);
+  if (use == DeckUse::train) {
+    check_training(root, deck);
+  } else if (deck.data.eval.empty()) {
+    reject_value(root.nearest("data"), "nothing to evaluate; give data.eval");
+  }
+  return deck;
+}
+
+std::string deck_key_reference() {
+  Deck deck;
+  SyntheticKeys synthetic;
+  return declare_keys(deck, synthetic).reference();
+}
+
+}  // namespace sheaf
