@@ -9,14 +9,14 @@ sheaf_library(sheaf_base SOURCES ${base_sources} PUBLIC sheaf_headers fmt::fmt T
 sheaf_library(sheaf_core KOKKOS SOURCES ${device_sources} PUBLIC sheaf_base)
 
 set(json nlohmann_json::nlohmann_json)
-sheaf_folder(deck PUBLIC sheaf_base PRIVATE yaml-cpp::yaml-cpp ${json})
+sheaf_folder(deck PUBLIC sheaf_base PRIVATE yaml-cpp::yaml-cpp)
 sheaf_folder(data PUBLIC sheaf_deck
              PRIVATE ${json} simdjson::simdjson PCRE2::PCRE2 utf8proc::utf8proc xxHash::xxHash)
 sheaf_folder(pack PUBLIC sheaf_data)
 sheaf_folder(backend PUBLIC sheaf_core)
 sheaf_folder(kernels KOKKOS PUBLIC sheaf_backend)
 sheaf_folder(model PUBLIC sheaf_pack sheaf_kernels sheaf_registry)
-sheaf_folder(checkpoint PUBLIC sheaf_base PRIVATE ${json} simdjson::simdjson xxHash::xxHash)
+sheaf_folder(checkpoint PUBLIC sheaf_base PRIVATE sheaf_data ${json} simdjson::simdjson xxHash::xxHash)
 sheaf_folder(train PUBLIC sheaf_model sheaf_checkpoint PRIVATE ${json} xxHash::xxHash)
 
 sheaf_glob(cli_sources cli/*.cpp)

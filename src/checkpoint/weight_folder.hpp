@@ -15,8 +15,12 @@ namespace sheaf {
 struct StoredTensor {
   std::filesystem::path file;
   std::vector<Index> shape;
+  std::string name;
+  std::string dtype;                 ///< as the file spells it, such as "BF16"
+  std::shared_ptr<const char> data;  ///< not aligned; shares the file's mapping
 
   /// Converts the elements from `first` on. Throws `InputError` if the tensor is not of a float type.
+  /// Safe to call from several threads.
   void read(Index first, std::span<float> values) const;
 };
 

@@ -1,0 +1,71 @@
+#include "checkpoint/stored_type.hpp"
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <limits>
+
+namespace sheaf {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "safetensors files are little-endian");
+
+float from_f64(double value) { return static_cast<float>(value); }
+float from_f32(float value) { return value; }
+float from_bf16(Bf16 value) { return static_cast<float>(value); }
+
+/// Selects by masks so that the loop vectorises, and forms no fp32 subnormal, which is slow or flushed.
+float from_f16(std::uint16_t half) {
+  const std::uint32_t magnitude = half & 0x7fffU;
+  const std::uint32_t is_small = magnitude < 0x0400U ? ~0U : 0U;
+  const std::uint32_t is_special = magnitude >= 0x7c00U ? ~0U : 0U;
+  const std::uint32_t normal = ((magnitude << 13) + ((127U - 15U) << 23)) | (is_special & 0x7f800000U);
+  const auto small =
+      bits_as<std::uint32_t>(static_cast<float>(static_cast<std::int32_t>(magnitude)) * 0x1p-24F);
+  return bits_as<float>((small & is_small) | (normal & ~is_small) | (half & 0x8000U) << 16);
+}
+
+float from_e5m2(std::uint8_t byte) { return from_f16(static_cast<std::uint16_t>(byte << 8)); }
+
+/// The same fields as a half's, with a bias of 7 for 15; no infinity, and one NaN of each sign.
+float from_e4m3(std::uint8_t byte) {
+  if ((byte & 0x7fU) == 0x7fU) return std::numeric_limits<float>::quiet_NaN();
+  return 0x1p8F * from_f16(static_cast<std::uint16_t>((byte & 0x80U) << 8 | (byte & 0x7fU) << 7));
+}
+
+template <class Stored, float (*widen)(Stored)>
+void convert(const char* from, std::span<float> to) {
+  for (std::size_t i = 0; i < to.size(); ++i) {
+    Stored value;
+    std::memcpy(&value, from + i * sizeof(Stored), sizeof(Stored));
+    to[i] = widen(value);
+  }
+}
+
+constexpr auto types = std::to_array<StoredType>({
+    {"F64", 8, convert<double, from_f64>},
+    {"F32", 4, convert<float, from_f32>},
+    {"F16", 2, convert<std::uint16_t, from_f16>},
+    {"BF16", 2, convert<Bf16, from_bf16>},
+    {"F8_E5M2", 1, convert<std::uint8_t, from_e5m2>},
+    {"F8_E4M3", 1, convert<std::uint8_t, from_e4m3>},
+    {"BOOL", 1, nullptr},
+    {"I8", 1, nullptr},
+    {"U8", 1, nullptr},
+    {"I16", 2, nullptr},
+    {"U16", 2, nullptr},
+    {"I32", 4, nullptr},
+    {"U32", 4, nullptr},
+    {"I64", 8, nullptr},
+    {"U64", 8, nullptr},
+});
+
+}  // namespace
+
+const StoredType* find_stored_type(std::string_view name) {
+  const auto* const found = std::ranges::find(types, name, &StoredType::name);
+  return found == types.end() ? nullptr : found;
+}
+
+}  // namespace sheaf
