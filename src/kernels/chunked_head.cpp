@@ -1,0 +1,72 @@
+#include "kernels/chunked_head.hpp"
+
+#include <algorithm>
+
+#include "kernels/cross_entropy.hpp"
+
+namespace sheaf {
+namespace {
+
+/// Every chunk reads the whole weight and adds to its whole gradient, which takes many rows to repay.
+/// Beyond that, a host gains from logits that stay in its cache.
+Index rows_at_a_time(const HeadShape& shape) {
+  constexpr Index most = 4096;
+  constexpr Index fewest = 512;
+  constexpr Index cache_bytes = Index{8} << 20;
+  const Index in_cache = cache_bytes / (shape.vocabulary * size_of(shape.type));
+  const Index limit = Device::is_host() ? std::clamp(in_cache, fewest, most) : most;
+  const Index rows = std::max<Index>(shape.rows, 1);
+  // Even chunks, in whole tiles of a product.
+  return std::min(round_up(ceil_div(rows, ceil_div(rows, limit)), 128), rows);
+}
+
+class ChunkedHead final : public Head {
+ public:
+  ChunkedHead(Backend& backend, const HeadShape& shape)
+      : backend_(backend), shape_(shape), chunk_(rows_at_a_time(shape)) {}
+
+  std::string name() const override { return backend_.name(); }
+  Index saved_bytes() const override { return 0; }
+
+  Index scratch_bytes() const override {
+    Arena scratch;
+    scratch.matrix(shape_.type, chunk_, shape_.vocabulary);
+    return scratch.used();
+  }
+
+  void forward(const HeadArgs& args) override {
+    for (Index first = 0; first < args.x.rows; first += chunk_) score(args, first, nullptr);
+  }
+
+  void forward_backward(const HeadArgs& args, const HeadGrads& grads) override {
+    // Once even without rows, to overwrite the weight's gradient.
+    for (Index first = 0; first == 0 || first < args.x.rows; first += chunk_) {
+      const Matrix d_logits = score(args, first, grads.scale);
+      backend_.multiply(linear_input_grad(d_logits, args.weight, grads.x.row_range(first, d_logits.rows)));
+      backend_.multiply(linear_weight_grad(d_logits, args.x.row_range(first, d_logits.rows), grads.weight,
+                                           grads.accumulate || first > 0));
+    }
+  }
+
+ private:
+  /// Writes the losses of the chunk that starts at row `first`. With a scale, returns its logits' gradient.
+  Matrix score(const HeadArgs& args, Index first, const float* scale) const {
+    const Index rows = std::min(chunk_, args.x.rows - first);
+    const Matrix logits = Arena(args.workspace.scratch).matrix(shape_.type, rows, shape_.vocabulary);
+    backend_.multiply(linear(args.x.row_range(first, rows), args.weight, logits));
+    cross_entropy(backend_.device(), {logits, args.targets + first, args.losses + first, scale});
+    return logits;
+  }
+
+  Backend& backend_;
+  HeadShape shape_;
+  Index chunk_;
+};
+
+}  // namespace
+
+std::unique_ptr<Head> make_chunked_head(Backend& backend, const HeadShape& shape) {
+  return std::make_unique<ChunkedHead>(backend, shape);
+}
+
+}  // namespace sheaf

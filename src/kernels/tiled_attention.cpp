@@ -1,0 +1,304 @@
+#include "kernels/math.hpp"
+#include "kernels/team.hpp"
+#include "kernels/tiled.hpp"
+#include "kernels/unused_rows.hpp"
+
+// Flash attention: a chunk of queries meets a block of keys at a time, under a running softmax.
+
+namespace sheaf {
+namespace {
+
+constexpr Index key_block = 256;
+
+struct Tiles {
+  Tile scores;
+  Tile score_grads;
+  Tile sums;  ///< a chunk's outputs, or its queries' gradients
+  Tile out_grads;
+  float* centre;  ///< out · its gradient, per row
+
+  SHEAF_INLINE Tiles(TileArena& arena, const AttentionShape& shape)
+      : scores(arena.tile(chunk_rows, key_block)),
+        score_grads(arena.tile(chunk_rows, key_block)),
+        sums(arena.tile(chunk_rows, shape.head_size)),
+        out_grads(arena.tile(chunk_rows, shape.head_size)),
+        centre(arena.vector(chunk_rows)) {}
+};
+
+/// One head's chunk of queries, with the keys that it sees.
+struct Queries {
+  Index head;
+  Index first_row;
+  Index rows;
+  Index first_key;    ///< the row where the document starts
+  Index keys;         ///< seen by the last query
+  Index seen_at_top;  ///< by the first query; each later one sees one more, up to `keys`
+  // The softmax is exp((score - peak) / √size) / total. Their logarithm alone would lose the total
+  // beside a huge peak.
+  float* peak;
+  float* total;
+};
+
+struct Call {
+  AttentionShape shape;
+  AttentionArgs args;
+  Tile peaks;   ///< [query_heads, query_rows]
+  Tile totals;  ///< likewise
+  float scale;
+
+  SHEAF_INLINE Index group() const { return shape.query_heads / shape.kv_heads; }
+
+  SHEAF_INLINE Queries queries(const Chunk& chunk, Index head) const {
+    const Piece piece = args.queries.pieces[chunk.piece];
+    const Piece document = args.keys.pieces[piece.document];
+    const Index at_top =
+        shape.causal ? piece.offset + chunk.first_row - piece.first_row + 1 : document.length;
+    return {head,
+            chunk.first_row,
+            chunk.length,
+            document.first_row,
+            Kokkos::min(at_top + chunk.length - 1, Index{document.length}),
+            at_top,
+            &peaks(head, chunk.first_row),
+            &totals(head, chunk.first_row)};
+  }
+
+  SHEAF_INLINE Matrix of_queries(const Matrix& matrix, const Queries& q) const {
+    return block(matrix, q.first_row, q.rows, q.head * shape.head_size, shape.head_size);
+  }
+
+  SHEAF_INLINE Matrix of_keys(const Matrix& matrix, const Queries& q, Index first, Index count) const {
+    return block(matrix, q.first_key + first, count, q.head / group() * shape.head_size, shape.head_size);
+  }
+
+  /// The unscaled scores against the block of keys that starts at `first`.
+  SHEAF_INLINE Tile score(const TileTeam& team, const Tiles& tiles, const Queries& q, Index first) const {
+    const Tile scores = block(tiles.scores, 0, q.rows, 0, Kokkos::min(q.keys - first, Index{key_block}));
+    team.multiply(scores, of_queries(args.q, q), transposed(of_keys(args.k, q, first, scores.cols)));
+    return scores;
+  }
+};
+
+SHEAF_INLINE int visible(const Queries& q, Index row, Index first) {
+  return static_cast<int>(Kokkos::min(q.seen_at_top + row, q.keys) - first);
+}
+
+/// A task is one head's chunk of queries.
+struct Forward : Call {
+  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
+    const Chunk chunk = args.queries.chunks[task / shape.query_heads];
+    if (chunk.length == 0) return;
+    TileArena arena = team.tiles();
+    const Tiles tiles(arena, shape);
+    const Queries q = queries(chunk, task % shape.query_heads);
+    const Tile sums = row_block(tiles.sums, 0, q.rows);
+    const float factor = scale;
+
+    team.clear(sums);
+    team.each(q.rows, [&](Index r) {
+      q.peak[r] = -FLT_MAX;
+      q.total[r] = 0.0F;
+    });
+    for (Index first = 0; first < q.keys; first += key_block) {
+      const Tile scores = score(team, tiles, q, first);
+      const Index width = round_up(scores.cols, tile_lanes);
+      team.each_row(q.rows, [&](Index r) {
+        float* const row = scores.row(r);
+        const int seen = visible(q, r, first);
+        const float old_peak = q.peak[r];
+        const float old_total = q.total[r];
+        const float peak = Kokkos::max(old_peak, team.max(width, [&](Index c) {
+          return static_cast<int>(c) < seen ? row[c] : -FLT_MAX;
+        }));
+        const float total = team.sum(width, [&](Index c) {
+          const float weight = exp_of((row[c] - peak) * factor);
+          return row[c] = static_cast<int>(c) < seen ? weight : 0.0F;
+        });
+        const float shrink = first == 0 ? 0.0F : exp_of((old_peak - peak) * factor);
+        if (first > 0) team.across(sums.cols, [&](Index c) { sums(r, c) *= shrink; });
+        team.once([&] {
+          q.peak[r] = peak;
+          q.total[r] = old_total * shrink + total;
+        });
+      });
+      team.multiply_add(sums, scores, of_keys(args.v, q, first, scores.cols));
+    }
+    team.each_row(q.rows, [&](Index r) {
+      const float inverse = q.keys > 0 ? 1.0F / q.total[r] : 0.0F;
+      team.across(sums.cols, [&](Index c) { sums(r, c) *= inverse; });
+    });
+    team.copy(of_queries(args.out, q), sums);
+  }
+};
+
+/// The gradients of keys and values are summed without atomics: the queries that read one head of a
+/// document are dealt into parts, each part has sums of its own, and `AddParts` adds them in order.
+struct GradCall : Call {
+  AttentionGrads grads;
+  Index parts;
+  Tile key_sums;    ///< [kv_heads × parts × key_rows, head_size]
+  Tile value_sums;  ///< likewise
+
+  SHEAF_INLINE Tile of_part(const Tile& sums, Index kv_head, Index part, Index first_row, Index rows) const {
+    return row_block(sums, (kv_head * parts + part) * shape.key_rows + first_row, rows);
+  }
+};
+
+/// A task is one part of one key head of one document.
+struct Backward : GradCall {
+  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
+    const Index part = task % parts;
+    const Index kv_head = task / parts % shape.kv_heads;
+    const Index document = task / parts / shape.kv_heads;
+    const Piece keys = args.keys.pieces[document];
+    const Tile key_grads = of_part(key_sums, kv_head, part, keys.first_row, keys.length);
+    const Tile value_grads = of_part(value_sums, kv_head, part, keys.first_row, keys.length);
+    team.clear(key_grads);
+    team.clear(value_grads);
+
+    const PieceTable& table = args.queries;
+    const Index chunks = table.first_chunk[table.slots];
+    for (Index index = 0; index < chunks; ++index) {
+      const Chunk chunk = table.chunks[index];
+      if (table.pieces[chunk.piece].document != document) continue;
+      for (Index member = 0; member < group(); ++member) {
+        if ((chunk.index * group() + member) % parts != part) continue;
+        run_chunk(team, queries(chunk, kv_head * group() + member), key_grads, value_grads);
+      }
+    }
+  }
+
+  KOKKOS_FUNCTION void run_chunk(const TileTeam& team, const Queries& q, const Tile& key_grads,
+                                 const Tile& value_grads) const {
+    TileArena arena = team.tiles();
+    const Tiles tiles(arena, shape);
+    const Tile sums = row_block(tiles.sums, 0, q.rows);
+    const Tile out_grads = row_block(tiles.out_grads, 0, q.rows);
+    const float factor = scale;
+
+    team.copy(sums, of_queries(args.out, q));
+    team.copy(out_grads, of_queries(grads.out, q));
+    team.each_row(q.rows, [&](Index r) {
+      const float centre = team.sum(sums.cols, [&](Index c) { return sums(r, c) * out_grads(r, c); });
+      team.once([&] { tiles.centre[r] = centre; });
+    });
+    team.clear(sums);
+    for (Index first = 0; first < q.keys; first += key_block) {
+      const Tile weights = score(team, tiles, q, first);
+      const Index count = weights.cols;
+      const Tile score_grads = block(tiles.score_grads, 0, q.rows, 0, count);
+      team.multiply(score_grads, out_grads, transposed(of_keys(args.v, q, first, count)));
+      team.each_row(q.rows, [&](Index r) {
+        const int seen = visible(q, r, first);
+        const float peak = q.peak[r];
+        const float inverse = 1.0F / q.total[r];
+        const float centre = tiles.centre[r];
+        team.across(round_up(count, tile_lanes), [&](Index c) {
+          const float weight = exp_of((weights(r, c) - peak) * factor) * inverse;
+          const float grad = weight * (score_grads(r, c) - centre) * factor;
+          weights(r, c) = static_cast<int>(c) < seen ? weight : 0.0F;
+          score_grads(r, c) = static_cast<int>(c) < seen ? grad : 0.0F;
+        });
+      });
+      team.multiply_add(row_block(value_grads, first, count), transposed(weights), out_grads);
+      team.multiply_add(row_block(key_grads, first, count), transposed(score_grads), of_queries(args.q, q));
+      team.multiply_add(sums, score_grads, of_keys(args.k, q, first, count));
+    }
+    team.copy(of_queries(grads.q, q), sums);
+  }
+};
+
+/// A task is one head's chunk of keys.
+struct AddParts : GradCall {
+  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
+    const Chunk chunk = args.keys.chunks[task / shape.kv_heads];
+    if (chunk.length == 0) return;
+    add(team, chunk, task % shape.kv_heads, key_sums, grads.k);
+    add(team, chunk, task % shape.kv_heads, value_sums, grads.v);
+  }
+
+  KOKKOS_FUNCTION void add(const TileTeam& team, const Chunk& chunk, Index head, const Tile& sums,
+                           const Matrix& out) const {
+    const Tile total = of_part(sums, head, 0, chunk.first_row, chunk.length);
+    for (Index part = 1; part < parts; ++part) {
+      const Tile term = of_part(sums, head, part, chunk.first_row, chunk.length);
+      team.each(total.rows, total.cols, [&](Index r, Index c) { total(r, c) += term(r, c); });
+    }
+    team.copy(block(out, chunk.first_row, chunk.length, head * total.cols, total.cols), total);
+  }
+};
+
+class TiledAttention final : public Attention {
+ public:
+  TiledAttention(const Device& device, const TileMath& math, const AttentionShape& shape)
+      : shape_(shape), crew_(device, math) {
+    crew_.reserve<Tiles>(shape);
+    // Enough tasks for the teams even in one document, within a bound on the parts' memory.
+    constexpr Index most_tasks = 32;
+    parts_ = ceil_div(std::min(crew_.teams(), most_tasks), shape.kv_heads);
+  }
+
+  std::string name() const override { return crew_.name(); }
+
+  Index saved_bytes() const override {
+    Arena saved;
+    bind({}, saved);
+    return saved.used();
+  }
+
+  Index scratch_bytes() const override {
+    Arena scratch;
+    crew_.take_tiles(scratch);
+    take_sums(scratch);
+    take_sums(scratch);
+    return scratch.used();
+  }
+
+  void forward(const AttentionArgs& args) override {
+    Arena saved(args.workspace.saved);
+    Arena scratch(args.workspace.scratch);
+    crew_.run("Sheaf::Attention::forward", args.queries.chunk_slots() * shape_.query_heads,
+              crew_.take_tiles(scratch), Forward{bind(args, saved)});
+    clear_unused_rows(crew_.device(), args.queries, args.out);
+  }
+
+  void backward(const AttentionArgs& args, const AttentionGrads& grads) override {
+    Arena saved(args.workspace.saved);
+    Arena scratch(args.workspace.scratch);
+    float* const tiles = crew_.take_tiles(scratch);
+    const GradCall call{bind(args, saved), grads, parts_, take_sums(scratch), take_sums(scratch)};
+    crew_.run("Sheaf::Attention::backward", args.keys.slots * shape_.kv_heads * parts_, tiles,
+              Backward{call});
+    crew_.run("Sheaf::Attention::add_parts", args.keys.chunk_slots() * shape_.kv_heads, tiles,
+              AddParts{call});
+    clear_unused_rows(crew_.device(), args.queries, grads.q);
+    clear_unused_rows(crew_.device(), args.keys, grads.k);
+    clear_unused_rows(crew_.device(), args.keys, grads.v);
+  }
+
+ private:
+  Call bind(const AttentionArgs& args, Arena& saved) const {
+    const auto per_row = [&] {
+      return saved.matrix(DType::f32, shape_.query_heads, shape_.query_rows).as<float>();
+    };
+    return {shape_, args, per_row(), per_row(), 1.0F / std::sqrt(static_cast<float>(shape_.head_size))};
+  }
+
+  Tile take_sums(Arena& scratch) const {
+    return scratch.matrix(DType::f32, shape_.kv_heads * parts_ * shape_.key_rows, shape_.head_size)
+        .as<float>();
+  }
+
+  AttentionShape shape_;
+  Crew crew_;
+  Index parts_ = 1;
+};
+
+}  // namespace
+
+std::unique_ptr<Attention> make_tiled_attention(const Device& device, const TileMath& math,
+                                                const AttentionShape& shape) {
+  return std::make_unique<TiledAttention>(device, math, shape);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,39 @@
+#include "kernels/team.hpp"
+#include "kernels/tiled.hpp"
+
+namespace sheaf {
+namespace {
+
+struct MultiplyBlock {
+  Product whole;
+  Index side;
+
+  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
+    const Index blocks_down = ceil_div(whole.out.rows, side);
+    const Index row = task % blocks_down * side;
+    const Index col = task / blocks_down * side;
+    const Index rows = Kokkos::min(side, whole.out.rows - row);
+    const Index cols = Kokkos::min(side, whole.out.cols - col);
+    Product part = whole;
+    part.a = whole.transpose_a ? col_block(whole.a, row, rows) : row_block(whole.a, row, rows);
+    part.b = whole.transpose_b ? row_block(whole.b, col, cols) : col_block(whole.b, col, cols);
+    part.out = block(whole.out, row, rows, col, cols);
+    if (whole.addend.data) part.addend = block(whole.addend, row, rows, col, cols);
+    team.multiply(part);
+  }
+};
+
+}  // namespace
+
+void multiply_tiled(const Device& device, const TileMath& math, const Product& product) {
+  const Crew crew(device, math);
+  const auto blocks = [&](Index side) {
+    return ceil_div(product.out.rows, side) * ceil_div(product.out.cols, side);
+  };
+  // A backend's own product packs its operands, which larger blocks repay.
+  Index side = math.multiply ? 4 * team_math::side : team_math::side;
+  while (side > team_math::side && blocks(side) < crew.teams()) side /= 2;
+  crew.run("Sheaf::Product::multiply", blocks(side), nullptr, MultiplyBlock{product, side});
+}
+
+}  // namespace sheaf
