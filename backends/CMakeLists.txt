@@ -2,6 +2,7 @@ add_library(sheaf_backend_headers INTERFACE)
 target_include_directories(sheaf_backend_headers INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
 
 sheaf_folder(portable KOKKOS PUBLIC sheaf_kernels sheaf_backend_headers PRIVATE Kokkos::kokkoskernels)
+include(portable/CheckGemm.cmake)
 if(dnnl_FOUND)
   sheaf_folder(cpu KOKKOS PUBLIC sheaf_portable PRIVATE DNNL::dnnl)
 endif()

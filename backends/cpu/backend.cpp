@@ -1,0 +1,39 @@
+#include "cpu/backend.hpp"
+
+#include "cpu/onednn.hpp"
+#include "cpu/tile_math.hpp"
+#include "kernels/tiled.hpp"
+#include "portable/backend.hpp"
+
+namespace sheaf {
+namespace {
+
+class CpuBackend final : public PortableBackend {
+ public:
+  explicit CpuBackend(const Device& device) : PortableBackend(device), onednn_(device) {}
+
+  std::string name() const override { return "cpu"; }
+
+  Hardware hardware() const override {
+    Hardware hardware = PortableBackend::hardware();
+    hardware.fast_bf16 = cpu::OneDnn::has_fast_bf16();
+    return hardware;
+  }
+
+  void multiply(const Product& product) override {
+    if (!onednn_.try_multiply(product)) multiply_tiled(device(), tile_math(product.a.type), product);
+  }
+
+ private:
+  TileMath tile_math(DType type) const override { return cpu::vector_math(type); }
+
+  cpu::OneDnn onednn_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_cpu_backend(const Device& device) {
+  return std::make_unique<CpuBackend>(device);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,10 @@
+#pragma once
+
+#include "backend/backend.hpp"
+
+namespace sheaf {
+
+/// oneDNN for plain products, and vector instructions inside the tiled operations.
+std::unique_ptr<Backend> make_cpu_backend(const Device& device);
+
+}  // namespace sheaf

@@ -1,0 +1,70 @@
+#include "portable/backend.hpp"
+
+#include <unistd.h>
+
+#include <chrono>
+
+#include "kernels/chunked_head.hpp"
+#include "kernels/tiled.hpp"
+#include "portable/gemm.hpp"
+
+namespace sheaf {
+namespace {
+
+class ClockMarker final : public Marker {
+ public:
+  explicit ClockMarker(const Device& device) : device_(device) {}
+
+  void record() override {
+    // Host kernels have finished when they return.
+    if (!Device::is_host()) device_.fence();
+    time_ = Clock::now();
+  }
+
+  void wait() override {}
+
+  double seconds_since(const Marker& earlier) const override {
+    return std::chrono::duration<double>(time_ - dynamic_cast<const ClockMarker&>(earlier).time_).count();
+  }
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  const Device& device_;
+  Clock::time_point time_;
+};
+
+}  // namespace
+
+Hardware PortableBackend::hardware() const {
+  if (!Device::is_host()) return {Device::description()};
+  const Index threads = device().concurrency();
+  return {std::to_string(threads) + (threads == 1 ? " CPU thread" : " CPU threads"),
+          Index{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE)};
+}
+
+void PortableBackend::multiply(const Product& product) {
+  if (!try_blas_gemm(device(), product)) multiply_tiled(device(), {}, product);
+}
+
+Offer<Attention> PortableBackend::attention(const AttentionShape& shape) {
+  return {make_tiled_attention(device(), tile_math(shape.type), shape)};
+}
+
+Offer<DeltaMixer> PortableBackend::delta_mixer(const DeltaShape& shape) {
+  return {make_tiled_delta_mixer(device(), tile_math(shape.type), shape)};
+}
+
+Offer<Experts> PortableBackend::experts(const ExpertsShape& shape) {
+  return {make_tiled_experts(device(), tile_math(shape.type), shape)};
+}
+
+Offer<Head> PortableBackend::head(const HeadShape& shape) { return {make_chunked_head(*this, shape)}; }
+
+std::unique_ptr<Marker> PortableBackend::marker() { return std::make_unique<ClockMarker>(device()); }
+
+std::unique_ptr<Backend> make_portable_backend(const Device& device) {
+  return std::make_unique<PortableBackend>(device);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "backend/backend.hpp"
+#include "kernels/tile.hpp"
+
+namespace sheaf {
+
+/// Kokkos and Kokkos Kernels alone: any device, any shape, and fp32 arithmetic whatever the storage.
+class PortableBackend : public Backend {
+ public:
+  using Backend::Backend;
+
+  std::string name() const override { return "portable"; }
+  Hardware hardware() const override;
+
+  void multiply(const Product& product) override;
+
+  Offer<Attention> attention(const AttentionShape& shape) override;
+  Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override;
+  Offer<Experts> experts(const ExpertsShape& shape) override;
+  Offer<Head> head(const HeadShape& shape) override;
+
+  /// Kokkos has no events, so on a GPU `record` waits for the device.
+  std::unique_ptr<Marker> marker() override;
+
+ protected:
+  /// The arithmetic of the tiled operations on data of this type.
+  virtual TileMath tile_math(DType /*type*/) const { return {}; }
+};
+
+std::unique_ptr<Backend> make_portable_backend(const Device& device);
+
+}  // namespace sheaf

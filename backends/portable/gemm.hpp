@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backend/product.hpp"
+#include "core/device.hpp"
+
+namespace sheaf {
+
+/// Multiplies with Kokkos Kernels' BLAS, if the build has it and it suits the product.
+bool try_blas_gemm(const Device& device, const Product& product);
+
+}  // namespace sheaf
