@@ -40,6 +40,16 @@ __device__ __forceinline__ void load_bytes(std::uint32_t to, const void* from, i
       : "memory");
 }
 
+/// The same for bytes that nobody reads again, which the L2 cache should drop first.
+__device__ __forceinline__ void load_bytes_once(std::uint32_t to, const void* from, int count, Barrier full) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], policy; }" ::"r"(to),
+      "l"(from), "r"(count), "r"(full.address)
+      : "memory");
+}
+
 /// Each thread calls this between its ordinary stores to shared memory and the barrier after which a bulk
 /// copy or `wgmma` reads them.
 __device__ __forceinline__ void publish_shared() {

@@ -75,22 +75,23 @@ __device__ __forceinline__ void issue(Accumulator<Cols>& sum, bool add, std::int
   Instruction::fma(operands..., sum.value[I]..., static_cast<cute::SM90::GMMA::ScaleOut>(add));
 }
 
-/// Keeps the compiler from moving uses of these registers across the neighbouring instruction.
+/// Keeps the compiler from moving uses of these registers across the neighbouring instruction. A
+/// range-for would not always be unrolled, which moves them to local memory.
 template <int Cols>
 __device__ __forceinline__ void pin(Accumulator<Cols>& sum) {
 #pragma unroll
-  for (float& value : sum.value) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Cols / 2; ++i) asm volatile("" : "+f"(sum.value[i])::"memory");
 }
 
 __device__ __forceinline__ void pin(Fragment& fragment) {
 #pragma unroll
-  for (std::uint32_t& word : fragment.word) asm volatile("" : "+r"(word)::"memory");
+  for (int i = 0; i < 4; ++i) asm volatile("" : "+r"(fragment.word[i])::"memory");
 }
 
 template <class T, int Size>
 __device__ __forceinline__ void pin(T (&array)[Size]) {
 #pragma unroll
-  for (T& entry : array) pin(entry);
+  for (int i = 0; i < Size; ++i) pin(array[i]);
 }
 
 }  // namespace detail
