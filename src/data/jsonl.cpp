@@ -21,10 +21,19 @@ struct Numbers {
   std::vector<std::int64_t> values;
 };
 
-std::string_view explain(simdjson::error_code error) {
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t most = 40;
+  text = text.substr(0, text.find_last_not_of(" \t") + 1);
+  if (text.size() <= most) return std::string(text);
+  const std::size_t head = character_start(text, most / 2);
+  return fmt::format("{} ... {}", text.substr(0, head),
+                     text.substr(character_start(text, text.size() - head)));
+}
+
+std::string explain(simdjson::error_code error, std::string_view line) {
   switch (error) {
     case simdjson::UTF8_ERROR:
-      return not_utf8;
+      return std::string(not_utf8);
     case simdjson::UNCLOSED_STRING:
       return "a string is not closed: the line is cut short, or a line break in it is not written as \\n";
     case simdjson::UNESCAPED_CHARS:
@@ -34,7 +43,9 @@ std::string_view explain(simdjson::error_code error) {
     case simdjson::MEMALLOC:
       return "there is not enough memory for this record";
     default:
-      return "this is not valid JSON; each line must hold one whole record, such as {\"text\": \"...\"}";
+      return fmt::format(
+          "`{}` is not a JSON object; each line must hold one whole record, and no comment or final comma",
+          excerpt(line));
   }
 }
 
@@ -47,7 +58,8 @@ class JsonlParser::Records {
   /// simdjson's padding must follow `line`.
   void append(std::string_view line, const Place& place, Batch& batch) {
     place_ = place;
-    parse(line);
+    line_ = line;
+    parse();
     if (has_images_) place.reject("records with `images` are not supported yet");
     if (ids_.present) {
       append_ids(batch);
@@ -56,7 +68,7 @@ class JsonlParser::Records {
           "chat records (`messages`, `conversations`) are not supported yet; give `text` or `input_ids`");
     } else if (!text_) {
       place.reject(fmt::format("the record has no `text` or `input_ids`, or only null; its fields are: {}",
-                               field_names(line)));
+                               field_names()));
     } else if (text_->empty()) {
       ++batch.tally.empty_records;
     } else {
@@ -67,19 +79,19 @@ class JsonlParser::Records {
  private:
   template <class T>
   T valid(simdjson::simdjson_result<T> result) const {
-    if (result.error() != simdjson::SUCCESS) place_.reject(explain(result.error()));
+    if (result.error() != simdjson::SUCCESS) place_.reject(explain(result.error(), line_));
     return std::move(result).value_unsafe();
   }
 
-  json::document open(std::string_view line) {
-    return valid(parser_.iterate(line.data(), line.size(), line.size() + simdjson::SIMDJSON_PADDING));
+  json::document open() {
+    return valid(parser_.iterate(line_.data(), line_.size(), line_.size() + simdjson::SIMDJSON_PADDING));
   }
 
   // Fields that Sheaf does not use are skipped unread, so a NaN or a huge number there does no harm.
-  void parse(std::string_view line) {
+  void parse() {
     text_.reset();
     ids_.present = labels_.present = mask_.present = has_chat_ = has_images_ = false;
-    json::document document = open(line);
+    json::document document = open();
     for (auto result : valid(document.get_object())) {
       json::field field = valid(std::move(result));
       const std::string_view key = valid(field.unescaped_key());
@@ -128,8 +140,8 @@ class JsonlParser::Records {
         double real = 0;  // a data frame may write 17 as 17.0
         if (element.get_double().get(real) != simdjson::SUCCESS || real != std::trunc(real) ||
             std::abs(real) > 1e18) {
-          place_.reject(fmt::format("`{}` must be a flat list of whole numbers, but item {} is not one", key,
-                                    numbers.values.size()));
+          place_.reject(fmt::format("`{}` must be a flat list of whole numbers, but item {} is `{}`", key,
+                                    numbers.values.size(), excerpt(element.raw_json_token())));
         }
         number = static_cast<std::int64_t>(real);
       }
@@ -145,9 +157,9 @@ class JsonlParser::Records {
     }
   }
 
-  std::string field_names(std::string_view line) {
+  std::string field_names() {
     std::string names;
-    json::document document = open(line);
+    json::document document = open();
     for (auto field : valid(document.get_object())) {
       if (names.size() > 200) return names + ", ...";
       names += fmt::format("{}{:.60}", names.empty() ? "" : ", ", valid(field.unescaped_key()));
@@ -195,6 +207,7 @@ class JsonlParser::Records {
 
   // The current record.
   Place place_;
+  std::string_view line_;
   std::optional<std::string_view> text_;
   Numbers ids_;
   Numbers labels_;

@@ -79,6 +79,7 @@ class Search {
       }
       return;
     }
+    if (!path.empty() && !is_folder(path)) return;
     const std::string& part = parts.front();
     const auto rest = parts.subspan(1);
     if (is_there(path / part)) {

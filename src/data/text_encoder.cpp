@@ -85,17 +85,18 @@ void TextEncoder::append_plain(const Block& block, Batch& batch) {
   }
 }
 
-// The usual tokenizers all start a word at a lone space, and after a lone newline. The text around each
-// such place is tokenized all the same, which finds an added token or an unusual pattern that spans it.
+// The usual tokenizers all start a word at a lone space, and on one side of a paragraph's last newline. The
+// text around each such place is tokenized all the same, which finds an added token or an unusual pattern
+// that spans it.
 std::size_t TextEncoder::find_cut(std::string_view text, std::size_t from) {
   if (text.size() < 2 * margin) return 0;
   int tries = 32;
   for (std::size_t at = text.size() - margin; at > std::max(from, margin) && tries > 0; --at) {
-    if ((text[at] != ' ' && text[at] != '\n') || !is_visible(text[at - 1]) || !is_visible(text[at + 1])) {
-      continue;
-    }
-    const std::size_t cut = text[at] == ' ' ? at : at + 1;
-    if (cut_is_harmless(text, cut)) return cut;
+    const bool is_space = text[at] == ' ' && is_visible(text[at - 1]);
+    const bool is_newline = text[at] == '\n' && std::ranges::any_of(text.substr(at - 8, 8), is_visible);
+    if ((!is_space && !is_newline) || !is_visible(text[at + 1])) continue;
+    if (is_newline && cut_is_harmless(text, at + 1)) return at + 1;
+    if (cut_is_harmless(text, at)) return at;
     --tries;
   }
   return 0;

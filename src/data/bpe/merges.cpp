@@ -4,7 +4,9 @@
 #include <array>
 #include <bit>
 #include <functional>
+#include <map>
 #include <queue>
+#include <unordered_map>
 
 namespace sheaf::bpe {
 namespace {
@@ -34,8 +36,11 @@ std::size_t merge_short(const MergeTable& table, std::span<std::int32_t> ids) {
   return pairs + 1;
 }
 
+/// From here on, a heap no longer fits the processor's caches.
+constexpr std::size_t huge_word = 1 << 14;
+
 /// Pairs that may merge, by rank and then position.
-class Candidates {
+class CandidateHeap {
  public:
   void push(std::uint32_t rank, std::uint32_t position) { heap_.push(std::uint64_t{rank} << 32 | position); }
   bool empty() const { return heap_.empty(); }
@@ -50,8 +55,45 @@ class Candidates {
   std::priority_queue<std::uint64_t, std::vector<std::uint64_t>, std::greater<>> heap_;
 };
 
+/// The same with a list for each rank, so that a rank's merges are one sweep over the word.
+class CandidateLists {
+ public:
+  void push(std::uint32_t rank, std::uint32_t position) {
+    List& list = lists_[rank];
+    if (list.positions.empty()) ranks_.emplace(rank, &list);
+    list.positions.push_back(position);
+    list.sorted = false;
+  }
+
+  bool empty() const { return ranks_.empty(); }
+
+  std::pair<std::uint32_t, std::uint32_t> pop() {
+    const auto [rank, list] = *ranks_.begin();
+    // A list is a few rising runs, which suits a merge sort.
+    if (!list->sorted) std::ranges::stable_sort(list->positions, std::greater());
+    const std::uint32_t position = list->positions.back();
+    list->positions.pop_back();
+    list->sorted = true;
+    if (list->positions.empty()) {
+      ranks_.erase(ranks_.begin());
+      lists_.erase(rank);
+    }
+    return {rank, position};
+  }
+
+ private:
+  struct List {
+    std::vector<std::uint32_t> positions;
+    bool sorted = false;
+  };
+
+  std::unordered_map<std::uint32_t, List> lists_;
+  std::map<std::uint32_t, List*> ranks_;
+};
+
 // A token stays at the place of its first byte, and the others become -1. Its width stands at both of its
 // ends, which gives the neighbours.
+template <class Candidates>
 std::size_t merge_long(const MergeTable& table, std::span<std::int32_t> ids) {
   const auto size = static_cast<std::uint32_t>(ids.size());
   std::vector<std::uint32_t> width(size, 1);
@@ -92,7 +134,10 @@ MergeTable::MergeTable(std::span<const MergeRule> rules)
 void merge_word(const MergeTable& table, std::vector<std::int32_t>& ids, std::size_t first) {
   const std::span<std::int32_t> word = std::span(ids).subspan(first);
   if (word.size() < 2) return;
-  ids.resize(first + (word.size() <= short_word ? merge_short(table, word) : merge_long(table, word)));
+  const auto merge = word.size() <= short_word ? merge_short
+                     : word.size() < huge_word ? merge_long<CandidateHeap>
+                                               : merge_long<CandidateLists>;
+  ids.resize(first + merge(table, word));
 }
 
 }  // namespace sheaf::bpe
