@@ -1,0 +1,45 @@
+#pragma once
+
+#include "kernels/dispatch.hpp"
+
+namespace sheaf {
+
+struct RouterArgs {
+  PieceTable table;
+  /// fp32: a logit for each expert, which `route` turns into probabilities, then the shared expert's.
+  Matrix scores;
+  Index experts = 0;
+  Index top_k = 0;
+  bool renormalize = true;
+  // Written by `route`.
+  Choices choices;
+  float* log_normalizer = nullptr;  ///< [rows]
+  float* shared_scale = nullptr;    ///< [rows]; null without a shared expert
+};
+
+/// Softmax and top-k for each row in use. Ties go to the lower expert.
+void route(const Device& device, const RouterArgs& args);
+
+/// With n rows in a group, c[e] of which chose expert e, a row adds to the step's loss
+///   (balance × experts / top_k × Σ p[e] c[e] / n + z × log_normalizer²) / tokens in the step.
+/// That is Megatron's formula for each group, averaged with the groups' tokens as weights.
+struct RouterLoss {
+  ExpertTally tally;
+  Index group_slots = 1;  ///< consecutive slots of the table that are balanced together
+  float balance = 0;
+  float z = 0;
+  const float* inverse_tokens = nullptr;  ///< one value on the device
+  float* row_losses = nullptr;            ///< [rows]; added to
+};
+
+struct RouterGrads {
+  const std::int32_t* slot_of = nullptr;  ///< the dispatch's
+  const float* share = nullptr;           ///< [slots]
+  const float* shared_scale = nullptr;    ///< [rows]
+  Matrix scores;                          ///< overwritten, with zeros in any further columns
+};
+
+void route_backward(const Device& device, const RouterArgs& args, const RouterLoss& loss,
+                    const RouterGrads& grads);
+
+}  // namespace sheaf

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "model/operations.hpp"
+#include "model/parameters.hpp"
+#include "model/pass.hpp"
+
+namespace sheaf {
+
+/// What all layers of a model share.
+struct ModelContext {
+  const ModelConfig& config;
+  DType type;
+  PassShape shape;
+  Backend& backend;
+  const Operations& operations;
+  Parameters& parameters;
+
+  const Device& device() const { return backend.device(); }
+};
+
+/// A block's memory: what its backward pass needs from the forward pass, and what lasts for one call.
+struct Arenas {
+  Arena saved;
+  Arena scratch;
+
+  Workspace workspace(const Operation& operation) {
+    return {saved.take<std::byte>(operation.saved_bytes()),
+            scratch.take<std::byte>(operation.scratch_bytes())};
+  }
+};
+
+/// Half a layer: out = x + f(norm(x)). It declares its parameters when it is made, and lays its buffers out
+/// from `Arenas` in every call, in the same way.
+class Block {
+ public:
+  virtual ~Block() = default;
+
+  /// Takes what a call on `table` would take.
+  virtual void plan(Arenas& arenas, const PieceTable& table) const = 0;
+  /// The regions that a pass runs, with `later_backward` left out.
+  virtual std::vector<Region> regions() const = 0;
+
+  virtual void forward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& out) const = 0;
+  /// `grad` holds the output's gradient before, and the input's after.
+  virtual void backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const = 0;
+};
+
+/// The start of a layer's tensor names.
+inline std::string layer_prefix(Index layer) { return "model.layers." + std::to_string(layer) + "."; }
+
+inline std::vector<Region> both_ways(Scope scope, Index layer) {
+  return {{scope, Region::Phase::forward, layer}, {scope, Region::Phase::first_backward, layer}};
+}
+
+}  // namespace sheaf

@@ -1,0 +1,38 @@
+#include "model/flops.hpp"
+
+#include "model/operations.hpp"
+
+namespace sheaf {
+
+ModelFlops::ModelFlops(const ModelConfig& config, double tokens, double length_squares) {
+  // Each multiplication is two operations, once forward and twice backward.
+  const auto add = [&](Part part, Index multiplications, double times) {
+    parts.at(static_cast<std::size_t>(part)) += 6 * static_cast<double>(multiplications) * times;
+  };
+  const Index hidden = config.hidden;
+  const AttentionConfig& attention = config.attention;
+  const Index queries = attention.query_heads * attention.head_size;
+  const DeltaShape delta = delta_shape(config, DType::f32, {});
+  const MoeConfig& moe = config.moe;
+
+  for (const LayerKind& layer : config.layers) {
+    if (layer.mixer == MixerKind::attention) {
+      add(Part::products,
+          hidden * ((attention.output_gate ? 3 : 2) * queries + 2 * attention.kv_heads * attention.head_size),
+          tokens);
+      add(Part::attention, queries, length_squares);
+    } else {
+      add(Part::products, hidden * (delta.projected_width() + delta.value_width()), tokens);
+      add(Part::delta, 4 * delta.value_width() * delta.key_size, tokens);
+    }
+    if (layer.routed) {
+      add(Part::products, hidden * (moe.experts + 3 * moe.shared_width), tokens);
+      add(Part::experts, 3 * hidden * moe.top_k * moe.width, tokens);
+    } else {
+      add(Part::products, 3 * hidden * config.mlp_width, tokens);
+    }
+  }
+  add(Part::head, hidden * config.vocabulary, tokens);
+}
+
+}  // namespace sheaf

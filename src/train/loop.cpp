@@ -1,0 +1,106 @@
+#include "train/loop.hpp"
+
+#include <deque>
+
+#include "core/error.hpp"
+#include "model/flops.hpp"
+#include "train/feeder.hpp"
+#include "train/schedule.hpp"
+
+namespace sheaf {
+namespace {
+
+std::optional<Index> epoch_tokens(const Deck& deck, const Corpus& corpus) {
+  if (!deck.train.epochs || deck.data.synthetic) return std::nullopt;
+  Index tokens = 0;
+  for (Index document = 0; document < corpus.documents(); ++document) tokens += corpus.length(document);
+  return tokens;
+}
+
+/// What the host knows of a step before it runs.
+StepMetrics describe(const Deck& deck, const Batch& batch) {
+  const auto tokens = static_cast<double>(batch.tokens);
+  return {.tokens = batch.tokens,
+          .targets = batch.targets,
+          .fill = tokens / static_cast<double>(batch.packs * deck.packing.token_budget),
+          .flops = ModelFlops(deck.model, tokens, batch.length_squares).total()};
+}
+
+}  // namespace
+
+std::unique_ptr<Corpus> open_training_data(const Deck& deck, const Log& log) {
+  return deck.data.synthetic ? synthetic_corpus(*deck.data.synthetic, deck.model.vocabulary, deck.train.seed)
+                             : open_corpus(deck.data.train, deck, log);
+}
+
+Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, const Log& log) {
+  const Deck& deck = engine.plan().deck;
+  const TrainKeys& keys = deck.train;
+  Feeder feeder(corpus, deck.packing, engine.plan().shape,
+                {keys.packs_per_step, keys.epochs, deck.data.shuffle, keys.seed});
+  RunSchedule schedule(deck.optimizer, keys, epoch_tokens(deck, corpus));
+  std::deque<StepMetrics> in_flight;
+  Index bad_steps = 0;
+
+  const auto finish_oldest = [&] {
+    const StepResult result = engine.collect();
+    StepMetrics metrics = in_flight.front();
+    in_flight.pop_front();
+    metrics.loss = result.loss_sum / static_cast<double>(metrics.targets);
+    metrics.aux_loss = result.router_loss;
+    metrics.grad_norm = result.gradient_norm;
+    metrics.seconds = result.seconds;
+    metrics.skipped = !result.applied;
+    hooks.on_step(metrics);
+    bad_steps = result.applied ? 0 : bad_steps + 1;
+    if (bad_steps == 0) return;
+    log(fmt::format(
+        "step {}: the loss or its gradient is not finite, so weights and optimizer state stay as they were",
+        metrics.step));
+    if (bad_steps >= keys.max_bad_steps) {
+      fail(
+          "stopped after {} steps in a row with a non-finite gradient; check the weights, or lower "
+          "optimizer.lr",
+          bad_steps);
+    }
+  };
+
+  engine.restart_clock();
+  while (!schedule.is_finished()) {
+    const std::optional<Batch> batch = feeder.next();
+    if (!batch) break;
+    StepMetrics& metrics = in_flight.emplace_back(describe(deck, *batch));
+    metrics.lr = schedule.learning_rate();
+    schedule.advance(batch->tokens);
+    metrics.step = schedule.steps();
+    metrics.progress = schedule.progress();
+    engine.submit(*batch, metrics.lr, hooks.listener);
+    if (engine.is_full()) finish_oldest();
+
+    if (hooks.on_pause && keys.eval_every > 0 && schedule.steps() % keys.eval_every == 0 &&
+        !schedule.is_finished()) {
+      while (!in_flight.empty()) finish_oldest();
+      hooks.on_pause(schedule.steps());
+      engine.restart_clock();
+    }
+  }
+  while (!in_flight.empty()) finish_oldest();
+  return schedule.steps();
+}
+
+EvalMetrics evaluate(Engine& engine, const Corpus& corpus) {
+  const Deck& deck = engine.plan().deck;
+  Feeder feeder(corpus, deck.packing, engine.plan().shape,
+                {.packs_per_batch = deck.train.packs_per_step, .epochs = 1});
+  double loss_sum = 0;
+  Index targets = 0;
+  while (const std::optional<Batch> batch = feeder.next()) {
+    engine.submit_forward(*batch);
+    targets += batch->targets;
+    if (engine.is_full()) loss_sum += engine.collect().loss_sum;
+  }
+  while (engine.in_flight() > 0) loss_sum += engine.collect().loss_sum;
+  return {loss_sum / static_cast<double>(targets), targets};
+}
+
+}  // namespace sheaf

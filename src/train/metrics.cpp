@@ -1,0 +1,86 @@
+#include "train/metrics.hpp"
+
+#include <algorithm>
+#include <cerrno>
+#include <cmath>
+#include <system_error>
+
+#include "core/error.hpp"
+
+namespace sheaf {
+namespace {
+
+std::string number(double value) { return std::isfinite(value) ? fmt::format("{}", value) : "null"; }
+
+std::string format_duration(double seconds) {
+  const auto whole = static_cast<Index>(std::clamp(seconds + 0.5, 0.0, 1e12));
+  return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
+}
+
+[[noreturn]] void report_unwritable(const std::filesystem::path& path, std::error_code cause) {
+  fail("cannot write {}: {}", path.string(), cause.message());
+}
+
+}  // namespace
+
+std::string to_json(const StepMetrics& m) {
+  return fmt::format(
+      R"({{"step": {}, "loss": {}, "aux_loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "targets": {}, )"
+      R"("fill": {}, "step_ms": {}, "tokens_per_s": {}, "tflops": {}{}}})",
+      m.step, number(m.loss), number(m.aux_loss), number(m.grad_norm), number(m.lr), m.tokens, m.targets,
+      number(m.fill), number(m.seconds * 1e3), number(static_cast<double>(m.tokens) / m.seconds),
+      number(m.flops / m.seconds * 1e-12), m.skipped ? R"(, "skipped": true)" : "");
+}
+
+std::string to_json(const EvalMetrics& m) {
+  return fmt::format(R"({{"loss": {}, "targets": {}}})", number(m.loss), m.targets);
+}
+
+std::string to_json(const EvalMetrics& metrics, Index step) {
+  return fmt::format(R"({{"step": {}, {})", step, to_json(metrics).substr(1));
+}
+
+LineFile::LineFile(std::filesystem::path path, const Log& log) : path_(std::move(path)) {
+  try {
+    std::filesystem::create_directories(path_.parent_path());
+    if (std::filesystem::is_regular_file(path_) && !std::filesystem::is_empty(path_)) {
+      std::filesystem::path kept;
+      for (int n = 1; kept.empty() || std::filesystem::exists(kept); ++n) {
+        kept = std::filesystem::path(path_).replace_extension(fmt::format("{}.jsonl", n));
+      }
+      std::filesystem::rename(path_, kept);
+      log(fmt::format("an earlier run's {} is now {}", path_.filename().string(), kept.string()));
+    }
+  } catch (const std::filesystem::filesystem_error& error) {
+    report_unwritable(path_, error.code());
+  }
+  stream_.open(path_);
+  if (!stream_) report_unwritable(path_, {errno, std::generic_category()});
+}
+
+void LineFile::append(const std::string& line) {
+  if (!(stream_ << line << '\n' << std::flush)) report_unwritable(path_, {errno, std::generic_category()});
+}
+
+void ProgressLines::add(const StepMetrics& m) {
+  elapsed_ += m.seconds;
+  window_.seconds += m.seconds;
+  window_.tokens += static_cast<double>(m.tokens);
+  window_.flops += m.flops;
+  if (std::isfinite(m.loss)) {
+    window_.loss += m.loss * static_cast<double>(m.targets);
+    window_.targets += static_cast<double>(m.targets);
+  }
+  if (m.step > 1 && m.progress < 1 && window_.seconds < std::clamp(elapsed_ / 20, 3.0, 60.0)) return;
+
+  const double left = (1 - m.progress) / (m.progress - logged_progress_) * window_.seconds;
+  log_(fmt::format(
+      "step {:>6} {:3.0f}%  loss {}  grad norm {:<7.3g}  lr {:.2e}  {:.0f} tokens/s  {:.3g} TFLOP/s  {} left",
+      m.step, std::floor(100 * m.progress),
+      window_.targets > 0 ? fmt::format("{:.4f}", window_.loss / window_.targets) : "none", m.grad_norm, m.lr,
+      window_.tokens / window_.seconds, window_.flops / window_.seconds * 1e-12, format_duration(left)));
+  window_ = {};
+  logged_progress_ = m.progress;
+}
+
+}  // namespace sheaf

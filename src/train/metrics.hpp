@@ -1,0 +1,73 @@
+#pragma once
+
+#include <filesystem>
+#include <fstream>
+#include <string>
+
+#include "core/log.hpp"
+#include "core/scalar.hpp"
+
+namespace sheaf {
+
+struct StepMetrics {
+  Index step = 0;   ///< from 1
+  double loss = 0;  ///< NaN if the step had no target
+  double aux_loss = 0;
+  double grad_norm = 0;
+  double lr = 0;
+  Index tokens = 0;
+  Index targets = 0;
+  double fill = 0;
+  double seconds = 0;
+  double flops = 0;
+  bool skipped = false;  ///< its gradient was not finite, so it changed nothing
+  double progress = 0;   ///< of the run, after this step
+};
+
+struct EvalMetrics {
+  double loss = 0;
+  Index targets = 0;
+};
+
+// One line of JSON, without the newline. Numbers read back exactly, and those that are not finite are null.
+std::string to_json(const StepMetrics& metrics);
+std::string to_json(const EvalMetrics& metrics);
+std::string to_json(const EvalMetrics& metrics, Index step);
+
+/// A file of JSON lines, each of which is flushed at once.
+class LineFile {
+ public:
+  /// An earlier run's file is kept under a numbered name.
+  LineFile(std::filesystem::path path, const Log& log);
+
+  void append(const std::string& line);
+
+ private:
+  std::filesystem::path path_;
+  std::ofstream stream_;
+};
+
+/// Logs a whole line every few seconds, and more rarely as a run goes on, so that a batch log stays short.
+class ProgressLines {
+ public:
+  explicit ProgressLines(Log log) : log_(std::move(log)) {}
+
+  void add(const StepMetrics& metrics);
+
+ private:
+  /// Sums over the steps since the last line.
+  struct Window {
+    double seconds = 0;
+    double loss = 0;
+    double targets = 0;
+    double tokens = 0;
+    double flops = 0;
+  };
+
+  Log log_;
+  Window window_;
+  double elapsed_ = 0;
+  double logged_progress_ = 0;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,65 @@
+#include "train/part_profile.hpp"
+
+#include "kernels/weights.hpp"
+
+namespace sheaf {
+namespace {
+
+/// Seconds for one call, once the clocks have settled under load.
+double sustained_seconds(Backend& backend, const std::function<void()>& work) {
+  const auto start = backend.marker();
+  const auto end = backend.marker();
+  work();
+  for (int calls = 1;; calls *= 2) {
+    start->record();
+    for (int i = 0; i < calls; ++i) work();
+    end->record();
+    end->wait();
+    const double seconds = end->seconds_since(*start);
+    if (seconds > 0.15) return seconds / calls;
+  }
+}
+
+}  // namespace
+
+PeakRates measure_peak_rates(Backend& backend, DType type) {
+  const Device& device = backend.device();
+  const Index size = Device::is_host() ? 1024 : 8192;
+  const Index copied = Index{Device::is_host() ? 128 : 512} << 20;
+  const Device::Block block = device.allocate("Bench::peak", 2 * copied);
+  device.fill(block.get(), 0, 2 * copied);
+
+  Arena arena(block.get());
+  const Matrix factors = arena.matrix(type, 2 * size, size);
+  initialize_weights(device, {factors}, {Init::Kind::normal, 0, 1}, Random(0));  // zeros would run faster
+  const Product product =
+      linear(factors.row_range(0, size), factors.row_range(size, size), arena.matrix(type, size, size));
+  const double product_seconds = sustained_seconds(backend, [&] { backend.multiply(product); });
+  const double copy_seconds = sustained_seconds(
+      backend, [&] { device.copy(static_cast<std::byte*>(block.get()) + copied, block.get(), copied); });
+  return {static_cast<double>(2 * size * size * size) / product_seconds,
+          static_cast<double>(2 * copied) / copy_seconds};
+}
+
+void PartProfile::enqueued(Part part, Index bytes) {
+  entries_.emplace_back(part, bytes, backend_.marker()).end->record();
+}
+
+std::array<PartProfile::Cost, part_count> PartProfile::costs(Index skipped) const {
+  entries_.back().end->wait();
+  std::array<Cost, part_count> costs{};
+  Index step = 0;
+  const Marker* previous = nullptr;
+  for (const Entry& entry : entries_) {
+    if (step >= skipped && previous != nullptr) {
+      Cost& cost = costs.at(static_cast<std::size_t>(entry.part));
+      cost.seconds += entry.end->seconds_since(*previous);
+      cost.bytes += static_cast<double>(entry.bytes);
+    }
+    step += entry.part == Part::optimizer ? 1 : 0;
+    previous = entry.end.get();
+  }
+  return costs;
+}
+
+}  // namespace sheaf

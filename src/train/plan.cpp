@@ -1,0 +1,94 @@
+#include "train/plan.hpp"
+
+#include "core/error.hpp"
+
+namespace sheaf {
+namespace {
+
+DType compute_type(const Deck& deck, const Backend& backend) {
+  const bool bf16 = deck.precision == Precision::automatic ? backend.hardware().fast_bf16
+                                                           : deck.precision == Precision::bf16;
+  return bf16 ? DType::bf16 : DType::f32;
+}
+
+Keep keep_for(const Deck& deck, DeckUse use) {
+  if (use == DeckUse::eval) return Keep::nothing;
+  return deck.train.recompute ? Keep::layer_inputs : Keep::everything;
+}
+
+/// The largest first. Only divisors of a step, since a static pass costs as much half empty as full.
+std::vector<Index> pass_sizes(const Deck& deck) {
+  if (deck.train.packs_per_pass) return {std::min(*deck.train.packs_per_pass, deck.train.packs_per_step)};
+  // More rows share each read of the weights, until a host's activations leave its cache.
+  const Index useful_rows = Device::is_host() ? 2048 : 65536;
+  std::vector<Index> sizes;
+  for (Index packs = std::max<Index>(1, useful_rows / deck.packing.token_budget); packs > 0; --packs) {
+    if (deck.train.packs_per_step % packs == 0) sizes.push_back(packs);
+  }
+  return sizes;
+}
+
+std::string ways_to_fit(const Plan& plan) {
+  const Memory& memory = plan.memory;
+  if (4 * (memory.bytes(Owner::activations) + memory.bytes(Owner::scratch)) < memory.total()) {
+    return "Most of that is the model's own state, so it takes a smaller model or a larger device";
+  }
+  const bool can_recompute = plan.use == DeckUse::train && !plan.deck.train.recompute;
+  return fmt::format("Lower {}{}", plan.shape.packs > 1 ? "train.packs_per_pass" : "packing.token_budget",
+                     can_recompute ? ", or set train.recompute: true" : "");
+}
+
+}  // namespace
+
+Plan::Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, Index packs_per_pass)
+    : deck(run_deck),
+      use(deck_use),
+      backend(run_backend),
+      type(compute_type(deck, backend)),
+      shape{packs_per_pass, deck.packing.token_budget, deck.packing.max_sequences},
+      decoder(deck.model, type, shape, keep_for(deck, use), backend),
+      memory(decoder, deck.model, shape, use == DeckUse::train) {}
+
+void Plan::describe(const Log& log) const {
+  const ModelConfig& model = deck.model;
+  log(fmt::format("backend: {} in {} on {}", backend.name(), name_of(type), backend.hardware().name));
+  log(fmt::format("model: {}, {} layers, {:.2f}M parameters, {}", model.model_type, model.layers.size(),
+                  static_cast<double>(decoder.parameters().count()) * 1e-6,
+                  deck.model_folder.empty() ? "fresh weights" : "from " + deck.model_folder.string()));
+  for (const Operations::Choice& choice : decoder.operations().choices()) {
+    log(fmt::format("  {}: {}{}", choice.operation, choice.runs,
+                    choice.declined.empty()
+                        ? ""
+                        : fmt::format(", since {} declined: {}", backend.name(), choice.declined)));
+  }
+  if (use == DeckUse::train && std::ranges::any_of(model.layers, &LayerKind::routed)) {
+    log(fmt::format("router: {} with coefficient {} (from {}), z-loss coefficient {}",
+                    model.moe.balance == BalanceLoss::aux_loss ? "aux_loss" : "seq_aux_loss",
+                    model.moe.balance_coefficient, model.moe.coefficient_origin, model.moe.z_coefficient));
+  }
+  log(fmt::format("packs: {} rows each, {} in a pass, {} in a step", shape.pack_rows, shape.packs,
+                  deck.train.packs_per_step));
+  log("memory: " + memory.describe());
+}
+
+std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend) {
+  const Hardware hardware = backend.hardware();
+  // Left for the runtime: a GPU's context, its libraries and graphs.
+  const Index available = hardware.memory_bytes - (Index{Device::is_host() ? 128 : 1792} << 20);
+  std::unique_ptr<Plan> plan;
+  for (const Index packs : pass_sizes(deck)) {
+    const Index routed_rows = packs * deck.packing.token_budget * std::max<Index>(1, deck.model.moe.top_k);
+    if (routed_rows > Index{1} << 30) {
+      reject_input(
+          "a pass has {} rows, counting each once for each of its experts, and the limit is 2^30; lower "
+          "packing.token_budget or train.packs_per_pass",
+          routed_rows);
+    }
+    plan = std::make_unique<Plan>(deck, use, backend, packs);
+    if (hardware.memory_bytes == 0 || plan->memory.total() <= available) return plan;
+  }
+  reject_input("the run does not fit: it needs {}, and {} has room for {}. {}", plan->memory.describe(),
+               hardware.name, format_bytes(available), ways_to_fit(*plan));
+}
+
+}  // namespace sheaf

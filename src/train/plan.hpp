@@ -1,0 +1,30 @@
+#pragma once
+
+#include "core/log.hpp"
+#include "deck/deck.hpp"
+#include "train/memory.hpp"
+
+namespace sheaf {
+
+/// What follows from a deck and a backend before any memory is taken.
+struct Plan {
+  Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, Index packs_per_pass);
+
+  Index passes_per_step() const { return ceil_div(deck.train.packs_per_step, shape.packs); }
+  /// The hardware, the model, the kernels that run, and the memory.
+  void describe(const Log& log) const;
+
+  const Deck& deck;
+  DeckUse use;
+  Backend& backend;
+  DType type;
+  PassShape shape;
+  Decoder decoder;
+  Memory memory;
+};
+
+/// Takes as many packs in a pass as pay and fit. Throws `InputError`, with what the run needs, if none do.
+/// The choice depends on the device's total memory and never on what is free, so that results repeat.
+std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend);
+
+}  // namespace sheaf

@@ -1,0 +1,156 @@
+#include "train/weights.hpp"
+
+#include <fmt/format.h>
+
+#include <array>
+#include <map>
+
+#include "checkpoint/weight_folder.hpp"
+#include "core/error.hpp"
+
+namespace sheaf {
+namespace {
+
+struct Stored {
+  std::string name;
+  StoredTensor tensor;
+};
+
+using StoredByName = std::map<std::string, Stored>;
+
+/// Vision and multi-token weights, and the RoPE tables that older folders store.
+bool is_unused(const std::string& name) {
+  return name.starts_with("model.visual.") || name.starts_with("visual.") || name.starts_with("mtp.") ||
+         name.ends_with("rotary_emb.inv_freq");
+}
+
+StoredByName open_decoder_tensors(const std::filesystem::path& folder) {
+  StoredByName tensors;
+  for (auto& [name, tensor] : open_weight_folder(folder)) {
+    if (is_unused(name)) continue;
+    const auto [entry, is_new] = tensors.try_emplace(declared_name(name), Stored{name, tensor});
+    if (!is_new)
+      reject_input("{}: tensors {} and {} are the same weight", folder.string(), entry->second.name, name);
+  }
+  return tensors;
+}
+
+/// A tied model may store its head all the same, but then it has to be the embedding.
+void drop_tied_head(StoredByName& tensors, const StoredTensor& embedding) {
+  const auto head = tensors.find("lm_head.weight");
+  if (head == tensors.end()) return;
+  const StoredTensor& copy = head->second.tensor;
+  bool same = copy.shape == embedding.shape;
+  std::vector<float> ours(embedding.shape.back());
+  std::vector<float> theirs(ours.size());
+  for (Index row = 0; same && row < embedding.shape.front(); ++row) {
+    embedding.read(row * std::ssize(ours), ours);
+    copy.read(row * std::ssize(ours), theirs);
+    same = ours == theirs;
+  }
+  if (!same) {
+    reject_input(
+        "{}: tensor lm_head.weight differs from the embedding, but config.json says tie_word_embeddings: "
+        "true",
+        copy.file.string());
+  }
+  tensors.erase(head);
+}
+
+struct Match {
+  const Parameter* parameter;
+  const NamedTensor* tensor;
+  StoredTensor stored;
+};
+
+/// Checks the whole folder before any weight is read.
+std::vector<Match> match_tensors(const Parameters& parameters, const std::filesystem::path& folder) {
+  StoredByName unmatched = open_decoder_tensors(folder);
+  std::vector<Match> matches;
+  for (const Parameter& parameter : parameters.all()) {
+    const bool one_by_one = std::ranges::any_of(
+        parameter.alternative, [&](const NamedTensor& t) { return unmatched.contains(t.name); });
+    for (const NamedTensor& tensor : one_by_one ? parameter.alternative : parameter.tensors) {
+      const auto node = unmatched.extract(tensor.name);
+      if (!node) reject_input("{}: tensor {} is missing", folder.string(), tensor.name);
+      const auto& [name, stored] = node.mapped();
+      if (stored.shape != tensor.shape) {
+        reject_input("{}: tensor {} has shape [{}], but config.json implies [{}]", stored.file.string(), name,
+                     fmt::join(stored.shape, ", "), fmt::join(tensor.shape, ", "));
+      }
+      matches.push_back({&parameter, &tensor, stored});
+    }
+  }
+  drop_tied_head(unmatched, matches.front().stored);
+  if (!unmatched.empty()) {
+    const auto& [name, stored] = unmatched.begin()->second;
+    reject_input("{}: tensor {}{} has no place in the model that config.json describes", stored.file.string(),
+                 name, unmatched.size() > 1 ? fmt::format(" (and {} more)", unmatched.size() - 1) : "");
+  }
+  return matches;
+}
+
+}  // namespace
+
+std::string declared_name(std::string stored_name) {
+  // A vision-language folder nests the decoder, and a folder without a head leaves out "model.".
+  constexpr std::string_view nested = "model.language_model.";
+  if (stored_name.starts_with(nested)) return "model." + stored_name.substr(nested.size());
+  const bool bare = stored_name.starts_with("layers.") || stored_name.starts_with("embed_tokens.") ||
+                    stored_name.starts_with("norm.");
+  return bare ? "model." + stored_name : stored_name;
+}
+
+void draw_weights(const Device& device, const Parameters& parameters, std::uint64_t seed) {
+  const Random random = Random(seed).fork(0x77656967687473);  // "weights": apart from the data's streams
+  std::uint64_t stream = 0;
+  for (const Parameter& parameter : parameters.all()) {
+    for (const NamedTensor& tensor : parameter.tensors) {
+      for (const NamedTensor::Run& run : tensor.runs) {
+        initialize_weights(device, parameter.weights.row_range(run.row, run.count), parameter.init,
+                           random.fork(stream++));
+      }
+    }
+  }
+}
+
+void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder) {
+  const std::vector<Match> matches = match_tensors(parameters, folder);
+  // Small enough to stay in the host's cache. The device reads one half while the host fills the other.
+  Index capacity = Index{1} << 20;
+  for (const Parameter& parameter : parameters.all()) capacity = std::max(capacity, parameter.cols);
+  const Device::Block staging =
+      device.allocate_staging("Weights::staging", 2 * capacity * size_of(DType::f32));
+  Index half = 0;
+  for (const auto& [parameter, tensor, stored] : matches) {
+    const Index cols = parameter->cols;
+    Index first = 0;
+    for (const NamedTensor::Run& run : tensor->runs) {
+      for (Index done = 0; done < run.count; half = 1 - half) {
+        const Index rows = std::min(run.count - done, capacity / cols);
+        const std::span values(static_cast<float*>(staging.get()) + half * capacity, rows * cols);
+        stored.read(first, values);
+        device.fence();
+        set_weights(device, parameter->weights.row_range(run.row + done, rows), values.data());
+        first += rows * cols;
+        done += rows;
+      }
+    }
+  }
+  device.fence();
+}
+
+std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor) {
+  Index count = 0;
+  for (const NamedTensor::Run& run : tensor.runs) count += run.count * source.value.cols;
+  const Device::Block block = device.allocate("Weights::dense", count * size_of(DType::f32));
+  auto* const dense = static_cast<float*>(block.get());
+  float* next = dense;
+  for (const NamedTensor::Run& run : tensor.runs) {
+    get_weights(device, source.row_range(run.row, run.count), next);
+    next += run.count * source.value.cols;
+  }
+  return device.download(dense, count);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "model/parameters.hpp"
+
+// Moves parameters between Hugging Face's named tensors and the device.
+
+namespace sheaf {
+
+void draw_weights(const Device& device, const Parameters& parameters, std::uint64_t seed);
+
+/// Throws `InputError`, naming the tensor, if one is missing, unknown or misshapen.
+void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder);
+
+/// The name under which parameters declare a stored tensor.
+std::string declared_name(std::string stored_name);
+
+/// One of a parameter's tensors in fp32, from its master weights or its gradient.
+std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor);
+
+}  // namespace sheaf
