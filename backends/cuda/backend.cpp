@@ -1,5 +1,6 @@
 #include "cuda/backend.hpp"
 
+#include "cuda/delta/delta.hpp"
 #include "cuda/product.hpp"
 #include "cuda/stream.hpp"
 #include "kernels/chunked_head.hpp"
@@ -29,8 +30,8 @@ class CudaBackend final : public Backend {
     return {nullptr, "it has no kernel"};
   }
 
-  Offer<DeltaMixer> delta_mixer(const DeltaShape& /*shape*/) override {
-    return {nullptr, "it has no kernel"};
+  Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override {
+    return make_delta_mixer(context_, shape);
   }
 
   Offer<Experts> experts(const ExpertsShape& /*shape*/) override { return {nullptr, "it has no kernel"}; }

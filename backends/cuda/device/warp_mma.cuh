@@ -122,8 +122,12 @@ __device__ __forceinline__ void load_tile_async(Tile tile, const Bf16* from, Ind
 template <int Threads, class Tile>
 __device__ __forceinline__ void store_tile(Bf16* to, Index stride, Tile tile, int rows, int thread) {
   for_each_vector<Threads, Tile>(thread, [&](int row, int col) {
-    if (row < rows)
-      *reinterpret_cast<uint4*>(to + row * stride + col) = shared_at<uint4>(tile.address(row, col));
+    uint4 vector;  // read for every row, so that the store needs a predicate and no branch
+    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
+                 : "r"(tile.address(row, col))
+                 : "memory");
+    if (row < rows) *reinterpret_cast<uint4*>(to + row * stride + col) = vector;
   });
 }
 

@@ -1,0 +1,84 @@
+#pragma once
+
+#include "cuda/delta/pass.hpp"
+#include "cuda/device/warp_mma.cuh"
+
+namespace sheaf::cuda::delta {
+
+/// `Count` bf16 values that move in one load or store.
+template <int Count>
+struct alignas(Count * 2) Packed {
+  std::uint32_t word[Count / 2];
+
+  __device__ __forceinline__ static Packed load(const Bf16* from) {
+    return *reinterpret_cast<const Packed*>(from);
+  }
+  __device__ __forceinline__ void store(Bf16* to) const { *reinterpret_cast<Packed*>(to) = *this; }
+
+  __device__ __forceinline__ static Packed round(const float (&values)[Count]) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) packed.word[i / 2] = pack_bf16(values[i], values[i + 1]);
+    return packed;
+  }
+
+  __device__ __forceinline__ float operator[](int i) const {
+    const float2 pair = unpack_bf16(word[i / 2]);
+    return i % 2 == 0 ? pair.x : pair.y;
+  }
+};
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+/// SiLU from half its argument, by way of tanh: one special-function instruction where exp would need two.
+struct Silu {
+  float value;
+  float slope;
+
+  __device__ __forceinline__ explicit Silu(float half_x) {
+    float tanh;
+    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half_x));
+    const float sigmoid = fmaf(tanh, 0.5F, 0.5F);
+    value = fmaf(half_x, tanh, half_x);
+    slope = fmaf(value, 1.0F - sigmoid, sigmoid);
+  }
+};
+
+/// One channel's convolution weights, halved for `Silu`. `half[j]` belongs to the row `j` rows back.
+struct Taps {
+  float half[conv_taps];
+
+  __device__ __forceinline__ static Taps load(const Pass& pass, int channel) {
+    const int width = static_cast<int>(pass.shape.conv_width);
+    const float* last = pass.parameters.conv + channel * width + width - 1;
+    Taps taps;
+#pragma unroll
+    for (int j = 0; j < conv_taps; ++j) taps.half[j] = j < width ? 0.5F * __ldg(last - j) : 0.0F;
+    return taps;
+  }
+
+  /// The arguments run from the oldest row to the current one.
+  __device__ __forceinline__ float activate(float u3, float u2, float u1, float u0) const {
+    return Silu(fmaf(half[3], u3, fmaf(half[2], u2, fmaf(half[1], u1, half[0] * u0)))).value;
+  }
+};
+
+/// Sums over this lane and those below it.
+__device__ __forceinline__ float sum_up_to_lane(float value) {
+#pragma unroll
+  for (int step = 1; step < warp_size; step *= 2) {
+    const float below = __shfl_up_sync(all_lanes, value, step);
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}
+
+/// The two entries of `values` for the columns of an accumulator's `value[i]` and `value[i + 1]`.
+__device__ __forceinline__ float2 column_pair(const float* values, int i) {
+  return *reinterpret_cast<const float2*>(values + Accumulator<16>::col(i));
+}
+
+}  // namespace sheaf::cuda::delta

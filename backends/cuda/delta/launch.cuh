@@ -1,0 +1,48 @@
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "cuda/delta/pass.hpp"
+#include "cuda/device/warp_mma.cuh"
+
+namespace sheaf::cuda::delta {
+
+/// `wgmma` needs tiles on 1,024-byte boundaries.
+__device__ __forceinline__ std::uint32_t dynamic_shared() {
+  extern __shared__ __align__(1024) std::uint8_t memory[];
+  return shared_address(memory);
+}
+
+struct Grid {
+  Index blocks;
+  int threads;
+  int shared_bytes = 0;
+};
+
+template <class Argument>
+void launch(void (*kernel)(Argument), const Context& context, Grid grid, const Argument& argument,
+            const char* label) {
+  if (grid.blocks == 0) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes), label);
+  kernel<<<static_cast<unsigned>(grid.blocks), grid.threads, grid.shared_bytes, context.stream>>>(argument);
+  check(cudaGetLastError(), label);
+}
+
+/// Calls `function` with the head size as a constant.
+template <class Function>
+void with_size(const Pass& pass, Function function) {
+  if (pass.shape.key_size == 64) return function(std::integral_constant<int, 64>{});
+  function(std::integral_constant<int, 128>{});
+}
+
+/// The same, and with whether to use `wgmma`.
+template <class Function>
+void with_form(const Context& context, const Pass& pass, Function function) {
+  with_size(pass, [&](auto size) {
+    if (context.compute_capability == 90) return function(size, std::true_type{});
+    function(size, std::false_type{});
+  });
+}
+
+}  // namespace sheaf::cuda::delta
