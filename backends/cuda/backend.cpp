@@ -1,5 +1,6 @@
 #include "cuda/backend.hpp"
 
+#include "cuda/attention/attention.hpp"
 #include "cuda/delta/delta.hpp"
 #include "cuda/product.hpp"
 #include "cuda/stream.hpp"
@@ -26,9 +27,7 @@ class CudaBackend final : public Backend {
 
   void multiply(const Product& product) override { products_.multiply(product); }
 
-  Offer<Attention> attention(const AttentionShape& /*shape*/) override {
-    return {nullptr, "it has no kernel"};
-  }
+  Offer<Attention> attention(const AttentionShape& shape) override { return make_attention(context_, shape); }
 
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override {
     return make_delta_mixer(context_, shape);

@@ -1,0 +1,250 @@
+#include "cuda/attention/products.cuh"
+#include "cuda/attention/tiles.cuh"
+
+// Flash attention (Dao et al., arXiv 2205.14135), with the overlaps of FlashAttention-3 (arXiv 2407.08608):
+// each worker has 64 queries, and one runs its softmax while the other has the tensor cores.
+
+namespace sheaf::cuda::attention {
+namespace {
+
+struct Parameters {
+  CUtensorMap q;
+  CUtensorMap k;
+  CUtensorMap v;
+  QueryTasks tasks;
+  HeadMatrix out;
+  float* log_sums;
+  float log2_scale;
+};
+
+template <int Width>
+struct Shared {
+  static constexpr int step_keys = Width == 256 ? 80 : 128;
+  static constexpr unsigned stages = 2;
+  using QueryTile = SharedTile<tile_rows, Width>;
+  using KeyTile = SharedTile<step_keys, Width>;
+  static constexpr int tile_bytes = 2 * QueryTile::bytes + 2 * stages * KeyTile::bytes;
+  static constexpr int bytes = tile_bytes + Ring<1>::bytes + 2 * Ring<stages>::bytes;
+
+  std::uint32_t base = shared_base();
+  Ring<1> q_ring{{base + tile_bytes}};
+  Ring<stages> k_ring{{q_ring.first.address + Ring<1>::bytes}};
+  Ring<stages> v_ring{{k_ring.first.address + Ring<stages>::bytes}};
+
+  __device__ QueryTile q(int worker) const { return {base + worker * QueryTile::bytes}; }
+  __device__ KeyTile k(unsigned n) const { return {q(2).base + n % stages * KeyTile::bytes}; }
+  __device__ KeyTile v(unsigned n) const { return {k(n).base + stages * KeyTile::bytes}; }
+};
+
+template <int Width>
+__device__ __forceinline__ void load(const Parameters& p, const Shared<Width>& shared) {
+  using Memory = Shared<Width>;
+  unsigned task = 0;
+  unsigned n = 0;
+  p.tasks.for_each([&](const QueryBlock& block, int head) {
+    if (block.keys == 0) return;
+    const auto load_keys = [&](auto ring, auto tile, const CUtensorMap& map, unsigned use, int key) {
+      ring.wait_empty(use);
+      ring.full(use).arrive_expecting(Memory::KeyTile::bytes);
+      load_head(tile, map, head / p.tasks.group, block.first_key_row + key, ring.full(use));
+    };
+    load_keys(shared.k_ring, shared.k(n), p.k, n, 0);
+
+    shared.q_ring.wait_empty(task);
+    const Barrier full = shared.q_ring.full(task++);
+    full.arrive_expecting(2 * Memory::QueryTile::bytes);
+    load_head(shared.q(0), p.q, head, block.first_row, full);
+    load_head(shared.q(1), p.q, head, block.first_row + tile_rows, full);
+
+    for (int key = 0; key < block.keys; key += Memory::step_keys, ++n) {
+      const int next = key + Memory::step_keys;
+      if (next < block.keys) load_keys(shared.k_ring, shared.k(n + 1), p.k, n + 1, next);
+      load_keys(shared.v_ring, shared.v(n), p.v, n, key);
+    }
+  });
+}
+
+/// The running softmax of a lane's two rows, in base 2.
+struct Softmax {
+  float top[2] = {-INFINITY, -INFINITY};
+  float total[2] = {0, 0};  ///< this lane's share
+  float shrink[2] = {0, 0};
+
+  /// Turns scores into weights relative to the new `top`; `shrink` brings earlier sums to it.
+  template <int Cols>
+  __device__ __forceinline__ void absorb(Accumulator<Cols>& scores, float scale) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float most = -INFINITY;
+#pragma unroll
+      for (int i = 2 * half; i < scores.size; i += 4)
+        most = fmaxf(most, fmaxf(scores.value[i], scores.value[i + 1]));
+      most = fmaxf(most, __shfl_xor_sync(all_lanes, most, 1));
+      most = fmaxf(most, __shfl_xor_sync(all_lanes, most, 2));
+      most = fmaxf(most * scale, top[half]);
+      shrink[half] = fast_exp2(top[half] - most);
+      top[half] = most;
+      total[half] *= shrink[half];
+    }
+#pragma unroll
+    for (int i = 0; i < scores.size; ++i) {
+      scores.value[i] = fast_exp2(fmaf(scores.value[i], scale, -top[i / 2 % 2]));
+      total[i / 2 % 2] += scores.value[i];
+    }
+  }
+
+  template <int Width>
+  __device__ __forceinline__ void rescale(Accumulator<Width>& sum) const {
+    if (__all_sync(all_lanes, shrink[0] == 1.0F && shrink[1] == 1.0F)) return;
+#pragma unroll
+    for (int i = 0; i < sum.size; ++i) sum.value[i] *= shrink[i / 2 % 2];
+  }
+};
+
+/// Hides the keys from `keys` on, and those past the diagonal. Both count from the tile's first key.
+template <int Cols>
+__device__ __forceinline__ void mask(Accumulator<Cols>& scores, int diagonal, int keys) {
+  if (min(diagonal + 1, keys) >= Cols) return;
+  const int limit[2] = {min(diagonal + tile_row(0) + 1, keys), min(diagonal + tile_row(2) + 1, keys)};
+#pragma unroll
+  for (int i = 0; i < scores.size; ++i) {
+    if (scores.col(i) >= limit[i / 2 % 2]) scores.value[i] = -INFINITY;
+  }
+}
+
+/// Makes the two workers take turns at issuing their products.
+template <bool enabled>
+struct Turns {
+  int worker;
+
+  __device__ __forceinline__ void take() const {
+    if constexpr (enabled) sync_named(1 + worker, 2 * warpgroup_size);
+  }
+  __device__ __forceinline__ void pass() const {
+    if constexpr (enabled) arrive_named(2 - worker, 2 * warpgroup_size);
+  }
+};
+
+template <int Width>
+__device__ __forceinline__ void store(const Parameters& p, int head, int first_row, int rows,
+                                      const Accumulator<Width>& sum, const Softmax& softmax) {
+  float inverse[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float total = lane_sum<4>(softmax.total[half]);
+    inverse[half] = total == 0 ? 0.0F : __fdividef(1.0F, total);
+    const int row = tile_row(2 * half);
+    if (row < rows && lane_index() % 4 == 0) {
+      p.log_sums[Index{first_row + row} * p.tasks.heads + head] =
+          (softmax.top[half] + __log2f(total)) * std::numbers::ln2_v<float>;
+    }
+  }
+  p.out.store(head, first_row, rows, sum, {inverse[0], inverse[1]});
+}
+
+template <class Cores, int Width>
+__device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& shared, int worker) {
+  constexpr int step_keys = Shared<Width>::step_keys;
+  const Turns<Cores::asynchronous> turns{worker};
+  const int offset = worker * tile_rows;
+  if (worker == 1) turns.pass();
+  unsigned task = 0;
+  unsigned n = 0;
+  p.tasks.for_each([&](const QueryBlock& block, int head) {
+    Accumulator<Width> sum{};
+    Softmax softmax;
+    if (block.keys > 0) {
+      Accumulator<step_keys> scores{};
+      Fragment weights[step_keys / 16];
+      const auto start_scores = [&] {
+        shared.k_ring.wait_full(n);
+        turns.take();
+        Cores::dot_rows(scores, shared.q(worker), shared.k(n));
+      };
+      const auto absorb_scores = [&](int key) {
+        shared.k_ring.release(n);
+        if (key + step_keys >= block.keys) shared.q_ring.release(task);
+        mask(scores, block.diagonal + offset - key, block.keys - key);
+        softmax.absorb(scores, p.log2_scale);
+      };
+      const auto round_weights = [&] {
+#pragma unroll
+        for (int col = 0; col < step_keys; col += 16) weights[col / 16] = scores.fragment(col);
+        ++n;
+      };
+      const auto start_values = [&] {
+        shared.v_ring.wait_full(n - 1);
+        Cores::add_rows(sum, weights, shared.v(n - 1));
+      };
+      const auto finish_values = [&] {
+        Cores::template wait<0>(sum);
+        shared.v_ring.release(n - 1);
+      };
+
+      shared.q_ring.wait_full(task);
+      start_scores();
+      turns.pass();
+      Cores::template wait<0>(scores);
+      absorb_scores(0);
+      round_weights();
+      for (int key = step_keys; key < block.keys; key += step_keys) {
+        start_scores();
+        start_values();
+        turns.pass();
+        Cores::template wait<1>(scores);
+        absorb_scores(key);
+        finish_values();
+        softmax.rescale(sum);
+        round_weights();
+      }
+      start_values();
+      finish_values();
+      ++task;
+    }
+    store(p, head, block.first_row + offset, block.rows - offset, sum, softmax);
+  });
+  if (worker == 0) turns.take();
+}
+
+template <int Width, TensorCores cores>
+__global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_constant__ Parameters p) {
+  if constexpr (Products<cores>::available) {
+    const Shared<Width> shared;
+    if (threadIdx.x == 0) {
+      shared.q_ring.init(1, worker_warps);
+      shared.k_ring.init(1, worker_warps);
+      shared.v_ring.init(1, worker_warps);
+      publish_barriers();
+    }
+    __syncthreads();
+    const int worker = worker_index();
+    if (worker < 0) {
+      shrink_registers<loader_registers>();
+      if (threadIdx.x == 0) load(p, shared);
+    } else {
+      grow_registers<worker_registers>();
+      work<Products<cores>>(p, shared, worker);
+    }
+  }
+}
+
+}  // namespace
+
+void attend(const Call& call) {
+  with_variant(call, [&](auto width, auto cores) {
+    using Memory = Shared<width>;
+    const AttentionArgs& args = call.args;
+    const Index head_size = call.shape.head_size;
+    const Parameters parameters{.q = head_map(args.q, args.queries, head_size, tile_rows),
+                                .k = head_map(args.k, args.keys, head_size, Memory::step_keys),
+                                .v = head_map(args.v, args.keys, head_size, Memory::step_keys),
+                                .tasks = QueryTasks::of(call, 0),
+                                .out = HeadMatrix::of(args.out, call.shape),
+                                .log_sums = call.log_sums,
+                                .log2_scale = score_scale(call.shape) * log2_e};
+    launch(call, attend_kernel<width, cores>, call.context.multiprocessors, Memory::bytes, parameters,
+           "attention's forward pass");
+  });
+}
+
+}  // namespace sheaf::cuda::attention

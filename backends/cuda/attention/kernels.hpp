@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "backend/attention.hpp"
+#include "cuda/attention/attention.hpp"
+#include "cuda/attention/schedule.hpp"
+#include "cuda/context.hpp"
+
+// The backward pass, with P = softmax(S) and S = q · kᵀ / √head_size:
+//
+//   δ = Σ dout ∘ out for each row          `gather_statistics`
+//   dS = P ∘ (dout · vᵀ − δ)               `key_gradients`, which stores dS
+//   dv = Pᵀ · dout,  dk = dSᵀ · q          `key_gradients`
+//   dq = dS · k                            `query_gradients`
+//
+// Every sum has one owner and a fixed order. Passing dS through memory costs 4 bytes a score, where finding
+// it again would cost two more products on top of these five.
+
+namespace sheaf::cuda::attention {
+
+/// What every kernel of a call needs.
+struct Call {
+  const Context& context;
+  const AttentionShape& shape;
+  TensorCores cores;
+  const AttentionArgs& args;
+  Schedule schedule;
+  float* log_sums;  ///< [query rows][query heads] ln Σ exp S, saved by the forward pass
+};
+
+/// What a backward step needs of each row in a tile of queries.
+struct TileStatistics {
+  float log2_sum[tile_rows];  ///< infinite past the piece's end, which makes P zero there
+  float delta[tile_rows];
+};
+
+/// dS for one head and a pair of blocks, as [key tile][query tile].
+inline constexpr int score_tile_bytes = tile_rows * tile_rows * 2;
+inline constexpr int pair_bytes = 4 * score_tile_bytes;
+
+/// Counters for each key block and KV head: one for every warp that holds part of its gradients.
+inline constexpr int turns_per_block = 16;
+
+struct BackwardBuffers {
+  TileStatistics* statistics = nullptr;  ///< [query block][query head][tile]
+  std::byte* scores = nullptr;           ///< one round's pairs, as [query block][query head][key block]
+  /// The query heads of one KV head are dealt to this many thread blocks, which add their shares in turn.
+  int splits = 1;
+  std::int32_t* turns = nullptr;  ///< [key block][KV head][turns_per_block], zero at the start
+  float* partial = nullptr;       ///< [key row][KV head][dv, dk][padded head size] between splits and rounds
+};
+
+/// The kernels are compiled for these sizes, and fill a smaller head up with zeros.
+constexpr int padded_head_size(Index head_size) {
+  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256;
+}
+
+void zero_unused_rows(cudaStream_t stream, const PieceTable& table, const Matrix& matrix);
+
+void attend(const Call& call);
+
+void gather_statistics(const Call& call, const Matrix& dout, const BackwardBuffers& buffers);
+void key_gradients(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers, int round);
+void query_gradients(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers,
+                     int round);
+
+}  // namespace sheaf::cuda::attention

@@ -1,0 +1,78 @@
+#include "cuda/attention/tiles.cuh"
+
+// The passes over rows that come before the tensor-core kernels.
+
+namespace sheaf::cuda::attention {
+namespace {
+
+constexpr int threads = 256;
+
+/// A warp looks at four rows, so that a long run of unused ones is spread over the device.
+constexpr int rows_per_warp = 4;
+
+__global__ void zero_unused_kernel(PieceTable table, MatrixOf<Bf16> matrix) {
+  const Index first = (Index{blockIdx.x} * (threads / warp_size) + warp_index()) * rows_per_warp;
+  const Index own = first + lane_index();
+  const bool unused = lane_index() < rows_per_warp && own < table.rows && table.piece_of_row[own] < 0;
+  for (unsigned left = __ballot_sync(all_lanes, unused); left != 0; left &= left - 1) {
+    auto* row = reinterpret_cast<uint4*>(matrix.row(first + __ffs(left) - 1));
+    for (Index i = lane_index(); i < matrix.cols / 8; i += warp_size) row[i] = {};
+  }
+}
+
+__device__ float dot(const uint4& a, const uint4& b) {
+  const auto pair = [](std::uint32_t x, std::uint32_t y) {
+    return unpack_bf16(x).x * unpack_bf16(y).x + unpack_bf16(x).y * unpack_bf16(y).y;
+  };
+  return (pair(a.x, b.x) + pair(a.y, b.y)) + (pair(a.z, b.z) + pair(a.w, b.w));
+}
+
+constexpr int lanes_per_row = 8;
+constexpr int rows_at_once = threads / lanes_per_row;
+constexpr int parts = block_rows / rows_at_once;
+
+__global__ void statistics_kernel(Schedule schedule, MatrixOf<Bf16> out, MatrixOf<Bf16> dout,
+                                  const float* log_sums, int heads, int head_size,
+                                  TileStatistics* statistics) {
+  const int head = blockIdx.x % heads;
+  const int index = blockIdx.x / heads / parts;
+  if (index >= schedule.round_begin[schedule.rounds]) return;
+  const QueryBlock block = schedule.queries[index];
+  const int row = blockIdx.x / heads % parts * rows_at_once + threadIdx.x / lanes_per_row;
+  const int lane = threadIdx.x % lanes_per_row;
+
+  float delta = 0;
+  float log2_sum = INFINITY;
+  if (row < block.rows) {
+    const Index source = block.first_row + row;
+    log2_sum = log_sums[source * heads + head] * log2_e;
+    const auto* a = reinterpret_cast<const uint4*>(out.row(source) + head * head_size);
+    const auto* b = reinterpret_cast<const uint4*>(dout.row(source) + head * head_size);
+#pragma unroll 4
+    for (int i = lane; i < head_size / 8; i += lanes_per_row) delta += dot(a[i], b[i]);
+  }
+  delta = lane_sum<lanes_per_row>(delta);
+  if (lane == 0) {
+    TileStatistics& tile = statistics[(Index{index} * heads + head) * 2 + row / tile_rows];
+    tile.log2_sum[row % tile_rows] = log2_sum;
+    tile.delta[row % tile_rows] = delta;
+  }
+}
+
+}  // namespace
+
+void zero_unused_rows(cudaStream_t stream, const PieceTable& table, const Matrix& matrix) {
+  const auto blocks = static_cast<unsigned>(ceil_div(table.rows, threads / warp_size * rows_per_warp));
+  zero_unused_kernel<<<blocks, threads, 0, stream>>>(table, matrix.as<Bf16>());
+  check(cudaGetLastError(), "zeroing attention's unused rows");
+}
+
+void gather_statistics(const Call& call, const Matrix& dout, const BackwardBuffers& buffers) {
+  const auto heads = static_cast<int>(call.shape.query_heads);
+  statistics_kernel<<<call.schedule.query_slots * parts * heads, threads, 0, call.context.stream>>>(
+      call.schedule, call.args.out.as<Bf16>(), dout.as<Bf16>(), call.log_sums, heads,
+      static_cast<int>(call.shape.head_size), buffers.statistics);
+  check(cudaGetLastError(), "attention's row statistics");
+}
+
+}  // namespace sheaf::cuda::attention

@@ -1,0 +1,214 @@
+#include "cuda/attention/schedule.hpp"
+#include "cuda/context.hpp"
+#include "cuda/device/warp_mma.cuh"
+
+// The lists are short. So one warp finds each entry's place by counting those that come before it, which
+// needs no scan, no sort and no order among the slots.
+
+namespace sheaf::cuda::attention {
+namespace {
+
+constexpr int warps = 4;
+
+__device__ int own_entry() { return static_cast<int>(blockIdx.x) * warps + warp_index(); }
+
+/// The sum of `term(i)` over a range, in every lane.
+template <class Term>
+__device__ auto warp_total(int begin, int end, Term term) {
+  decltype(term(0)) sum = 0;
+#pragma unroll 4
+  for (int i = begin + lane_index(); i < end; i += warp_size) sum += term(i);
+  for (int step = 1; step < warp_size; step *= 2) sum += __shfl_xor_sync(all_lanes, sum, step);
+  return sum;
+}
+
+/// The first index below `count` at which `reached` holds, as it does from there on; or `count`.
+template <class Reached>
+__device__ int first_where(int count, Reached reached) {
+  int low = 0;
+  while (low < count) {
+    const int middle = (low + count) / 2;
+    if (reached(middle)) {
+      count = middle;
+    } else {
+      low = middle + 1;
+    }
+  }
+  return low;
+}
+
+/// What the blocks of one query piece see.
+struct Sight {
+  int length = 0;
+  int diagonal = 0;
+  int key_length = 0;
+  int first_key_row = 0;
+
+  __device__ Sight(const Piece& piece, const PieceTable& keys, bool causal) : length(piece.length) {
+    if (length == 0) return;
+    key_length = keys.pieces[piece.document].length;
+    first_key_row = keys.pieces[piece.document].first_row;
+    diagonal = causal ? piece.offset : key_length;
+  }
+
+  __device__ int keys(int block) const {
+    return min(key_length, diagonal + min(length, (block + 1) * block_rows));
+  }
+
+  /// Pairs of the first `count` blocks. Each full block meets one more than the last, up to the document's
+  /// end.
+  __device__ Index pairs(int count) const {
+    if (count == 0) return 0;
+    const Index start = blocks_in(diagonal);
+    const Index most = blocks_in(key_length);
+    const Index rising = max(Index{0}, min(Index{count - 1}, most - start));
+    return rising * start + rising * (rising + 1) / 2 + (count - 1 - rising) * most +
+           blocks_in(keys(count - 1));
+  }
+};
+
+__global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable keys, bool causal) {
+  const int slot = own_entry();
+  const int slots = static_cast<int>(queries.slots);
+  if (slot == slots) {
+    schedule.round_begin[0] = 0;
+    schedule.round_begin[schedule.rounds] =
+        warp_total(0, slots, [&](int i) { return blocks_in(queries.pieces[i].length); });
+  }
+  if (slot >= slots || queries.pieces[slot].length == 0) return;
+
+  const Piece piece = queries.pieces[slot];
+  const auto blocks_if_earlier = [&](int i) {
+    const Piece other = queries.pieces[i];
+    const bool earlier = other.document != piece.document ? other.document < piece.document
+                         : other.offset != piece.offset   ? other.offset < piece.offset
+                                                          : i < slot;
+    return earlier ? blocks_in(other.length) : 0;
+  };
+  const int first = warp_total(0, slots, blocks_if_earlier);
+  const Index pairs = warp_total(
+      0, slots, [&](int i) { return Sight(queries.pieces[i], keys, causal).pairs(blocks_if_earlier(i)); });
+
+  const Sight sight(piece, keys, causal);
+  for (int block = lane_index(); block < blocks_in(piece.length); block += warp_size) {
+    const int row = block * block_rows;
+    schedule.queries[first + block] = {.first_row = piece.first_row + row,
+                                       .rows = min(block_rows, piece.length - row),
+                                       .diagonal = sight.diagonal + row,
+                                       .keys = sight.keys(block),
+                                       .first_key_row = sight.first_key_row,
+                                       .document = piece.document,
+                                       .pairs_before = pairs + sight.pairs(block)};
+  }
+}
+
+/// Also finds where the rounds begin.
+__global__ void list_keys(Schedule schedule, PieceTable keys) {
+  const int document = own_entry();
+  const int slots = static_cast<int>(keys.slots);
+  if (document > slots) return;
+  const int count = schedule.round_begin[schedule.rounds];
+  const int first = warp_total(0, document, [&](int i) { return blocks_in(keys.pieces[i].length); });
+  if (document == slots) {
+    *schedule.key_count = first;
+    for (int round = 1 + lane_index(); round < schedule.rounds; round += warp_size) {
+      schedule.round_begin[round] = first_where(
+          count, [&](int i) { return schedule.queries[i].pairs_before >= round * schedule.round_pairs; });
+    }
+    return;
+  }
+
+  const Piece piece = keys.pieces[document];
+  for (int block = lane_index(); block < blocks_in(piece.length); block += warp_size) {
+    const int position = block * block_rows;
+    const auto sees = [&](int i) {
+      const QueryBlock& query = schedule.queries[i];
+      return query.document != document ? query.document > document : query.keys > position;
+    };
+    schedule.keys[first + block] = {
+        .first_row = piece.first_row + position,
+        .rows = min(block_rows, piece.length - position),
+        .position = position,
+        .first_query = first_where(count, sees),
+        .end_query = first_where(count, [&](int i) { return schedule.queries[i].document > document; }),
+        .slot = first + block,
+        .first = true,
+        .last = true};
+  }
+}
+
+/// The place of `own` when a range is sorted by falling `length`, with ties in their old order.
+template <class Length>
+__device__ int rank_of(int own, int begin, int end, Length length) {
+  const int mine = length(own);
+  return begin + warp_total(begin, end, [&](int i) {
+           const int other = length(i);
+           return other > mine || (other == mine && i < own) ? 1 : 0;
+         });
+}
+
+__device__ void place_query(const Schedule& schedule, int own) {
+  const int round = first_where(schedule.rounds, [&](int r) { return schedule.round_begin[r + 1] > own; });
+  if (round == schedule.rounds) return;
+  const int rank = rank_of(own, schedule.round_begin[round], schedule.round_begin[round + 1],
+                           [&](int i) { return schedule.queries[i].keys; });
+  if (lane_index() == 0) schedule.sorted_queries[rank] = schedule.queries[own];
+}
+
+/// A key block that no query sees gets an idle task in round 0, which writes its zeros.
+__device__ KeyTask task_in_round(KeyTask task, int round, int begin, int end) {
+  if (task.first_query == task.end_query) {
+    if (round != 0) task.rows = 0;
+    return task;
+  }
+  task.first = task.first_query >= begin;
+  task.last = task.end_query <= end;
+  task.first_query = max(task.first_query, begin);
+  task.end_query = min(task.end_query, end);
+  if (task.first_query >= task.end_query) task.rows = 0;
+  return task;
+}
+
+__device__ void place_task(const Schedule& schedule, int round, int own) {
+  if (own >= schedule.key_slots) return;
+  KeyTask* tasks = schedule.tasks + Index{round} * schedule.key_slots;
+  const int count = *schedule.key_count;
+  if (own >= count) {
+    if (lane_index() == 0) tasks[own] = {};
+    return;
+  }
+  const int begin = schedule.round_begin[round];
+  const int end = schedule.round_begin[round + 1];
+  const int rank = rank_of(own, 0, count, [&](int i) {
+    const KeyTask task = task_in_round(schedule.keys[i], round, begin, end);
+    return task.rows == 0 ? -1 : task.end_query - task.first_query;
+  });
+  if (lane_index() == 0) tasks[rank] = task_in_round(schedule.keys[own], round, begin, end);
+}
+
+__global__ void sort_longest_first(Schedule schedule) {
+  if (blockIdx.y == 0) {
+    place_query(schedule, own_entry());
+  } else {
+    place_task(schedule, static_cast<int>(blockIdx.y) - 1, own_entry());
+  }
+}
+
+unsigned grid_for(Index entries) { return static_cast<unsigned>(ceil_div(entries, warps)); }
+
+}  // namespace
+
+void build_schedule(cudaStream_t stream, const Schedule& schedule, const PieceTable& queries,
+                    const PieceTable& keys, bool causal) {
+  constexpr int threads = warps * warp_size;
+  list_queries<<<grid_for(queries.slots + 1), threads, 0, stream>>>(schedule, queries, keys, causal);
+  dim3 grid(grid_for(schedule.query_slots));
+  if (schedule.keys != nullptr) {
+    list_keys<<<grid_for(keys.slots + 1), threads, 0, stream>>>(schedule, keys);
+    grid = dim3(max(grid.x, grid_for(schedule.key_slots)), 1 + schedule.rounds);
+  }
+  sort_longest_first<<<grid, threads, 0, stream>>>(schedule);
+  check(cudaGetLastError(), "scheduling attention");
+}
+
+}  // namespace sheaf::cuda::attention

@@ -1,0 +1,181 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <type_traits>
+
+#include "cuda/attention/kernels.hpp"
+#include "cuda/device/hopper_copy.cuh"
+#include "cuda/device/hopper_map.hpp"
+
+// What the three tensor-core kernels share. In each, one thread of the first warpgroup loads tiles, and two
+// more warpgroups multiply them.
+
+namespace sheaf::cuda::attention {
+
+inline constexpr int block_threads = 3 * warpgroup_size;
+inline constexpr int loader_registers = 40;
+inline constexpr int worker_registers = 232;
+inline constexpr int worker_warps = 8;
+
+inline constexpr float log2_e = std::numbers::log2e_v<float>;
+
+inline float score_scale(const AttentionShape& shape) {
+  return 1.0F / std::sqrt(static_cast<float>(shape.head_size));
+}
+
+/// Describes `matrix` as [row][head][column], so that columns past the head's end load as zeros.
+inline CUtensorMap head_map(const Matrix& matrix, const PieceTable& table, Index head_size, int box_rows) {
+  return tensor_map({.data = matrix.data,
+                     .type = DType::bf16,
+                     .extents = {head_size, matrix.cols / head_size, table.rows},
+                     .strides = {head_size, matrix.stride},
+                     .box = {64, 1, box_rows}});
+}
+
+/// Calls `function(width, cores)` with compile-time constants.
+template <class Function>
+void with_variant(const Call& call, Function function) {
+  const auto with_width = [&](auto cores) {
+    const int width = padded_head_size(call.shape.head_size);
+    if (width == 64) return function(std::integral_constant<int, 64>{}, cores);
+    if (width == 128) return function(std::integral_constant<int, 128>{}, cores);
+    return function(std::integral_constant<int, 256>{}, cores);
+  };
+  if (call.cores == TensorCores::warp)
+    return with_width(std::integral_constant<TensorCores, TensorCores::warp>{});
+  return with_width(std::integral_constant<TensorCores, TensorCores::warpgroup>{});
+}
+
+template <class Parameters>
+void launch(const Call& call, void (*kernel)(Parameters), Index blocks, int shared_bytes,
+            const Parameters& parameters, const char* what) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), what);
+  kernel<<<static_cast<unsigned>(blocks), block_threads, shared_bytes, call.context.stream>>>(parameters);
+  check(cudaGetLastError(), what);
+}
+
+__device__ __forceinline__ std::uint32_t shared_base() {
+  extern __shared__ __align__(1024) std::byte dynamic_memory[];
+  return shared_address(dynamic_memory);
+}
+
+/// -1 for the loader's warpgroup; 0 and 1 for the workers.
+__device__ __forceinline__ int worker_index() { return warp_index() / 4 - 1; }
+
+/// The row of a warpgroup's 64 to which `Accumulator::value[i]` belongs.
+__device__ __forceinline__ int tile_row(int i) {
+  return static_cast<int>(threadIdx.x % warpgroup_size / warp_size) * 16 + Accumulator<16>::row(i);
+}
+
+__device__ __forceinline__ float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+template <class Tile>
+__device__ __forceinline__ void load_head(Tile tile, const CUtensorMap& map, int head, int row,
+                                          Barrier full) {
+#pragma unroll
+  for (int col = 0; col < Tile::cols; col += 64) load_box(tile.address(0, col), map, col, head, row, full);
+}
+
+/// Swaps words within each four lanes: word `j` of lane `l` becomes word `l` of lane `j`.
+__device__ __forceinline__ void transpose_quad(std::uint32_t (&word)[4]) {
+#pragma unroll
+  for (int step = 1; step <= 2; ++step) {
+    const bool upper = (lane_index() & step) != 0;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if ((j & step) != 0) continue;
+      const std::uint32_t other = __shfl_xor_sync(all_lanes, upper ? word[j] : word[j + step], step);
+      word[j] = upper ? other : word[j];
+      word[j + step] = upper ? word[j + step] : other;
+    }
+  }
+}
+
+/// One head's columns of a matrix.
+struct HeadMatrix {
+  Bf16* data;
+  Index stride;
+  int head_size;
+
+  static HeadMatrix of(const Matrix& matrix, const AttentionShape& shape) {
+    return {static_cast<Bf16*>(matrix.data), matrix.stride, static_cast<int>(shape.head_size)};
+  }
+
+  /// Writes the first `rows` rows of a warpgroup's sums. `scale` holds a factor for each of a lane's two
+  /// rows.
+  template <int Width>
+  __device__ __forceinline__ void store(int head, int first_row, int rows, const Accumulator<Width>& sum,
+                                        float2 scale) const {
+    const int lane_col = lane_index() % 4 * 8;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = tile_row(2 * half);
+      const float factor = half == 0 ? scale.x : scale.y;
+      Bf16* to = data + (first_row + row) * stride + head * head_size + lane_col;
+      const int cols = row < rows ? head_size - lane_col : 0;
+#pragma unroll
+      for (int col = 0; col < Width; col += 32) {
+        std::uint32_t word[4];
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const int i = col / 2 + 4 * j + 2 * half;
+          word[j] = pack_bf16(sum.value[i] * factor, sum.value[i + 1] * factor);
+        }
+        transpose_quad(word);
+        if (col < cols) *reinterpret_cast<uint4*>(to + col) = {word[0], word[1], word[2], word[3]};
+      }
+    }
+  }
+};
+
+/// Where the pairs of a query block and head start in a round's stored dS.
+__device__ __forceinline__ Index first_pair_of(const QueryBlock& block, int head, int heads,
+                                               Index round_start) {
+  return (block.pairs_before - round_start) * heads + head * blocks_in(block.keys);
+}
+
+/// A stored tile of P or dS is 4 x 4 `Fragment`s with the keys as rows. This is the lane's place in one.
+__device__ __forceinline__ int fragment_offset(int key_part, int query_part) {
+  return ((query_part * 4 + key_part) * warp_size + lane_index()) * static_cast<int>(sizeof(Fragment));
+}
+
+/// One round's query blocks, each with every head.
+struct QueryTasks {
+  const QueryBlock* sorted;
+  const std::int32_t* bounds;
+  int heads;
+  int group;  ///< query heads for each KV head
+
+  static QueryTasks of(const Call& call, int round) {
+    return {call.schedule.sorted_queries, call.schedule.round_begin + round,
+            static_cast<int>(call.shape.query_heads),
+            static_cast<int>(call.shape.query_heads / call.shape.kv_heads)};
+  }
+
+  /// Calls `visit(block, head)` for this thread block's share. The tasks get shorter, so dealing them to and
+  /// fro evens out the load.
+  template <class Visit>
+  __device__ __forceinline__ void for_each(Visit visit) const {
+    const int end = bounds[1] * heads;
+    int task = bounds[0] * heads + static_cast<int>(blockIdx.x);
+    if (task >= end) return;
+    int step = static_cast<int>(2 * (gridDim.x - blockIdx.x)) - 1;
+    QueryBlock next = sorted[task / heads];
+    while (task < end) {
+      const QueryBlock block = next;
+      const int head = task % heads;
+      task += step;
+      step = static_cast<int>(2 * gridDim.x) - step;
+      if (task < end) next = sorted[task / heads];
+      visit(block, head);
+    }
+  }
+};
+
+}  // namespace sheaf::cuda::attention

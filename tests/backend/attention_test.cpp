@@ -1,0 +1,307 @@
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <cmath>
+#include <functional>
+
+#include "attention_reference.hpp"
+#include "backend/registry.hpp"
+#include "core/random.hpp"
+#include "support/rig.hpp"
+
+#ifdef SHEAF_WITH_CUDA
+#include "cuda/attention/attention.hpp"
+#include "cuda/backend.hpp"
+#endif
+
+namespace sheaf::test {
+namespace {
+
+using Problem = AttentionProblem;
+using Results = AttentionResults;
+
+/// Rounding to bf16 has a relative error of about 1.7e-3. A gradient goes through up to four such roundings,
+/// and so does the result that it is compared with.
+double tolerance(DType type) { return type == DType::f32 ? 1e-5 : 6e-3; }
+
+/// One way to run attention: a backend's own choice, or one of the other forms that it has.
+struct Form {
+  std::string label;
+  std::shared_ptr<Backend> backend;
+  std::function<Offer<Attention>(const AttentionShape&)> make;
+};
+
+/// `portable` comes last.
+std::vector<Form> forms() {
+  std::vector<Form> all;
+  for (const std::string& name : backend_names()) {
+    const std::shared_ptr backend = make_backend(name, device());
+#ifdef SHEAF_WITH_CUDA
+    const auto add = [&](const char* label, const cuda::AttentionChoices& choices) {
+      if (name != "cuda") return;
+      all.push_back({label, backend, [choices](const AttentionShape& shape) {
+                       return cuda::make_attention(cuda::context_of(device()), shape, choices);
+                     }});
+    };
+    add("cuda with mma.sync", {.cores = cuda::TensorCores::warp, .cudnn_forward = false});
+    add("cuda in many rounds", {.cudnn_forward = false, .score_bytes = 600'000});
+    add("cuda with cuDNN", {.cudnn_forward = true});
+#endif
+    all.push_back(
+        {name, backend, [backend](const AttentionShape& shape) { return backend->attention(shape); }});
+  }
+  return all;
+}
+
+/// Calls `visit(form, operation)` for every form that takes the shape. All take these tests' shapes in bf16.
+template <class Visit>
+void for_each_form(const AttentionShape& shape, Visit visit) {
+  for (const Form& form : forms()) {
+    const Offer<Attention> offer = form.make(shape);
+    CAPTURE(form.label, offer.reason, shape.type, shape.head_size, shape.query_heads, shape.kv_heads,
+            shape.causal);
+    if (offer.operation) {
+      visit(form, *offer.operation);
+    } else {
+      CHECK((shape.type == DType::f32 && !offer.reason.empty()));
+    }
+  }
+}
+
+Problem with_tables(const AttentionShape& shape, const std::vector<Piece>& queries, Index query_rows,
+                    const std::vector<Piece>& keys, Index key_rows, std::uint64_t seed = 1) {
+  Problem problem;
+  problem.shape = shape;
+  problem.shape.query_rows = query_rows;
+  problem.shape.query_slots = std::ssize(queries);
+  problem.shape.key_rows = key_rows;
+  problem.shape.key_slots = std::ssize(keys);
+  problem.shape.longest = std::max(query_rows, key_rows);
+  problem.queries = queries;
+  problem.keys = keys;
+  problem.draw(seed);
+  return problem;
+}
+
+Problem whole_documents(const AttentionShape& shape, const std::vector<Index>& lengths, Index gap, Index rows,
+                        std::uint64_t seed = 1) {
+  const std::vector<Piece> pieces = pieces_of(lengths, gap);
+  Problem problem = with_tables(shape, pieces, rows, pieces, rows, seed);
+  problem.one_table = true;
+  return problem;
+}
+
+/// A problem on the device. Each matrix has a stride of its own, and NaN between its rows.
+class Run {
+ public:
+  Run(Attention& attention, const Problem& problem) : attention_(attention) {
+    const AttentionShape& shape = problem.shape;
+    Index margin = 0;
+    const auto matrix = [&](Index rows, Index heads) {
+      const Index cols = heads * shape.head_size;
+      margin += 8;
+      return rig_.matrix(shape.type, rows, margin + cols).col_range(margin, cols);
+    };
+    const auto like_q = [&] { return matrix(shape.query_rows, shape.query_heads); };
+    const auto like_k = [&] { return matrix(shape.key_rows, shape.kv_heads); };
+    const PieceTable keys = rig_.table(problem.keys, shape.key_rows);
+    args = {.queries = problem.one_table ? keys : rig_.table(problem.queries, shape.query_rows),
+            .keys = keys,
+            .q = like_q(),
+            .k = like_k(),
+            .v = like_k(),
+            .out = like_q(),
+            .workspace = {rig_.poisoned(attention.saved_bytes()), rig_.poisoned(attention.scratch_bytes())}};
+    grads = {.out = like_q(), .q = like_q(), .k = like_k(), .v = like_k()};
+    load(problem);
+  }
+
+  void load(const Problem& problem) const {
+    write(args.queries, problem.queries);
+    write(args.keys, problem.keys);
+    write(args.q, problem.q);
+    write(args.k, problem.k);
+    write(args.v, problem.v);
+    write(grads.out, problem.out_grad);
+  }
+
+  /// Zeros in the outputs and the workspace, which start as NaN.
+  void clear() const {
+    for (const Matrix& m : {args.out, grads.q, grads.k, grads.v})
+      write(m, std::vector<float>(m.rows * m.cols));
+    device().fill(args.workspace.saved, 0, attention_.saved_bytes());
+    device().fill(args.workspace.scratch, 0, attention_.scratch_bytes());
+  }
+
+  /// Others use the scratch memory between the two passes.
+  void enqueue(std::uint8_t litter = 0xff) const {
+    attention_.forward(args);
+    device().fill(args.workspace.scratch, litter, attention_.scratch_bytes());
+    attention_.backward(args, grads);
+  }
+
+  Results results() const { return {read(args.out), read(grads.q), read(grads.k), read(grads.v)}; }
+
+  Results operator()() const {
+    enqueue();
+    return results();
+  }
+
+  AttentionArgs args;
+  AttentionGrads grads;
+
+ private:
+  Attention& attention_;
+  Rig rig_;
+};
+
+void check_close(const Results& got, const Results& expected, double limit) {
+  CHECK(relative_error(got.out, expected.out) < limit);
+  CHECK(relative_error(got.q_grad, expected.q_grad) < limit);
+  CHECK(relative_error(got.k_grad, expected.k_grad) < limit);
+  CHECK(relative_error(got.v_grad, expected.v_grad) < limit);
+}
+
+void check_same_bits(const Results& got, const Results& expected) {
+  CHECK(same_bits(got.out, expected.out));
+  CHECK(same_bits(got.q_grad, expected.q_grad));
+  CHECK(same_bits(got.k_grad, expected.k_grad));
+  CHECK(same_bits(got.v_grad, expected.v_grad));
+}
+
+void check_unused_rows(const Results& got, const Problem& p) {
+  const Index query_cols = p.shape.query_heads * p.shape.head_size;
+  const Index key_cols = p.shape.kv_heads * p.shape.head_size;
+  check_same_bits(
+      got, {used_rows_of(got.out, p.queries, query_cols), used_rows_of(got.q_grad, p.queries, query_cols),
+            used_rows_of(got.k_grad, p.keys, key_cols), used_rows_of(got.v_grad, p.keys, key_cols)});
+}
+
+/// Holds `portable` to the definition, and every other form to `portable`.
+void check_forms(const Problem& problem) {
+  const Results portable = Run(*forms().back().make(problem.shape).operation, problem)();
+  const Results exact = attention_in_double(problem);
+  for_each_form(problem.shape, [&](const Form& form, Attention& attention) {
+    const bool is_portable = form.label == "portable";
+    const Results got = is_portable ? portable : Run(attention, problem)();
+    check_close(got, is_portable ? exact : portable, tolerance(problem.shape.type));
+    check_unused_rows(got, problem);
+  });
+}
+
+/// Lengths around the kernels' tiles, with empty slots at both ends and between.
+std::vector<Index> odd_lengths() { return {0, 1, 63, 0, 0, 300, 64, 129, 2, 0}; }
+constexpr Index odd_rows = 601;
+
+TEST_CASE("attention matches its definition on whole documents", "[attention]") {
+  const auto [type, query_heads, kv_heads, head_size] = GENERATE(table<DType, Index, Index, Index>({
+      {DType::f32, 4, 2, 20},
+      {DType::f32, 1, 1, 72},
+      {DType::bf16, 6, 2, 64},
+      {DType::bf16, 2, 2, 72},
+      {DType::bf16, 2, 1, 128},
+      {DType::bf16, 2, 1, 256},
+      {DType::bf16, 3, 1, 16},
+  }));
+  const bool causal = GENERATE(true, false);
+  check_forms(whole_documents({type, query_heads, kv_heads, head_size, causal}, odd_lengths(), causal ? 3 : 0,
+                              odd_rows));
+}
+
+TEST_CASE("attention takes query pieces that are parts of their documents", "[attention]") {
+  const auto [type, head_size] =
+      GENERATE(table<DType, Index>({{DType::f32, 24}, {DType::bf16, 64}, {DType::bf16, 256}}));
+  const bool causal = GENERATE(true, false);
+  // A document's pieces stand apart and out of order. No query reads document 2, and document 1 has no keys.
+  const std::vector<Piece> queries{{0, 3, 397, 0, 140},  {0, 0, 5, 141, 30}, {0, 0, 0, 171, 0},
+                                   {0, 3, 61, 180, 131}, {0, 1, 0, 311, 4},  {0, 0, 69, 315, 1}};
+  check_forms(
+      with_tables({type, 2, 1, head_size, causal}, queries, 320, pieces_of({70, 0, 130, 700}, 2), 910));
+}
+
+TEST_CASE("attention handles hundreds of slots that are mostly empty", "[attention]") {
+  const Random random(GENERATE(1, 2));
+  std::vector<Index> lengths(300);
+  Index rows = 0;
+  for (std::size_t slot = 0; slot < lengths.size(); ++slot) {
+    if (random.fork(0).uniform(slot) < 0.2F) lengths[slot] = 1 + static_cast<Index>(random.bits(slot) % 40);
+    rows += lengths[slot];
+  }
+  check_forms(whole_documents({DType::bf16, 4, 2, 64, true}, lengths, 0, rows));
+}
+
+TEST_CASE("attention ignores empty slots, and gives zeros without documents", "[attention]") {
+  const AttentionShape shape{GENERATE(DType::f32, DType::bf16), 2, 1, 64, true};
+  const Problem with_empty = whole_documents(shape, {3, 0, 4, 0}, 0, 8);
+  check_forms(with_empty);
+  for_each_form(with_empty.shape, [&](const Form&, Attention& attention) {
+    check_same_bits(Run(attention, with_empty)(), Run(attention, whole_documents(shape, {3, 4}, 0, 8))());
+    const Problem nothing = whole_documents(shape, {0, 0, 0, 0}, 0, 8);
+    check_unused_rows(Run(attention, nothing)(), nothing);
+  });
+}
+
+TEST_CASE("attention weighs two very negative scores equally", "[attention]") {
+  const AttentionShape shape{GENERATE(DType::f32, DType::bf16), 1, 1, 64, GENERATE(true, false)};
+  const float size = GENERATE(32768.0F, 1048576.0F);
+  Problem problem = whole_documents(shape, {2}, 0, 3);
+  std::ranges::fill(problem.q, 0.0F);
+  problem.q[64] = 8;  // the root of the head size, so that both of row 1's scores are -size
+  problem.k[0] = problem.k[64] = -size;
+  const Results exact = attention_in_double(problem);
+  for_each_form(problem.shape, [&](const Form&, Attention& attention) {
+    const Results got = Run(attention, problem)();
+    CHECK(relative_error(got.out, exact.out) < tolerance(shape.type));
+    // The backward pass may find the weights from ln Σ exp, which fp32 holds only this finely.
+    const double resolution = size * 0x1p-23;
+    CHECK(relative_error(got.v_grad, exact.v_grad) < tolerance(shape.type) + resolution);
+    CHECK(relative_error(got.k_grad, exact.k_grad) < 2 * tolerance(shape.type) + resolution);
+    CHECK(std::isfinite(relative_error(got.q_grad, exact.q_grad)));
+  });
+}
+
+TEST_CASE("attention repeats bit for bit, whatever its outputs and workspace held", "[attention]") {
+  const Problem problem =
+      whole_documents({DType::bf16, 4, 1, GENERATE(64, 256), true}, odd_lengths(), 3, odd_rows);
+  for_each_form(problem.shape, [&](const Form&, Attention& attention) {
+    const Run run(attention, problem);
+    const Results first = run();
+    check_same_bits(run(), first);
+    run.clear();
+    run.enqueue(0);
+    check_same_bits(run.results(), first);
+  });
+}
+
+TEST_CASE("attention takes fewer rows and slots than it was made for", "[attention]") {
+  const AttentionShape shape{DType::bf16, 4, 2, 64, true};
+  const Problem full = whole_documents(shape, odd_lengths(), 3, odd_rows);
+  const Problem fewer = whole_documents(shape, {131, 20}, 0, 151);
+  const Results exact = attention_in_double(fewer);
+  for_each_form(full.shape, [&](const Form&, Attention& attention) {
+    Run(attention, full).enqueue();
+    check_close(Run(attention, fewer)(), exact, tolerance(shape.type));
+  });
+}
+
+TEST_CASE("one graph of attention replays for other tables", "[attention]") {
+  if (!forms().front().backend->can_capture()) SKIP("no backend of this build captures graphs");
+  const AttentionShape shape{DType::bf16, 4, 2, GENERATE(128, 256), true};
+  const Problem captured = whole_documents(shape, odd_lengths(), 3, odd_rows);
+  for_each_form(captured.shape, [&](const Form& form, Attention& attention) {
+    if (!form.backend->can_capture()) return;
+    const Run run(attention, captured);
+    run.enqueue();
+    const auto graph = form.backend->capture([&] { run.enqueue(); });
+    for (std::vector<Index> lengths : {std::vector<Index>{odd_rows}, {5, 0, 257, 190}, {}}) {
+      lengths.resize(captured.keys.size());
+      const Problem other = whole_documents(shape, lengths, 0, odd_rows, 2);
+      run.load(other);
+      graph->replay();
+      check_same_bits(run.results(), Run(attention, other)());
+    }
+  });
+}
+
+}  // namespace
+}  // namespace sheaf::test
