@@ -68,8 +68,9 @@ class TeamLoops {
   template <class Body>
   SHEAF_INLINE void across(Index cols, const Body& body) const {
     if constexpr (exec_is_host) {
+      const auto count = static_cast<int>(cols);  // so that masks made from a column are 32 bits wide
       SHEAF_SIMD
-      for (Index c = 0; c < cols; ++c) body(c);
+      for (int c = 0; c < count; ++c) body(c);
     } else {
       Kokkos::parallel_for(Kokkos::ThreadVectorRange(member_, static_cast<int>(cols)), body);
     }
@@ -97,13 +98,13 @@ class TeamLoops {
     if constexpr (exec_is_host) {
       // An OpenMP reduction would join its lanes one after the other, which costs more than a short row.
       float lanes[tile_lanes];
-      across(tile_lanes, [&](Index l) { lanes[l] = identity; });
-      Index first = 0;
+      across(tile_lanes, [&](int l) { lanes[l] = identity; });
+      int first = 0;
       for (; first + tile_lanes <= cols; first += tile_lanes) {
-        across(tile_lanes, [&](Index l) { lanes[l] = join(lanes[l], term(first + l)); });
+        across(tile_lanes, [&](int l) { lanes[l] = join(lanes[l], term(first + l)); });
       }
-      across(8, [&](Index l) { lanes[l] = join(lanes[l], lanes[l + 8]); });
-      across(4, [&](Index l) { lanes[l] = join(lanes[l], lanes[l + 4]); });
+      across(8, [&](int l) { lanes[l] = join(lanes[l], lanes[l + 8]); });
+      across(4, [&](int l) { lanes[l] = join(lanes[l], lanes[l + 4]); });
       result = join(join(lanes[0], lanes[2]), join(lanes[1], lanes[3]));
       for (; first < cols; ++first) result = join(result, term(first));
     } else {

@@ -15,14 +15,14 @@ struct Tiles {
   Tile score_grads;
   Tile sums;  ///< a chunk's outputs, or its queries' gradients
   Tile out_grads;
-  float* centre;  ///< out · its gradient, per row
+  float* per_row;
 
   SHEAF_INLINE Tiles(TileArena& arena, const AttentionShape& shape)
       : scores(arena.tile(chunk_rows, key_block)),
         score_grads(arena.tile(chunk_rows, key_block)),
         sums(arena.tile(chunk_rows, shape.head_size)),
         out_grads(arena.tile(chunk_rows, shape.head_size)),
-        centre(arena.vector(chunk_rows)) {}
+        per_row(arena.vector(chunk_rows)) {}
 };
 
 /// One head's chunk of queries, with the keys that it sees.
@@ -92,7 +92,6 @@ struct Forward : Call {
     const Tiles tiles(arena, shape);
     const Queries q = queries(chunk, task % shape.query_heads);
     const Tile sums = row_block(tiles.sums, 0, q.rows);
-    const float factor = scale;
 
     team.clear(sums);
     team.each(q.rows, [&](Index r) {
@@ -101,26 +100,7 @@ struct Forward : Call {
     });
     for (Index first = 0; first < q.keys; first += key_block) {
       const Tile scores = score(team, tiles, q, first);
-      const Index width = round_up(scores.cols, tile_lanes);
-      team.each_row(q.rows, [&](Index r) {
-        float* const row = scores.row(r);
-        const int seen = visible(q, r, first);
-        const float old_peak = q.peak[r];
-        const float old_total = q.total[r];
-        const float peak = Kokkos::max(old_peak, team.max(width, [&](Index c) {
-          return static_cast<int>(c) < seen ? row[c] : -FLT_MAX;
-        }));
-        const float total = team.sum(width, [&](Index c) {
-          const float weight = exp_of((row[c] - peak) * factor);
-          return row[c] = static_cast<int>(c) < seen ? weight : 0.0F;
-        });
-        const float shrink = first == 0 ? 0.0F : exp_of((old_peak - peak) * factor);
-        if (first > 0) team.across(sums.cols, [&](Index c) { sums(r, c) *= shrink; });
-        team.once([&] {
-          q.peak[r] = peak;
-          q.total[r] = old_total * shrink + total;
-        });
-      });
+      weigh(team, tiles, q, scores, first);
       team.multiply_add(sums, scores, of_keys(args.v, q, first, scores.cols));
     }
     team.each_row(q.rows, [&](Index r) {
@@ -128,6 +108,39 @@ struct Forward : Call {
       team.across(sums.cols, [&](Index c) { sums(r, c) *= inverse; });
     });
     team.copy(of_queries(args.out, q), sums);
+  }
+
+  /// Turns scores into weights under the raised peaks, and shrinks the earlier sums to match. Each stage
+  /// takes all rows before the next starts, so that a CPU overlaps their long chains of arithmetic.
+  KOKKOS_FUNCTION void weigh(const TileTeam& team, const Tiles& tiles, const Queries& q, const Tile& scores,
+                             Index first) const {
+    const Index width = round_up(scores.cols, tile_lanes);
+    const float factor = scale;
+    float* const shrink = tiles.per_row;
+    team.each_row(q.rows, [&](Index r) {
+      const int seen = visible(q, r, first);
+      const float peak = team.max(width, [&](int c) { return c < seen ? scores(r, c) : -FLT_MAX; });
+      team.once([&] { shrink[r] = peak; });
+    });
+    team.each(q.rows, [&](Index r) {
+      const float peak = shrink[r] > q.peak[r] ? shrink[r] : q.peak[r];
+      shrink[r] = exp_of((q.peak[r] - peak) * factor);
+      q.peak[r] = peak;
+    });
+    team.each_row(q.rows, [&](Index r) {
+      const int seen = visible(q, r, first);
+      const float peak = q.peak[r];
+      team.across(width, [&](int c) {
+        const float weight = exp_of((scores(r, c) - peak) * factor);
+        scores(r, c) = c < seen ? weight : 0.0F;
+      });
+    });
+    team.each_row(q.rows, [&](Index r) {
+      const float total = team.sum(width, [&](Index c) { return scores(r, c); });
+      team.once([&] { q.total[r] = q.total[r] * shrink[r] + total; });
+    });
+    if (first > 0)
+      team.each(q.rows, tiles.sums.cols, [&](Index r, Index c) { tiles.sums(r, c) *= shrink[r]; });
   }
 };
 
@@ -180,7 +193,7 @@ struct Backward : GradCall {
     team.copy(out_grads, of_queries(grads.out, q));
     team.each_row(q.rows, [&](Index r) {
       const float centre = team.sum(sums.cols, [&](Index c) { return sums(r, c) * out_grads(r, c); });
-      team.once([&] { tiles.centre[r] = centre; });
+      team.once([&] { tiles.per_row[r] = centre; });
     });
     team.clear(sums);
     for (Index first = 0; first < q.keys; first += key_block) {
@@ -192,12 +205,12 @@ struct Backward : GradCall {
         const int seen = visible(q, r, first);
         const float peak = q.peak[r];
         const float inverse = 1.0F / q.total[r];
-        const float centre = tiles.centre[r];
-        team.across(round_up(count, tile_lanes), [&](Index c) {
+        const float centre = tiles.per_row[r];
+        team.across(round_up(count, tile_lanes), [&](int c) {
           const float weight = exp_of((weights(r, c) - peak) * factor) * inverse;
           const float grad = weight * (score_grads(r, c) - centre) * factor;
-          weights(r, c) = static_cast<int>(c) < seen ? weight : 0.0F;
-          score_grads(r, c) = static_cast<int>(c) < seen ? grad : 0.0F;
+          weights(r, c) = c < seen ? weight : 0.0F;
+          score_grads(r, c) = c < seen ? grad : 0.0F;
         });
       });
       team.multiply_add(row_block(value_grads, first, count), transposed(weights), out_grads);
