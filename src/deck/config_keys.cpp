@@ -25,28 +25,31 @@ constexpr Defaults all(const char* value) { return {value, value, value, value, 
 constexpr Defaults hybrids(const char* value) { return {value, value, absent, absent, absent}; }
 constexpr Defaults routed(const char* value) { return {value, absent, value, absent, absent}; }
 
+// clang-format off
 /// Keys that say nothing about a text decoder's mathematics.
 constexpr std::array harmless_keys{
     // Bookkeeping, and how transformers runs the model.
     "architectures", "transformers_version", "transformers.js_config", "name_or_path", "model_name", "dtype",
     "torch_dtype", "mamba_ssm_dtype", "use_cache", "return_dict", "output_attentions", "output_hidden_states",
-    "output_router_logits", "attn_implementation", "experts_implementation", "gradient_checkpointing",
-    "chunk_size_feed_forward", "pretraining_tp", "torchscript", "use_bfloat16", "tf_legacy_loss", "id2label",
-    "label2id", "num_labels", "problem_type", "finetuning_task", "task_specific_params", "tokenizer_class",
-    "prefix", "is_llama_config", "unsloth_fixed", "unsloth_version", "is_decoder", "tie_encoder_decoder",
-    "cross_attention_hidden_size", "max_sequence_length",
-    // Without `use_sliding_window` these have no effect.
+    "output_router_logits", "chunk_size_feed_forward", "pretraining_tp", "id2label", "label2id", "problem_type",
+    "bos_token_id", "pad_token_id", "is_llama_config", "unsloth_fixed", "unsloth_version",
+    // These depend on `use_sliding_window`.
     "sliding_window", "max_window_layers",
     // The parts that a text run leaves out.
     "vision_config", "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id",
-    "language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mtp_layer_types",
-    // Generation.
-    "bos_token_id", "pad_token_id", "sep_token_id", "decoder_start_token_id", "forced_bos_token_id",
-    "forced_eos_token_id", "max_length", "min_length", "do_sample", "early_stopping", "num_beams",
-    "num_beam_groups", "diversity_penalty", "temperature", "top_k", "top_p", "typical_p",
+    "language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mtp_layer_types"};
+
+/// Older files carry these, mostly for generation. In a deck `top_k` or `max_length` would mean something else.
+constexpr std::array harmless_file_keys{
+    "attn_implementation", "experts_implementation", "gradient_checkpointing", "torchscript", "use_bfloat16",
+    "tf_legacy_loss", "num_labels", "finetuning_task", "task_specific_params", "tokenizer_class", "prefix",
+    "is_decoder", "tie_encoder_decoder", "max_sequence_length", "sep_token_id", "decoder_start_token_id",
+    "forced_bos_token_id", "forced_eos_token_id", "max_length", "min_length", "do_sample", "early_stopping",
+    "num_beams", "num_beam_groups", "diversity_penalty", "temperature", "top_k", "top_p", "typical_p",
     "repetition_penalty", "length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
     "bad_words_ids", "num_return_sequences", "output_scores", "return_dict_in_generate",
     "remove_invalid_values", "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens"};
+// clang-format on
 
 /// Adds keys to a table as one family has them.
 struct Declarer {
@@ -202,6 +205,9 @@ KeyTable declare_config_keys(ConfigKeys& config, Family family, ConfigSource sou
   declare_experts(declarer, config);
   declare_unsupported(keys, family);
   for (const char* name : harmless_keys) keys.add_ignored(name);
+  if (source == ConfigSource::file) {
+    for (const char* name : harmless_file_keys) keys.add_ignored(name);
+  }
   return keys;
 }
 

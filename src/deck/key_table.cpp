@@ -26,6 +26,7 @@ std::size_t key_distance(std::string_view given, std::string_view known) {
       given.substr(0, given.size() - a.size()) == known.substr(0, known.size() - b.size());
   std::size_t distance = 2 * edit_distance(a, b);
   if (abbreviates(a, b) || abbreviates(b, a)) distance = std::min<std::size_t>(distance, 5);
+  if (b.size() > 2 && a.ends_with(b)) distance = std::min<std::size_t>(distance, 4);
   return same_section ? distance : 2 * distance + 1;
 }
 
@@ -82,6 +83,7 @@ void KeyTable::read_section(const Value& map, const std::string& section, std::s
 
 std::string KeyTable::suggestion(const Value& unknown, const std::string& name) const {
   if (unknown.name.find_first_of(":=") != std::string::npos) return "write 'key: value', with the space";
+  if (unknown.name.find("\u00a0") != std::string::npos) return "it holds a no-break space; use plain ones";
   std::string_view best;
   std::size_t least = std::numeric_limits<std::size_t>::max();
   for (const Key& key : keys_) {

@@ -11,6 +11,7 @@
 #include <optional>
 #include <sstream>
 #include <system_error>
+#include <utility>
 
 namespace sheaf {
 namespace {
@@ -42,7 +43,13 @@ class TreeBuilder final : public YAML::EventHandler {
 
   Value take() { return std::move(root_); }
 
-  void OnDocumentStart(const YAML::Mark&) override {}
+  void OnDocumentStart(const YAML::Mark& mark) override {
+    // At a token that can start nothing, such as a stray comma, the parser gives empty documents for ever.
+    if (std::exchange(document_start_, mark.pos) == mark.pos) {
+      reject_input("{}: syntax error: unexpected punctuation", source_.place(mark));
+    }
+  }
+
   void OnDocumentEnd() override {}
 
   void OnNull(const YAML::Mark& mark, YAML::anchor_t anchor) override { add(make(Kind::null, mark), anchor); }
@@ -134,6 +141,7 @@ class TreeBuilder final : public YAML::EventHandler {
 
   const Source& source_;
   Value root_;
+  int document_start_ = -1;
   std::vector<Open> open_;
   std::map<YAML::anchor_t, Value> anchors_;
   std::size_t values_ = 0;
@@ -152,7 +160,36 @@ void assign_keys(Value& value, const std::string& key) {
   }
 }
 
-Value parse(const std::string& text, const Source& source, const std::string& key) {
+/// Mends two things that yaml-cpp misreads without a word: it does not end a line at a lone CR, and it
+/// overlooks an unclosed quote if a line break ends the text.
+std::string with_plain_line_ends(std::string text) {
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '\r' && text[i + 1] != '\n') text[i] = '\n';
+  }
+  text.erase(text.find_last_not_of(" \t\r\n") + 1);
+  return text;
+}
+
+/// The parser's own words rarely name the cause.
+std::string explain(const YAML::Exception& error, const std::string& text) {
+  if (error.msg == YAML::ErrorMsg::EOF_IN_SCALAR) return "a quote on or above this line is never closed";
+  std::istringstream lines(text);
+  std::string line;
+  for (int number = 0; number <= error.mark.line && std::getline(lines, line); ++number) {
+    if (number + 1 < error.mark.line) continue;
+    if (line.find('\t') < line.find_first_not_of(" \t") && error.msg != YAML::ErrorMsg::END_OF_MAP_FLOW) {
+      return fmt::format("line {} is indented with a tab; use spaces", number + 1);
+    }
+    if (line.find("\u00a0") != std::string::npos) {
+      return fmt::format("line {} has a no-break space; use a plain one", number + 1);
+    }
+  }
+  return fmt::format("{}, at or just before '{}'", error.msg,
+                     line.substr(0, std::min<std::size_t>(60, line.find('\r'))));
+}
+
+Value parse(const std::string& given, const Source& source, const std::string& key) {
+  const std::string text = with_plain_line_ends(given);
   std::istringstream stream(text);
   TreeBuilder builder(source);
   try {
@@ -160,7 +197,7 @@ Value parse(const std::string& text, const Source& source, const std::string& ke
     while (parser.HandleNextDocument(builder)) {
     }
   } catch (const YAML::Exception& error) {
-    reject_input("{}: syntax error: {}", source.place(error.mark), error.msg);
+    reject_input("{}: syntax error: {}", source.place(error.mark), explain(error, text));
   }
   Value root = builder.take();
   assign_keys(root, key);
@@ -211,6 +248,9 @@ Value read_yaml_file(const fs::path& file) {
   text.resize(static_cast<std::size_t>(stream.gcount()));
   if (text.size() > max_file_bytes) {
     reject_input("{}: a deck or config is at most {} MiB", file.string(), max_file_bytes >> 20);
+  }
+  if (text.find('\0') != std::string::npos) {
+    reject_input("{}: it has NUL bytes, as UTF-16 and binary files do; save it as UTF-8 text", file.string());
   }
 
   Value root = parse(text, {file.string(), fs::canonical(fs::absolute(file).parent_path())}, "");

@@ -1,0 +1,106 @@
+"""Writes configs.jsonl: model configs, each with what transformers builds from it.
+
+Usage: python tests/deck/make_configs.py
+"""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+SMALL = {"hidden_size": 96, "num_hidden_layers": 6, "num_attention_heads": 6, "num_key_value_heads": 2}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+MROPE = {"rope_theta": 1e7, "mrope_section": [11, 11, 10], "mrope_interleaved": True}
+CONFIGS: list[dict[str, Any]] = [
+    *({"model_type": name} for name in ("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")),
+    {"model_type": "llama", **SMALL, "rope_theta": 1e5, "rope_scaling": None, "eos_token_id": [7, 3]},
+    {"model_type": "llama", **SMALL, "rope_scaling": {"type": "linear", "factor": 3.0}, "rms_norm_eps": 1e-5},
+    {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 8192}},
+    {"model_type": "llama", **SMALL, "rope_parameters": LLAMA3, "tie_word_embeddings": True},
+    {"model_type": "qwen3", **SMALL, "rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 64},
+    {
+        "model_type": "qwen3_moe",
+        **SMALL,
+        "num_local_experts": 12,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],
+        "norm_topk_prob": True,
+    },
+    {"model_type": "qwen3_5_text", **SMALL, "full_attention_interval": 3, "head_dim": 20},
+    {
+        "model_type": "qwen3_5",
+        "tie_word_embeddings": True,
+        "text_config": {**SMALL, "rope_parameters": MROPE, "eos_token_id": 5, "attn_output_gate": True},
+    },
+    {
+        "model_type": "qwen3_5_moe",
+        "text_config": {
+            **SMALL,
+            "layer_types": ["full_attention", "linear_attention"] * 3,
+            "partial_rotary_factor": 0.5,
+            "linear_num_key_heads": 3,
+            "linear_num_value_heads": 9,
+            "linear_key_head_dim": 10,
+            "linear_value_head_dim": 12,
+            "linear_conv_kernel_dim": 2,
+            "num_experts": 7,
+            "num_experts_per_tok": 5,
+            "moe_intermediate_size": 11,
+            "shared_expert_intermediate_size": 13,
+        },
+    },
+]
+
+
+def layer_facts(layer: Any) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if hasattr(layer, "linear_attn"):
+        net = layer.linear_attn
+        facts["delta"] = [net.num_k_heads, net.num_v_heads, net.head_k_dim, net.head_v_dim, net.conv_kernel_size]
+    else:
+        net = layer.self_attn
+        heads, kv_heads = net.o_proj.in_features // net.head_dim, net.k_proj.out_features // net.head_dim
+        gated = net.q_proj.out_features != net.o_proj.in_features
+        facts["attention"] = [heads, kv_heads, net.head_dim, gated, hasattr(net, "q_norm")]
+    mlp = layer.mlp
+    if hasattr(mlp, "experts"):
+        experts, _, width = mlp.experts.down_proj.shape
+        shared = mlp.shared_expert.down_proj.in_features if hasattr(mlp, "shared_expert") else 0
+        facts["moe"] = [experts, mlp.gate.top_k, width, shared, getattr(mlp.gate, "norm_topk_prob", True)]
+    else:
+        facts["mlp"] = mlp.down_proj.in_features
+    return facts
+
+
+def describe(given: dict[str, Any]) -> dict[str, Any]:
+    config = AutoConfig.for_model(**copy.deepcopy(given))
+    wrapped = "text_config" in given
+    with torch.device("meta"):
+        model = (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM).from_config(config)
+    decoder = model.model.language_model if wrapped else model.model
+    text = config.get_text_config()
+    end = text.eos_token_id[0] if isinstance(text.eos_token_id, list) else text.eos_token_id
+    facts = {
+        "vocabulary": decoder.embed_tokens.num_embeddings,
+        "hidden": decoder.embed_tokens.embedding_dim,
+        "tied": model.lm_head.weight is decoder.embed_tokens.weight,
+        "zero_centered": not type(decoder.norm)(1).weight.item(),
+        "inverse_eps": round(1 / text.rms_norm_eps),
+        "end_token": -1 if end is None else end,
+        "layers": "",
+    }
+    for layer in decoder.layers:
+        found = layer_facts(layer)
+        letter = "d" if "delta" in found else "a"
+        facts["layers"] += letter.upper() if "moe" in found else letter
+        facts.update(found)
+    frequencies = [float(f"{value:.9g}") for value in type(decoder.rotary_emb)(text).inv_freq.tolist()]
+    return {"config": given, "saved": json.loads(config.to_json_string()), "facts": facts, "frequencies": frequencies}
+
+
+if __name__ == "__main__":
+    lines = [json.dumps(describe(given), separators=(",", ":")) + "\n" for given in CONFIGS]
+    Path(__file__).with_name("configs.jsonl").write_text("".join(lines))

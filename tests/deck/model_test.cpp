@@ -1,0 +1,180 @@
+#include <catch2/matchers/catch_matchers_floating_point.hpp>
+#include <fstream>
+#include <nlohmann/json.hpp>
+
+#include "fixture.hpp"
+
+namespace sheaf::test {
+namespace {
+
+using nlohmann::json;
+
+const std::string fresh = "data: {train: a}\ntrain: {steps: 1}\nmodel: ";
+const std::string pretrained = fresh + "{from: hf}\noptimizer: {lr: 1e-5}\n";
+
+struct ModelFolder : DeckFolder {
+  ModelConfig from(const std::string& config, const Words& overrides = {}) const {
+    dir.write("hf/config.json", config);
+    return load(pretrained, overrides).model;
+  }
+
+  void refuses_config(const std::string& config, const Words& words, const Words& overrides = {}) const {
+    dir.write("hf/config.json", config);
+    refuses(pretrained, overrides, words);
+  }
+};
+
+/// In the form in which make_configs.py reads them off transformers' modules.
+json facts_of(const ModelConfig& model) {
+  const AttentionConfig& attention = model.attention;
+  json facts{{"vocabulary", model.vocabulary},
+             {"hidden", model.hidden},
+             {"tied", model.tied_head},
+             {"zero_centered", model.zero_centered_norms},
+             {"inverse_eps", std::lround(1 / model.norm_eps)},
+             {"end_token", model.end_token.value_or(-1)},
+             {"attention",
+              {attention.query_heads, attention.kv_heads, attention.head_size, attention.output_gate,
+               attention.qk_norm}}};
+  std::string layers;
+  for (const LayerKind& layer : model.layers) {
+    const bool is_delta = layer.mixer == MixerKind::delta;
+    layers += layer.routed ? (is_delta ? 'D' : 'A') : (is_delta ? 'd' : 'a');
+    const auto& [key_heads, value_heads, key_size, value_size, conv_width] = model.delta;
+    const MoeConfig& moe = model.moe;
+    if (is_delta) facts["delta"] = {key_heads, value_heads, key_size, value_size, conv_width};
+    if (layer.routed) facts["moe"] = {moe.experts, moe.top_k, moe.width, moe.shared_width, moe.renormalize};
+    if (!layer.routed) facts["mlp"] = model.mlp_width;
+  }
+  facts["layers"] = layers;
+  return facts;
+}
+
+TEST_CASE_METHOD(ModelFolder, "A config gives the model that transformers builds") {
+  std::ifstream file(source_dir() / "tests/deck/configs.jsonl");
+  int cases = 0;
+  for (std::string line; std::getline(file, line); ++cases) {
+    const json sample = json::parse(line);
+    // As written by hand, and as transformers saves it again.
+    for (const char* form : {"config", "saved"}) {
+      const std::string config = sample.at(form).dump(2);
+      INFO(config);
+      for (const ModelConfig& model : {from(config), load(fresh + sample.at(form).dump()).model}) {
+        CHECK(facts_of(model).dump() == sample.at("facts").dump());
+        const auto expected = sample.at("frequencies").get<std::vector<float>>();
+        REQUIRE(model.attention.inverse_frequencies.size() == expected.size());
+        for (std::size_t i = 0; i < expected.size(); ++i) {
+          // PyTorch's vectorised power is within one unit of the rounded one.
+          CHECK_THAT(model.attention.inverse_frequencies[i], Catch::Matchers::WithinULP(expected[i], 2));
+        }
+      }
+    }
+  }
+  CHECK(cases >= 14);
+}
+
+TEST_CASE_METHOD(ModelFolder, "A model folder brings its tokenizer and needs a learning rate") {
+  dir.write("hf/config.json", R"({"model_type": "llama"})");
+  const Deck deck = load(pretrained);
+  CHECK(deck.model_folder == std::filesystem::canonical(dir / "hf"));
+  CHECK(deck.data.tokenizer == deck.model_folder / "tokenizer.json");
+  CHECK(load(pretrained, {"data.tokenizer=bytes"}).data.tokenizer.empty());
+  refuses(pretrained, {"optimizer=null"}, {"give optimizer.lr"});
+  refuses(pretrained, {"model.from=Qwen/Qwen3-0.6B"}, {"not a folder"});
+  refuses(pretrained, {"model.from=" + dir.path().string()}, {"no config.json"});
+  refuses(pretrained, {"model.hidden_size=8"}, {"model.hidden_size", "only the router keys"});
+  refuses(pretrained, {"model.router_z_loss_coef=1"}, {"llama model has no such key"});
+}
+
+TEST_CASE_METHOD(ModelFolder, "The deck's router keys overrule the folder's") {
+  const std::string config = R"({"model_type": "qwen3_moe", "router_aux_loss_coef": 0.5})";
+  const MoeConfig kept = from(config).moe;
+  CHECK((kept.balance_coefficient == 0.5F && kept.coefficient_origin == "config.json" &&
+         kept.z_coefficient == 0));
+  const MoeConfig set =
+      from(config,
+           {"model={router_aux_loss_coef: 0, router_z_loss_coef: 2, router_balance_loss: seq_aux_loss}"})
+          .moe;
+  CHECK((set.balance_coefficient == 0 && set.coefficient_origin == "the deck" && set.z_coefficient == 2));
+  CHECK((set.balance == BalanceLoss::seq_aux_loss && set.experts == 128));
+  const MoeConfig plain = from(R"({"model_type": "qwen3_moe"})").moe;
+  CHECK((plain.balance_coefficient == 0.001F && plain.coefficient_origin == "the default"));
+}
+
+TEST_CASE_METHOD(ModelFolder, "Nulls and wrappers in config.json mean what they do to transformers") {
+  CHECK(from(R"({"model_type": "qwen3", "num_attention_heads": 64, "num_key_value_heads": null})")
+            .attention.kv_heads == 64);
+  CHECK_FALSE(from(R"({"model_type": "llama", "eos_token_id": null})").end_token);
+  CHECK(from(R"({"model_type": "qwen3_5", "text_config": {"tie_word_embeddings": true}})").tied_head);
+  CHECK(
+      from(
+          R"({"model_type": "llama", "rope_theta": 4, "head_dim": 4, "rope_parameters": {"rope_theta": 16}})")
+          .attention.inverse_frequencies == std::vector{1.0F, 0.25F});
+}
+
+TEST_CASE_METHOD(ModelFolder, "A key that changes the mathematics is refused") {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"attention_bias", "true"},
+      {"mlp_bias", "true"},
+      {"attention_dropout", "0.1"},
+      {"hidden_act", R"("gelu")"},
+      {"use_sliding_window", "true"},
+      {"sliding_window", "128"},
+      {"layer_types", R"(["sliding_attention"])"},
+      {"layer_types", R"(["linear_attention"])"},
+      {"partial_rotary_factor", "0.5"},
+      {"rope_interleaved", "true"},
+      {"rope_scaling", R"({"type": "yarn", "factor": 4})"},
+      {"rope_scaling", R"({"factor": 4})"},
+      {"rope_parameters", R"({"rope_type": "linear"})"},
+      {"quantization_config", R"({"bits": 4})"},
+      {"auto_map", R"({"AutoModel": "mine.Model"})"}};
+  for (const auto& [key, value] : cases) {
+    std::string config = R"({"model_type": "llama", "num_hidden_layers": 1,)";
+    config.append("\n\"").append(key).append("\": ").append(value).append("}");
+    refuses_config(config, {"config.json:2: " + key});
+    refuses(fresh + config, {}, {"deck.yaml:4: model." + key});
+  }
+  refuses_config(R"({"model_type": "qwen3_5", "quantization_config": {}, "text_config": {}})", {"quantized"});
+  refuses_config(R"({"model_type": "qwen3_5", "text_config": {"attn_output_gate": false}})",
+                 {"text_config.attn_output_gate"});
+  refuses_config(R"({"model_type": "mistral"})", {"model_type", "llama"});
+}
+
+TEST_CASE_METHOD(ModelFolder, "An unknown key of config.json is refused until the deck vouches for it") {
+  const std::string config = R"({"model_type": "llama", "logit_scale": 2, "top_k": 50, "unused": null})";
+  refuses_config(config, {"config.json:1: logit_scale", "model.ignore_config_keys"});
+  CHECK(from(config, {"model.ignore_config_keys=logit_scale"}).hidden == 4096);
+}
+
+TEST_CASE_METHOD(ModelFolder, "Sizes that do not fit together, and keys without effect, are refused") {
+  const std::vector<std::pair<std::string, std::string>> cases{
+      {"{model_type: qwen3, num_attention_heads: 4}", "num_key_value_heads, 32, does not divide"},
+      {"{model_type: llama, hidden_size: 100}", "does not divide hidden_size"},
+      {"{model_type: llama, head_dim: 7}", "even head size"},
+      {"{model_type: llama, num_hidden_layers: 0}", "from 1 to"},
+      {"{model_type: llama, vocab_size: 9, eos_token_id: 9}", "outside the vocabulary"},
+      {"{model_type: llama, num_experts: 8}", "no such key"},
+      {"{model_type: llama, rope_theta: 2, rope_parameters: {rope_theta: 3}}", "disagrees"},
+      {"{model_type: llama, rope_parameters: {rope_theta: 3}, rope_scaling: {type: linear}}", "keep one"},
+      {"{model_type: qwen3_5, head_dim: 2}", "rotates none"},
+      {"{model_type: qwen3_5, linear_num_value_heads: 24}", "linear_num_key_heads, 16, does not divide"},
+      {"{model_type: qwen3_5, layer_types: [full_attention]}", "num_hidden_layers is 32"},
+      {"{model_type: qwen3_5, num_hidden_layers: 1, layer_types: [full_attention], full_attention_interval: "
+       "2}",
+       "disagrees"},
+      {"{model_type: qwen3_5, hidden_size: 8, text_config: {}}", "move this"},
+      {"{model_type: qwen3_5, text_config: {model_type: llama}}", "not the text model"},
+      {"{model_type: qwen3_5_moe, num_experts: 4}", "is above num_experts"},
+      {"{model_type: qwen3_5_moe, top_k: 2}", "unknown key"},
+      {"{model_type: qwen3_5_moe, norm_topk_prob: false}", "always scales"},
+      {"{model_type: qwen3_5_moe, mlp_only_layers: [0]}", "every layer"},
+      {"{model_type: qwen3_moe, mlp_only_layers: [24]}", "no layer 24"},
+      {"{model_type: qwen3_moe, num_experts: 8, num_local_experts: 16}", "disagrees"},
+      {"{hidden_size: 8}", "give model_type"},
+      {"folder", "{from: FOLDER}"}};
+  for (const auto& [model, cause] : cases) refuses(fresh + model, {}, {"deck.yaml:3: model", cause});
+}
+
+}  // namespace
+}  // namespace sheaf::test
