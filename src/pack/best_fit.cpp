@@ -14,7 +14,7 @@ namespace {
 // and best-fit decreasing closes the gaps with the rest. The largest share that costs no fill is taken.
 constexpr std::array dealt_shares{1.0, 0.8, 0.65, 0.5, 0.0};
 // The mix may cost one pack in this many.
-constexpr std::size_t packs_per_spare = 200;
+constexpr std::size_t packs_per_spare = 400;
 
 struct Window {
   std::vector<Index> rows;  ///< of each segment, with its padding

@@ -8,8 +8,8 @@
 namespace sheaf {
 namespace {
 
-// A window's last pack is half empty on average, which costs 0.2% of the fill.
-constexpr Index window_packs = 256;
+// A window's last pack is half empty on average, which costs 0.05% of the fill.
+constexpr Index window_packs = 1024;
 // Very short documents end the window sooner, so that packing one takes milliseconds.
 constexpr Index window_segments = Index{1} << 16;
 constexpr Index min_window_packs = 32;
