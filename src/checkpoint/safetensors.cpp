@@ -49,7 +49,8 @@ json parse_object(std::string_view text, const fs::path& file, std::string_view 
   try {
     result = json::parse(text.begin(), text.end());
   } catch (const json::exception& error) {
-    reject_input("{}: the {} is not JSON: {:.200}", file.string(), what, error.what());
+    reject_input("{}: the {} is not JSON: {}", file.string(), what,
+                 std::string_view(error.what()).substr(0, 200));
   }
   if (!result.is_object()) reject_input("{}: the {} is not a JSON object", file.string(), what);
   return result;
