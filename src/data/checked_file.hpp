@@ -39,6 +39,7 @@ class CheckedFile {
 
   /// Null if the range is damaged or outside the content. Each page is verified when it is first read.
   const char* read(Index offset, Index bytes) const;
+  void release() const { mapping_.release(); }
 
  private:
   Mapping mapping_;

@@ -114,6 +114,10 @@ Mapping::Mapping(const std::filesystem::path& path) {
   data_.reset(static_cast<char*>(address), [size = size_](char* data) { ::munmap(data, size); });
 }
 
+void Mapping::release() const {
+  if (data_) ::madvise(data_.get(), size_, MADV_DONTNEED);
+}
+
 std::string read_file(const std::filesystem::path& path) {
   const File file = File::to_read(path);
   if (std::filesystem::is_directory(path)) reject_input("cannot read {}: it is a folder", path.string());

@@ -54,6 +54,9 @@ class Mapping {
   const char* data() const { return data_.get(); }
   Index size() const { return size_; }
 
+  /// Lets go of the pages read so far. One byte can bring in megabytes, which adds up over many files.
+  void release() const;
+
  private:
   std::shared_ptr<char> data_;
   Index size_ = 0;

@@ -61,6 +61,11 @@ class MegatronCorpus final : public Corpus {
   Index tokens() const { return ids_.size() / type_.bytes; }
   Index bytes() const { return index_.size() + ids_.size(); }
 
+  void release() const {
+    index_.release();
+    ids_.release();
+  }
+
   Index length(Index document) const override { return locate(document).length; }
 
   void read(Index document, Index offset, std::span<std::int32_t> tokens,
@@ -214,6 +219,7 @@ Shard open_megatron(const std::filesystem::path& index, Index vocabulary, CheckB
   for (Index document = 0; document < documents && !shard.has_target; ++document) {
     shard.has_target = corpus->length(document) > 1;
   }
+  corpus->release();
   shard.corpus = std::move(corpus);
   return shard;
 }

@@ -139,6 +139,7 @@ std::optional<Shard> open_token_file(const std::filesystem::path& path, std::uin
     if (file.read(0, body) == nullptr) return std::nullopt;
     budget = rest;
   }
+  file.release();
   return Shard{std::make_unique<TokenFile>(path, std::move(file), summary), summary.tally,
                summary.tally.targets > 0};
 }
