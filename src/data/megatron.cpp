@@ -85,7 +85,7 @@ class MegatronCorpus final : public Corpus {
   void check(Index document, Index most) const {
     const Extent extent = locate(document);
     check_sequences(document);
-    std::array<std::int32_t, 1024> ids;  // NOLINT(cppcoreguidelines-pro-type-member-init): only written
+    std::array<std::int32_t, 1024> ids;
     const Index end = std::min(extent.length, most);
     for (Index at = 0; at < end; at += std::ssize(ids)) {
       read_ids(document, extent, at, std::span(ids).first(std::min(end - at, std::ssize(ids))));

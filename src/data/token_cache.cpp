@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "data/ingest.hpp"
+#include "data/pipeline.hpp"
 #include "data/token_file.hpp"
 
 namespace sheaf {
@@ -185,8 +186,8 @@ std::vector<Shard> open_cached(const std::vector<std::span<const Source>>& group
   }
   if (missing.empty()) return shards;
 
-  log(fmt::format("data: tokenizing {:.1f} MB into {}", static_cast<double>(bytes) / 1e6,
-                  deck.data.cache.string()));
+  log(fmt::format("data: tokenizing {:.1f} MB on {} core(s) into {}", static_cast<double>(bytes) / 1e6,
+                  usable_cores(), deck.data.cache.string()));
   create_folder(deck.data.cache);
   Ingest ingest(deck);
   Progress progress(bytes, log);

@@ -71,7 +71,7 @@ TEST_CASE("decoding undoes encoding") {
 }
 
 TEST_CASE("short and long words merge by the definition, for rules in any order") {
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp): repeatable on purpose
+  std::mt19937 random(1);
   const auto below = [&](int bound) { return static_cast<std::int32_t>(random() % bound); };
   for (int round = 0; round < 200; ++round) {
     std::vector<bpe::MergeRule> rules;
@@ -104,7 +104,7 @@ TEST_CASE("short and long words merge by the definition, for rules in any order"
 }
 
 TEST_CASE_METHOD(Workspace, "a long text file gives the same ids as its whole text at once") {
-  std::mt19937 random(2);  // NOLINT(cert-msc32-c,cert-msc51-cpp): repeatable on purpose
+  std::mt19937 random(2);
   const std::vector<std::string> parts{"two words", "two words", " ", " ",  "\n", "word",
                                        "<right>",   "12",        "é", "'s", "."};
   std::string text;
