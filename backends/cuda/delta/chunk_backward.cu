@@ -5,83 +5,15 @@
 //
 // The two lines begin alike, so one warpgroup takes the query side and one the key side of the same code.
 
-#include "cuda/delta/block_storage.cuh"
-#include "cuda/delta/decay_gradient.cuh"
+#include "cuda/delta/chunk_inputs.cuh"
 #include "cuda/delta/group_product.cuh"
-#include "cuda/delta/launch.cuh"
 
 namespace sheaf::cuda::delta {
 namespace {
 
-constexpr int group_threads = 128;
-constexpr int threads = 2 * group_threads;
+constexpr int threads = 2 * warpgroup_size;
 
 using Square = Accumulator<chunk_size>;
-
-/// One value head of one chunk.
-struct Step {
-  int index;  ///< of the chunk
-  Chunk chunk;
-  bool continues;  ///< whether its document has a further chunk
-  int head;
-};
-
-template <int Size>
-struct Memory {
-  using Rows = SharedTile<chunk_size, Size>;
-  using State = SharedTile<Size, Size>;
-  static constexpr int tile_bytes = 8 * Rows::bytes + 2 * State::bytes;
-  static constexpr int bytes = tile_bytes + 2 * sizeof(ChunkGates) + sizeof(GateTerms);
-
-  std::uint32_t base = dynamic_shared();
-  int stage = 0;  ///< the next step's rows and gates arrive in the other
-
-  /// Q, then K.
-  __device__ __forceinline__ Rows keys(int side) const { return {base + side * Rows::bytes}; }
-  /// dO, dV, then U.
-  __device__ __forceinline__ Rows rows(int which) const { return keys(2 + 3 * stage + which); }
-  /// D, then G, in the place of the rows.
-  __device__ __forceinline__ SharedTile<chunk_size, chunk_size> weights(int side) const {
-    return {rows(side).base};
-  }
-  /// Sᵀ, then dS'ᵀ.
-  __device__ __forceinline__ State state(int which) const { return {keys(8).base + which * State::bytes}; }
-  __device__ __forceinline__ ChunkGates& gates() const {
-    return (&shared_at<ChunkGates>(base + tile_bytes))[stage];
-  }
-  __device__ __forceinline__ GateTerms& terms() const {
-    return shared_at<GateTerms>(base + bytes - sizeof(GateTerms));
-  }
-  __device__ __forceinline__ Memory other() const { return {base, stage ^ 1}; }
-
-  __device__ __forceinline__ static void load(Rows tile, const MatrixOf<Bf16>& from, int head,
-                                              const Chunk& chunk) {
-    load_tile_async<threads>(tile, &from(chunk.first_row, head * Size), from.stride, chunk.length,
-                             static_cast<int>(threadIdx.x));
-  }
-
-  __device__ __forceinline__ void load_rows(const Pass& pass, const Step& step) const {
-    load(rows(0), pass.d_out, step.head, step.chunk);
-    load(rows(1), pass.scratch.d_activated, 2 * pass.key_heads() + step.head, step.chunk);
-    load(rows(2), pass.saved.updates, step.head, step.chunk);
-    if (threadIdx.x >= warp_size) return;  // the first warp may have been reading the old gates until now
-    __syncwarp();
-    const auto* from =
-        reinterpret_cast<const float4*>(pass.saved.gates + pass.chunk_head(step.index, step.head));
-    for (unsigned i = threadIdx.x; i < sizeof(ChunkGates) / 16; i += warp_size) {
-      copy_async(shared_address(&gates()) + i * 16, from + i);
-    }
-  }
-
-  __device__ __forceinline__ void load_states(const Pass& pass, const Step& step) const {
-    const int row = step.chunk.first_row;
-    load_blocks_async<threads>(state(0), pass.saved.states + pass.state_offset(row, step.head),
-                               FullBlocks{Size / 8}, step.chunk.index > 0);
-    load_blocks_async<threads>(state(1),
-                               pass.scratch.d_states + pass.state_offset(row + chunk_size, step.head),
-                               FullBlocks{Size / 8}, step.continues);
-  }
-};
 
 /// A warp's 16 rows of one side, through the value heads of one chunk and key head.
 template <int Size, bool Wgmma>
@@ -104,6 +36,7 @@ class Side {
 
     GateTerms& terms = memory.terms();
     arriving_[0] = arriving_[1] = 0.0F;
+    float own[2] = {};
 #pragma unroll
     for (int i = 0; i < Square::size; ++i) {
       const int half = i / 2 % 2;
@@ -111,10 +44,14 @@ class Side {
       const float2 pair = column_pair(decays, i & ~1);
       const float decay = fast_exp2(row_decays[half] - (i % 2 == 0 ? pair.x : pair.y));
       const float weight = distance > 0 ? paths.value[i] * decay : 0.0F;
-      if (distance == 0 && side_ == 1) terms.own[row(half)] = paths.value[i];
+      if (distance == 0) own[half] = paths.value[i];
       weights_.value[i] += distance == 0 && side_ == 0 ? paths.value[i] : weight;
       paths.value[i] = weight * gram_.value[i];
       arriving_[half] += paths.value[i];
+    }
+    if (side_ == 1 && lane_index() % 4 == lane_index() / 8) {  // these lanes hold the diagonal
+      terms.own[row(0)] = own[0];
+      terms.own[row(1)] = own[1];
     }
     const float2 leaving = column_sums(paths);
     reinterpret_cast<float2*>(terms.leaving[warp_])[lane_index()] = {sign() * leaving.x, sign() * leaving.y};
@@ -135,17 +72,17 @@ class Side {
     }
   }
 
-  /// Adds the products with D and G, goes back through the L2 norm and stores the result.
-  __device__ __forceinline__ void finish(const Pass& pass, const Memory<Size>& memory, const Step& step,
-                                         int key_head) {
-    const int head = side_ * pass.key_heads() + key_head;
-    const float* factors =
-        pass.saved.key_factors + (Index{step.index} * 2 * pass.key_heads() + head) * chunk_size;
-    const float row_factors[2] = {factors[row(0)], factors[row(1)]};
+  /// After the last head's `add_rows`.
+  __device__ __forceinline__ void share_weights(const Memory<Size>& memory) const {
+    Square weights;
 #pragma unroll
-    for (int i = 0; i < Square::size; ++i) weights_.value[i] *= sign();
-    store_accumulator(memory.weights(side_), first_row(), 0, weights_);
-    Group::share_tiles();
+    for (int i = 0; i < Square::size; ++i) weights.value[i] = sign() * weights_.value[i];
+    store_accumulator(memory.weights(side_), first_row(), 0, weights);
+  }
+
+  /// Adds the products with D and G, goes back through the L2 norm, and leaves the result in `rows(side)`.
+  __device__ __forceinline__ void finish(const Memory<Size>& memory) {
+    const float row_factors[2] = {memory.key_factors(side_)[row(0)], memory.key_factors(side_)[row(1)]};
     add_weighted<Order::k_major>(memory.weights(side_), memory.keys(1));
     if (side_ == 1) {
       add_weighted<Order::k_minor>(memory.weights(1), memory.keys(1));
@@ -160,13 +97,7 @@ class Side {
     for_each_entry(tile, [&](int i, float key) {
       sum_.value[i] = row_factors[i / 2 % 2] * (sum_.value[i] - parts[i / 2 % 2] * key);
     });
-    __syncthreads();
-    store_accumulator(tile, first_row(), 0, sum_);
-    __syncthreads();
-    const MatrixOf<Bf16>& to = pass.scratch.d_activated;
-    store_tile<group_threads>(&to(step.chunk.first_row, head * Size), to.stride, tile, step.chunk.length,
-                              static_cast<int>(threadIdx.x % group_threads));
-    __syncthreads();
+    store_accumulator(memory.rows(side_), first_row(), 0, sum_);
   }
 
  private:
@@ -234,7 +165,7 @@ class Side {
   __device__ __forceinline__ float overlap_of_states(const Memory<Size>& memory) const {
     float sums[4] = {};
 #pragma unroll 4
-    for (int first = 0; first < Memory<Size>::State::bytes; first += group_threads * 16) {
+    for (int first = 0; first < Memory<Size>::State::bytes; first += warpgroup_size * 16) {
       const auto state = shared_at<Packed<8>>(memory.state(0).base + first + threadIdx.x * 16);
       const auto gradient = shared_at<Packed<8>>(memory.state(1).base + first + threadIdx.x * 16);
 #pragma unroll
@@ -251,64 +182,75 @@ class Side {
   float arriving_[2];
 };
 
+/// Empty slots have no share in the gates' parameters.
+__device__ __forceinline__ void clear_empty_chunks(const Pass& pass, int chunks) {
+  const Index end = pass.chunk_head(pass.scratch.a_log.count, 0);
+  for (Index i = pass.chunk_head(chunks, 0) + blockIdx.x * threads + threadIdx.x; i < end;
+       i += gridDim.x * threads) {
+    pass.scratch.a_log.values[i] = pass.scratch.dt_bias.values[i] = 0.0F;
+  }
+}
+
+/// A block takes every so-manyth pair of a chunk and a key head. Its first thread starts all copies.
 template <int Size, bool Wgmma>
-__global__ void __launch_bounds__(threads, 1) chunk_backward_kernel(const __grid_constant__ Pass pass) {
+__global__ void __launch_bounds__(threads, 1)
+    chunk_backward_kernel(const __grid_constant__ ChunkArguments<Size> arguments) {
+  const Pass& pass = arguments.pass;
   const int chunks = pass.table.first_chunk[pass.table.slots];
   const int items = chunks * pass.key_heads();
   const int group = pass.group();
   const int stride = static_cast<int>(gridDim.x);
-  for (Index i = pass.chunk_head(chunks, static_cast<int>(blockIdx.x * threads + threadIdx.x));
-       i < pass.chunk_head(pass.scratch.a_log.count, 0); i += stride * threads) {
-    pass.scratch.a_log.values[i] = pass.scratch.dt_bias.values[i] = 0.0F;
-  }
+  clear_empty_chunks(pass, chunks);
   if (static_cast<int>(blockIdx.x) >= items) return;
 
-  const auto first_step = [&](int item) {
-    const int index = min(item / pass.key_heads(), chunks - 1);
-    const bool continues = pass.table.chunks[min(index + 1, chunks - 1)].index > 0 && index + 1 < chunks;
-    return Step{index, pass.table.chunks[index], continues, item % pass.key_heads() * group};
-  };
+  const bool copies = threadIdx.x == 0;
   Memory<Size> memory;
-  Step step = first_step(static_cast<int>(blockIdx.x));
-  memory.load_rows(pass, step);
-  memory.load_states(pass, step);
-  for (int item = static_cast<int>(blockIdx.x); item < items; item += stride) {
-    const int key_head = item % pass.key_heads();
-    const Step next_item = first_step(item + stride);
-    memory.load(memory.keys(0), pass.saved.keys, key_head, step.chunk);
-    memory.load(memory.keys(1), pass.saved.keys, pass.key_heads() + key_head, step.chunk);
-    commit_copies();
+  Item item(pass, static_cast<int>(blockIdx.x), chunks);
+  if (copies) {
+    memory.init_barriers();
+    memory.load_keys(arguments, item);
+    memory.load_rows(arguments, item, item.key_head * group);
+    memory.load_states(arguments, item, item.key_head * group);
+  }
+  __syncthreads();
+  for (int index = static_cast<int>(blockIdx.x), done = 0; index < items; index += stride, ++done) {
+    const bool has_next_item = index + stride < items;
+    const Item next_item(pass, has_next_item ? index + stride : index, chunks);
     Side<Size, Wgmma> side;
-    for (int h = 0; h < group; ++h) {
+    memory.keys_full().wait(done % 2);
+    side.start(memory);
+    for (int h = 0;; ++h, memory = memory.next()) {
+      const int head = item.key_head * group + h;
       const bool is_last = h + 1 == group;
-      const bool has_next = !is_last || item + stride < items;
-      const Step next = is_last ? next_item : Step{step.index, step.chunk, step.continues, step.head + 1};
-      if (has_next) memory.other().load_rows(pass, next);
-      commit_copies();
+      const bool loads = copies && (!is_last || has_next_item);
+      const Item next = is_last ? next_item : item;
+      const int next_head = is_last ? next_item.key_head * group : head + 1;
 
-      // Newest first, the groups in flight are the next rows, then the keys or else these states.
-      h == 0 ? wait_copies<1>() : wait_copies<2>();
-      GroupProduct<Wgmma>::share_tiles();
-      if (h == 0) side.start(memory);
+      memory.wait_rows();
       side.add_rows(memory);
-      wait_copies<1>();
-      GroupProduct<Wgmma>::share_tiles();
+      if (is_last) side.share_weights(memory);
+      if (loads) {
+        wait_stores();
+        memory.next().load_rows(arguments, next, next_head);
+        if (is_last) memory.prefetch_keys(arguments, next);
+      }
+      memory.wait_states();
       side.add_states(memory);
       __syncthreads();
-
-      if (has_next) memory.load_states(pass, next);
-      commit_copies();
-      if (threadIdx.x < warp_size) {
-        store_gate_gradients(pass, memory.terms(), memory.gates(), step.index, step.chunk, step.head);
-      }
+      if (loads) memory.load_states(arguments, next, next_head);
+      if (warp_index() == 0)
+        store_gate_gradients(pass, memory.terms(), memory.gates(), item.chunk, item.span, head);
       if (is_last) break;
-      memory = memory.other();
-      step = next;
     }
-    side.finish(pass, memory, step, key_head);
-    memory = memory.other();
-    step = next_item;
+    side.finish(memory);
+    publish_shared();
+    __syncthreads();
+    if (copies && has_next_item) memory.load_keys(arguments, next_item);
+    if (copies) memory.store_results(arguments, item);
+    memory = memory.next();
+    item = next_item;
   }
+  wait_stores();
 }
 
 }  // namespace
@@ -316,7 +258,8 @@ __global__ void __launch_bounds__(threads, 1) chunk_backward_kernel(const __grid
 void chunk_backward(const Context& context, const Pass& pass) {
   with_form(context, pass, [&](auto size, auto wgmma) {
     launch(chunk_backward_kernel<size, wgmma>, context,
-           {context.multiprocessors, threads, Memory<size>::bytes}, pass, "Sheaf::Delta::chunk_backward");
+           {context.multiprocessors, threads, Memory<size>::bytes}, ChunkArguments<size>::of(pass),
+           "Sheaf::Delta::chunk_backward");
   });
 }
 

@@ -9,7 +9,7 @@ namespace sheaf::cuda::delta {
 /// g_t scales every path from before row t to row t or later, so its gradient sums those paths' products.
 /// Shorter formulas subtract paths that cross no row at all, and under strong decay their bf16 rounding would
 /// be far larger than the gradient.
-struct GateTerms {
+struct alignas(16) GateTerms {
   float arriving[2][chunk_size];  ///< at each row, from earlier rows and from S: through q, and through k
   float leaving[8][chunk_size];   ///< from each row to later rows: each warp's share
   float kept[chunk_size];         ///< from each row to S'
@@ -42,8 +42,8 @@ __device__ __forceinline__ float2 column_sums(const Accumulator<chunk_size>& row
 
 /// One warp writes the gradients of a and b, and the chunk's shares of those of A_log and dt_bias.
 __device__ __forceinline__ void store_gate_gradients(const Pass& pass, const GateTerms& terms,
-                                                     const ChunkGates& gates, int chunk_index,
-                                                     const Chunk& chunk, int head) {
+                                                     const ChunkGates& gates, int chunk, Span span,
+                                                     int head) {
   const int first = 2 * lane_index();
   const int mirrored = chunk_size - 1 - first;  // so that a sum over lower lanes is one over later rows
   float net[2];
@@ -69,19 +69,20 @@ __device__ __forceinline__ void store_gate_gradients(const Pass& pass, const Gat
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const int row = first + i;
-    if (row >= chunk.length) continue;
+    if (row >= span.length) continue;
     const float d_a = d_g[i] * gates.a_slope[row];
     d_dt_bias += d_a;
     d_a_log += d_g[i] * gates.a_log_slope[row];
-    Bf16* to = pass.d_projected.row(chunk.first_row + row) + head;
+    Bf16* to = pass.d_projected.row(span.first_row + row) + head;
     to[pass.shape.a_column()] = Bf16(d_a);
     to[pass.shape.b_column()] = Bf16(terms.own[row] * gates.b_slope[row]);
   }
+  __syncwarp();  // the first lane goes on to overwrite the gates
   d_a_log = lane_sum<warp_size>(d_a_log);
   d_dt_bias = lane_sum<warp_size>(d_dt_bias);
   if (first == 0) {
-    pass.scratch.a_log.values[pass.chunk_head(chunk_index, head)] = d_a_log;
-    pass.scratch.dt_bias.values[pass.chunk_head(chunk_index, head)] = d_dt_bias;
+    pass.scratch.a_log.values[pass.chunk_head(chunk, head)] = d_a_log;
+    pass.scratch.dt_bias.values[pass.chunk_head(chunk, head)] = d_dt_bias;
   }
 }
 

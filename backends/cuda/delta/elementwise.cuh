@@ -48,7 +48,7 @@ struct Silu {
 };
 
 /// One channel's convolution weights, halved for `Silu`. `half[j]` belongs to the row `j` rows back.
-struct Taps {
+struct alignas(16) Taps {
   float half[conv_taps];
 
   __device__ __forceinline__ static Taps load(const Pass& pass, int channel) {

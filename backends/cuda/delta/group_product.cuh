@@ -1,6 +1,5 @@
 #pragma once
 
-#include "cuda/device/hopper_copy.cuh"
 #include "cuda/device/hopper_wgmma.cuh"
 
 namespace sheaf::cuda::delta {
@@ -31,12 +30,6 @@ struct Operand {
 template <bool Wgmma>
 struct GroupProduct {
   static constexpr bool in_background = Wgmma && has_wgmma;
-
-  /// The block's barrier between writing tiles and multiplying by them.
-  __device__ __forceinline__ static void share_tiles() {
-    if constexpr (in_background) publish_shared();
-    __syncthreads();
-  }
 
   template <Order order, int Cols, int Depth, class Tile>
   __device__ __forceinline__ static void add(Accumulator<Cols>& sum, Operand<Depth> left, Tile right,
@@ -78,9 +71,10 @@ struct GroupProduct {
     if constexpr (in_background) commit_products();
   }
 
-  template <class... Sums>
+  /// Until at most `Pending` commits are unfinished.
+  template <int Pending = 0, class... Sums>
   __device__ __forceinline__ static void wait(Sums&... sums) {
-    if constexpr (in_background) wait_products<0>(sums...);
+    if constexpr (in_background) wait_products<Pending>(sums...);
   }
 };
 

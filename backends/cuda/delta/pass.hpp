@@ -22,12 +22,11 @@ inline constexpr int conv_taps = 4;  ///< a narrower convolution gets leading ze
 /// A lower triangle is stored as its 36 blocks of 8 x 8.
 inline constexpr int triangle_elements = 36 * 64;
 
-/// Rows past a chunk's length have no decay, and zero for `beta` and the slopes.
-struct ChunkGates {
-  float from_start[chunk_size];  ///< e
-  float to_end[chunk_size];      ///< d
-  float log2_decay[chunk_size];  ///< γ in base 2
-  float beta[chunk_size];
+/// Rows past a chunk's length have no decay, and slopes of zero.
+struct alignas(16) ChunkGates {
+  float from_start[chunk_size];   ///< e
+  float to_end[chunk_size];       ///< d
+  float log2_decay[chunk_size];   ///< γ in base 2
   float a_slope[chunk_size];      ///< ∂g/∂a
   float a_log_slope[chunk_size];  ///< ∂g/∂A_log
   float b_slope[chunk_size];      ///< (1 - β) / β, which turns dV · U into the gradient of b
@@ -36,6 +35,12 @@ struct ChunkGates {
 struct Triangles {
   Bf16 solver[triangle_elements];
   Bf16 scores[triangle_elements];
+};
+
+/// The rows of one chunk.
+struct Span {
+  int first_row;
+  int length;
 };
 
 struct alignas(16) Document {
@@ -47,10 +52,10 @@ struct alignas(16) Document {
 struct Saved {
   Document* documents;   ///< [slots], the longest first, so that the scans end together
   MatrixOf<Bf16> keys;   ///< [rows, all q | all k], normalised
-  float* key_factors;    ///< [chunks, 2 * key_heads, chunk_size]: what normalised them
+  float* key_factors;    ///< [chunks, key_heads, q and k, chunk_size]: what normalised them
   ChunkGates* gates;     ///< [chunks, value_heads]
   Triangles* triangles;  ///< [chunks, value_heads]
-  Bf16* states;          ///< Sᵀ between chunks; see `Pass::state_offset`
+  Bf16* states;          ///< Sᵀ between chunks; see `StateMap`
   MatrixOf<Bf16> updates;
   MatrixOf<Bf16> raw_out;  ///< O
 };
@@ -88,11 +93,8 @@ struct Pass {
   /// Value heads for each key head.
   SHEAF_INLINE int group() const { return value_heads() / key_heads(); }
   SHEAF_INLINE Index chunk_head(int chunk, int head) const { return chunk * shape.value_heads + head; }
-
-  /// Of the state before `row`, where a chunk starts that is not its document's first. A full chunk precedes
-  /// each such row, so no two share a place, however many documents there are.
-  SHEAF_INLINE Index state_offset(int row, int head) const {
-    return chunk_head(row / chunk_size, head) * shape.key_size * shape.value_size;
+  SHEAF_INLINE Index key_factors_offset(int chunk, int key_head) const {
+    return (chunk * shape.key_heads + key_head) * 2 * chunk_size;
   }
 };
 

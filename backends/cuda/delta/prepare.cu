@@ -1,8 +1,8 @@
 // One block takes one chunk of one key head, and then its value heads in turn.
 
-#include "cuda/delta/block_storage.cuh"
 #include "cuda/delta/inverse.cuh"
 #include "cuda/delta/launch.cuh"
+#include "cuda/delta/triangle.cuh"
 
 namespace sheaf::cuda::delta {
 namespace {
@@ -15,6 +15,12 @@ constexpr float log2_e = 1.4426950408889634F;
 /// exp(-33) is 5e-15, far below what fp32 keeps beside the row's own update. Without a floor, one huge g
 /// would swamp the small ones after it in the running sum.
 constexpr float lowest_log_decay = -33.0F;
+
+/// The gates that this kernel uses itself, for one head.
+struct OwnGates {
+  float log2_decay[chunk_size];
+  float beta[chunk_size];
+};
 
 /// Puts a slot at its rank by falling length.
 __device__ void rank_document(const Pass& pass, int slot) {
@@ -32,7 +38,7 @@ __device__ void rank_document(const Pass& pass, int slot) {
 
 /// One warp; each lane takes two neighbouring rows.
 __device__ __forceinline__ void compute_gates(const Pass& pass, const Chunk& chunk, int head,
-                                              ChunkGates& gates) {
+                                              ChunkGates& gates, OwnGates& own) {
   const float rate = -expf(pass.parameters.a_log[head]);
   const float bias = pass.parameters.dt_bias[head];
   const int first = 2 * lane_index();
@@ -52,7 +58,7 @@ __device__ __forceinline__ void compute_gates(const Pass& pass, const Chunk& chu
     const bool floored = g < lowest_log_decay;
     const float odds = __expf(-b[i]);
     steps[i] = log2_e * (floored ? lowest_log_decay : g);
-    gates.beta[first + i] = real ? __fdividef(1.0F, 1.0F + odds) : 0.0F;
+    own.beta[first + i] = real ? __fdividef(1.0F, 1.0F + odds) : 0.0F;
     gates.b_slope[first + i] = real ? fminf(odds, 1e20F) : 0.0F;
     gates.a_slope[first + i] = real && !floored ? __fdividef(rate, 1.0F + __expf(-a[i])) : 0.0F;
     gates.a_log_slope[first + i] = floored ? 0.0F : g;
@@ -62,7 +68,7 @@ __device__ __forceinline__ void compute_gates(const Pass& pass, const Chunk& chu
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float sum = i == 0 ? second - steps[1] : second;
-    gates.log2_decay[first + i] = sum;
+    gates.log2_decay[first + i] = own.log2_decay[first + i] = sum;
     gates.from_start[first + i] = fast_exp2(sum);
     gates.to_end[first + i] = fast_exp2(total - sum);
   }
@@ -95,10 +101,21 @@ class Strip {
     }
   }
 
-  __device__ __forceinline__ void transform(int chunk_index) {
+  /// Lanes that read their own channels' weights would touch a cache line each, so the block reads them in
+  /// order.
+  __device__ __forceinline__ void stage_taps(Taps* staged, int key_head) const {
+#pragma unroll
+    for (unsigned first = 0; first < 2 * Size; first += threads) {
+      const unsigned i = first + threadIdx.x;
+      const int head = key_head + static_cast<int>(i / Size) * pass_.key_heads();
+      staged[i % 8 * taps_stride + i / 8] = Taps::load(pass_, head * Size + static_cast<int>(i % Size));
+    }
+  }
+
+  __device__ __forceinline__ void transform(const Taps* staged, float* factors) {
     Taps taps[8];
 #pragma unroll
-    for (int c = 0; c < 8; ++c) taps[c] = Taps::load(pass_, channel() + c);
+    for (int c = 0; c < 8; ++c) taps[c] = staged[c * taps_stride + threadIdx.x % (2 * lanes)];
     const float scale = is_key_ ? 1.0F : rsqrtf(Size);
     Bf16* to = pass_.saved.keys.row(chunk_.first_row + first_) + channel();
     float own_factor = 0.0F;
@@ -126,14 +143,14 @@ class Strip {
       if (real) result.store(to + r * pass_.saved.keys.stride);
       if (col_ == 8 * r) own_factor = factor;
     }
-    const Index line = Index{chunk_index} * 2 * pass_.key_heads() + head_;
-    pass_.saved.key_factors[line * chunk_size + first_ + col_ / 8] = own_factor;
+    factors[is_key_ * chunk_size + first_ + col_ / 8] = own_factor;
   }
 
  private:
   using Tile = SharedTile<chunk_size, Size>;
   static constexpr int lanes = Size / 8;
   static constexpr int rows = chunk_size * 2 * lanes / threads;
+  static constexpr int taps_stride = 2 * lanes + 1;
   static constexpr int history = conv_taps - 1;
   static_assert(rows == lanes, "each lane keeps one row's factor");
 
@@ -152,7 +169,7 @@ class Strip {
 
 /// Applies the decays and β to a band of the inverse and of Q Kᵀ, and stores M and P.
 __device__ __forceinline__ void store_triangles(Triangles& to, const BlockRow& inverse,
-                                                const BlockRow& scores, const ChunkGates& gates, int band) {
+                                                const BlockRow& scores, const OwnGates& gates, int band) {
   const float* row_decays = gates.log2_decay + band * 16;
 #pragma unroll
   for (int b = 0; b < blocks_per_chunk; ++b) {
@@ -171,8 +188,8 @@ __device__ __forceinline__ void store_triangles(Triangles& to, const BlockRow& i
     }
     const Fragment solver = m.fragment(0);
     const Fragment decayed = p.fragment(0);
-    store_blocks(to.solver, LowerBlocks{}, band * 2, col / 8, solver);
-    store_blocks(to.scores, LowerBlocks{}, band * 2, col / 8, decayed);
+    store_in_triangle(to.solver, band * 2, col / 8, solver);
+    store_in_triangle(to.scores, band * 2, col / 8, decayed);
   }
 }
 
@@ -192,12 +209,20 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
   // A later band has more blocks, and a warp's number fixes its scheduler: the rotation evens their loads.
   const int band = (warp_index() + chunk_index + key_head) % warps;
 
+  auto* own_gates = &shared_at<OwnGates>(work.base + work.bytes);
+  const auto compute_gates_from = [&](int first) {
+    const int h = first + band;
+    if (h < group)
+      compute_gates(pass, chunk, key_head * group + h, pass.saved.gates[first_head + h], own_gates[band]);
+    __syncthreads();
+  };
+
   Strip<Size> strip(pass, chunk, key_head, q.base);
   strip.start_loading();
-  for (int h = band; h < group; h += warps) {
-    compute_gates(pass, chunk, key_head * group + h, pass.saved.gates[first_head + h]);
-  }
-  strip.transform(chunk_index);
+  strip.stage_taps(&shared_at<Taps>(work.base), key_head);
+  compute_gates_from(0);
+  strip.transform(&shared_at<Taps>(work.base),
+                  pass.saved.key_factors + pass.key_factors_offset(chunk_index, key_head));
   __syncthreads();
 
   BlockRow gram{};
@@ -217,7 +242,8 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
 
   for (int h = 0; h < group; ++h) {
     if (h > 0) __syncthreads();
-    const ChunkGates& gates = pass.saved.gates[first_head + h];
+    if (h > 0 && h % warps == 0) compute_gates_from(h);
+    const OwnGates& gates = own_gates[h % warps];
     BlockRow inverse;
     invert(inverse, gram, gates.beta, band, work);
     store_triangles(pass.saved.triangles[first_head + h], inverse, scores, gates, band);
@@ -228,7 +254,7 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
 
 void prepare_chunks(const Context& context, const Pass& pass) {
   with_size(pass, [&](auto size) {
-    const int bytes = 2 * chunk_size * (2 * size + chunk_size);
+    const int bytes = 2 * chunk_size * (2 * size + chunk_size) + warps * sizeof(OwnGates);
     launch(prepare_kernel<size>, context, {pass.table.chunk_slots() * pass.key_heads(), threads, bytes}, pass,
            "Sheaf::Delta::prepare");
   });

@@ -8,7 +8,7 @@ namespace sheaf::cuda::delta {
 namespace {
 
 template <int Size>
-using BackwardStage = Stage<Size, SharedTile<chunk_size, Size>>;
+using BackwardWalker = Walker<Size, Direction::backward>;
 
 __device__ __forceinline__ Columns widened(const Operand<chunk_size>& operand) {
   Columns columns;
@@ -22,87 +22,63 @@ __device__ __forceinline__ Columns widened(const Operand<chunk_size>& operand) {
 }
 
 template <int Size, bool Wgmma>
-__device__ __forceinline__ void scan_document(const Pass& pass, const Document& document, int head) {
-  using Inputs = BackwardStage<Size>;
+__device__ __forceinline__ void scan_chunk(BackwardWalker<Size>& walker, Accumulator<Size>& d_state) {
   using Group = GroupProduct<Wgmma>;
-  const int warp = warp_index();
-  const int key_head = head / pass.group();
-  const int last = (document.length - 1) / chunk_size;
+  using Left = Operand<chunk_size>;
+  const Operand<Size> after(d_state);
+  const Stage<Size> stage = walker.enter(after);
 
-  const auto start_loading = [&](int index) {
-    const Inputs stage(index);
-    const Place place(document, index);
-    stage.start_loading(pass, place, head, key_head);
-    load_tile_async<Inputs::threads>(stage.values, pass.d_out.row(place.first_row) + head * Size,
-                                     pass.d_out.stride, place.length, static_cast<int>(threadIdx.x));
-    commit_copies();
-  };
-  const auto store_results = [&](int index) {
-    store_rows(pass.scratch.d_activated, (2 * pass.key_heads() + head) * Size, Place(document, index),
-               Inputs::result(index % 2));
-  };
+  Columns d_updates;
+  Group::template set<Order::k_major>(d_updates, after, stage.k());
+  Group::commit();
+  walker.exchange();
+  const Left d_out = Left::load<Order::k_minor>(stage.values(), walker.warp() * 16);
+  const Left decayed_d_out(scaled(widened(d_out), stage.from_start()));
+  Group::wait(d_updates);
 
-  start_loading(last);
-  Accumulator<Size> d_state{};
-  for (int index = last; index >= 0; --index) {
-    const Inputs stage(index);
-    const Operand<Size> after(d_state);
-    wait_copies();
-    Group::share_tiles();
+  d_updates = scaled(d_updates, stage.to_end());
+  decay_state(d_state, stage.from_start());
+  Group::template add<Order::k_minor>(d_updates, d_out, stage.scores());
+  Group::commit();
+  Group::template add<Order::k_minor>(d_state, decayed_d_out, stage.q());
+  Group::commit();
+  Group::template wait<1>(d_updates);
 
-    Columns d_updates;
-    Group::template set<Order::k_major>(d_updates, after, stage.k);
-    Group::commit();
-    if (index > 0) start_loading(index - 1);
-    if (index < last) store_results(index + 1);
-    const auto d_out = Operand<chunk_size>::template load<Order::k_minor>(stage.values, warp * 16);
-    const Operand<chunk_size> decayed_d_out(scaled(widened(d_out), stage.from_start()));
-    Group::wait(d_updates);
+  Columns d_values;
+  Group::template set<Order::k_minor>(d_values, Left(d_updates), stage.solver());
+  Group::commit();
+  Group::wait(d_values, d_state);
 
-    decay_state(d_state, stage.from_start());
-    d_updates = scaled(d_updates, stage.to_end());
-    Group::template add<Order::k_minor>(d_updates, d_out, stage.scores);
-    Group::template add<Order::k_minor>(d_state, decayed_d_out, stage.q);
-    Group::commit();
-    if (index < last) {
-      const int next_row = Place(document, index + 1).first_row;
-      store_state(pass.scratch.d_states + pass.state_offset(next_row, head), after, warp);
-    }
-    Group::wait(d_updates, d_state);
-
-    const Operand<chunk_size> d_updates_operand(d_updates);
-    Columns d_values;
-    Group::template set<Order::k_minor>(d_values, d_updates_operand, stage.solver);
-    Group::commit();
-    Group::wait(d_values);
-
-    Columns d_prediction = scaled(d_values, stage.from_start());
+  Columns d_prediction = scaled(d_values, stage.from_start());
 #pragma unroll
-    for (int i = 0; i < Columns::size; ++i) d_prediction.value[i] = -d_prediction.value[i];
-    const Operand<chunk_size> d_prediction_operand(d_prediction);
-    Group::template add<Order::k_minor>(d_state, d_prediction_operand, stage.k);
-    Group::commit();
-    store_transposed(Inputs::result(index % 2), Operand<chunk_size>(d_values), warp);
-    Group::wait(d_state);
-  }
-  __syncthreads();
-  store_results(0);
+  for (int i = 0; i < Columns::size; ++i) d_prediction.value[i] = -d_prediction.value[i];
+  Group::template add<Order::k_minor>(d_state, Left(d_prediction), stage.k());
+  Group::commit();
+  store_transposed(stage.result(0), Left(d_values), walker.warp());
+  Group::wait(d_state);
 }
 
 template <int Size, bool Wgmma>
-__global__ void __launch_bounds__(BackwardStage<Size>::threads, 1)
-    scan_backward_kernel(const __grid_constant__ Pass pass) {
-  for_each_document(
-      pass, [&](const Document& document, int head) { scan_document<Size, Wgmma>(pass, document, head); });
+__global__ void __launch_bounds__(BackwardWalker<Size>::threads, 1)
+    scan_backward_kernel(const __grid_constant__ ScanArguments<Size> arguments) {
+  BackwardWalker<Size> walker(arguments);
+  walker.for_each_document([&](int chunks) {
+    Accumulator<Size> d_state{};
+    for (int step = 0; step < chunks; ++step) scan_chunk<Size, Wgmma>(walker, d_state);
+  });
 }
 
 }  // namespace
 
 void scan_backward(const Context& context, const Pass& pass) {
   with_form(context, pass, [&](auto size, auto wgmma) {
-    using Inputs = BackwardStage<size>;
-    const Grid grid{scan_blocks(context, pass), Inputs::threads, 2 * Inputs::bytes + 2 * Inputs::Keys::bytes};
-    launch(scan_backward_kernel<size, wgmma>, context, grid, pass, "Sheaf::Delta::scan_backward");
+    const ScanArguments<size> arguments{pass,
+                                        RowMap::of(pass.saved.keys),
+                                        RowMap::of(pass.d_out),
+                                        {RowMap::of(pass.scratch.d_activated, 2 * pass.shape.key_width())},
+                                        StateMap<size, 16>::of(pass.scratch.d_states, pass.shape)};
+    launch(scan_backward_kernel<size, wgmma>, context, BackwardWalker<size>::grid(context, pass), arguments,
+           "Sheaf::Delta::scan_backward");
   });
 }
 

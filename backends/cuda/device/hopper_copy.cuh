@@ -21,7 +21,13 @@ __device__ __forceinline__ void load_box(std::uint32_t to, const CUtensorMap& ma
       : "memory");
 }
 
-/// The same into every block of the cluster, at the same address and barrier.
+/// Brings the box into L2.
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int y, int z) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(x), "r"(y),
+               "r"(z));
+}
+
+/// Loads a box into every block of the cluster, at the same address and barrier.
 template <int Cluster>
 __device__ __forceinline__ void broadcast_box(std::uint32_t to, const CUtensorMap& map, int x, int y, int z,
                                               Barrier full) {
