@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <tuple>
@@ -62,7 +63,8 @@ std::string_view header_text(std::string_view bytes, const fs::path& file) {
     reject_input("{}: {} bytes are too few for a safetensors file; download it again", file.string(),
                  bytes.size());
   }
-  const auto length = load<std::uint64_t>(bytes.data());
+  std::uint64_t length = 0;
+  std::memcpy(&length, bytes.data(), sizeof(length));
   if (length > max_json_bytes) {
     reject_input("{}: not a safetensors file: its header would have {} bytes, and the limit is {}",
                  file.string(), length, max_json_bytes);

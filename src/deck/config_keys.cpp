@@ -227,6 +227,7 @@ std::string config_key_reference() {
   for (std::size_t i = 0; i < tables[0].keys().size(); ++i) {
     Key row;
     std::vector<std::string> defaults;
+    defaults.reserve(tables.size());
     for (const KeyTable& table : tables) {
       const Key& key = table.keys()[i];
       if (row.help.empty()) row = key;

@@ -18,7 +18,11 @@ CONFIGS: list[dict[str, Any]] = [
     *({"model_type": name} for name in ("llama", "qwen3", "qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text")),
     {"model_type": "llama", **SMALL, "rope_theta": 1e5, "rope_scaling": None, "eos_token_id": [7, 3]},
     {"model_type": "llama", **SMALL, "rope_scaling": {"type": "linear", "factor": 3.0}, "rms_norm_eps": 1e-5},
-    {"model_type": "llama", "rope_theta": 5e5, "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 8192}},
+    {
+        "model_type": "llama",
+        "rope_theta": 5e5,
+        "rope_scaling": {**LLAMA3, "original_max_position_embeddings": 8192},
+    },
     {"model_type": "llama", **SMALL, "rope_parameters": LLAMA3, "tie_word_embeddings": True},
     {"model_type": "qwen3", **SMALL, "rope_theta": 1e6, "use_sliding_window": False, "sliding_window": 64},
     {
@@ -59,7 +63,13 @@ def layer_facts(layer: Any) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if hasattr(layer, "linear_attn"):
         net = layer.linear_attn
-        facts["delta"] = [net.num_k_heads, net.num_v_heads, net.head_k_dim, net.head_v_dim, net.conv_kernel_size]
+        facts["delta"] = [
+            net.num_k_heads,
+            net.num_v_heads,
+            net.head_k_dim,
+            net.head_v_dim,
+            net.conv_kernel_size,
+        ]
     else:
         net = layer.self_attn
         heads, kv_heads = net.o_proj.in_features // net.head_dim, net.k_proj.out_features // net.head_dim
@@ -98,7 +108,12 @@ def describe(given: dict[str, Any]) -> dict[str, Any]:
         facts["layers"] += letter.upper() if "moe" in found else letter
         facts.update(found)
     frequencies = [float(f"{value:.9g}") for value in type(decoder.rotary_emb)(text).inv_freq.tolist()]
-    return {"config": given, "saved": json.loads(config.to_json_string()), "facts": facts, "frequencies": frequencies}
+    return {
+        "config": given,
+        "saved": json.loads(config.to_json_string()),
+        "facts": facts,
+        "frequencies": frequencies,
+    }
 
 
 if __name__ == "__main__":

@@ -49,6 +49,7 @@ TEST_CASE("A pass lays its packs end to end, and writes every element") {
   CHECK(buffers.tokens == tokens);
   CHECK(buffers.targets == targets);
   std::vector<Ids> pieces;
+  pieces.reserve(buffers.pieces.size());
   for (const auto& [pack, document, offset, first_row, length] : buffers.pieces) {
     pieces.push_back({pack, document, offset, first_row, length});
   }
