@@ -220,6 +220,7 @@ const std::vector<std::string>& router_key_names() {
 std::string config_key_reference() {
   ConfigKeys config;
   std::vector<KeyTable> tables;
+  tables.reserve(family_names.size());
   for (std::size_t family = 0; family < family_names.size(); ++family) {
     tables.push_back(declare_config_keys(config, static_cast<Family>(family), ConfigSource::deck));
   }
