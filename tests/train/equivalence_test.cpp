@@ -1,0 +1,148 @@
+// Ways to run a step that must not change its result.
+
+#include <catch2/catch_approx.hpp>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+
+#include "backend/registry.hpp"
+#include "session.hpp"
+#include "support/rig.hpp"
+
+namespace sheaf::test {
+namespace {
+
+using Catch::Approx;
+
+const std::vector<Document> documents = learnable_documents(40, 120, 1);
+
+void add_scaled(Tensors& sums, const Tensors& terms, double factor) {
+  for (const auto& [name, values] : terms) {
+    std::vector<float>& sum = sums[name];
+    sum.resize(values.size());
+    for (std::size_t i = 0; i < values.size(); ++i) sum[i] += static_cast<float>(factor * values[i]);
+  }
+}
+
+TEST_CASE("a packed step equals its documents run alone") {
+  const std::string model = GENERATE("qwen3_5_moe", "qwen3_moe", "llama");
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const std::string alignment = GENERATE("1", "8");
+  CAPTURE(model, backend, alignment);
+  Session session(fixture_deck(model), {"backend=" + backend, "precision=fp32", "packing.token_budget=280",
+                                        "packing.alignment=" + alignment});
+  const std::vector<std::vector<Index>> pack{{3, 0, 1, 4, 2}};
+  const Batch batch = session.batch(pack);
+  const double packed_loss = session.step(pack).loss_sum;
+  const std::vector<float> packed_tokens = session.engine().token_losses();
+  const Tensors packed = session.gradients();
+
+  double loss = 0;
+  Tensors alone;
+  for (std::size_t slot = 0; const Index document : pack[0]) {
+    loss += session.step({{document}}).loss_sum;
+    add_scaled(alone, session.gradients(),
+               static_cast<double>(session.batch({{document}}).targets) / static_cast<double>(batch.targets));
+    const Piece piece = batch.passes[0].pieces[slot++];
+    const std::vector<float> tokens = session.engine().token_losses();
+    CHECK(relative_error(std::span(packed_tokens).subspan(piece.first_row, piece.length),
+                         std::span(tokens).first(piece.length)) < 1e-5);
+  }
+  CHECK(packed_loss == Approx(loss).epsilon(1e-6));
+  check_close(packed, alone, 2e-5);
+}
+
+TEST_CASE("passes, static shapes and empty packs change nothing, with the router losses on") {
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const std::string balance = GENERATE("aux_loss", "seq_aux_loss");
+  const Overrides common{"backend=" + backend,           "precision=fp32",
+                         "train.packs_per_step=4",       "model.router_aux_loss_coef=0.5",
+                         "model.router_z_loss_coef=0.1", "model.router_balance_loss=" + balance};
+  // Packs with very different numbers of targets: a mean of their means would show.
+  const std::vector<std::vector<Index>> packs{{3, 1}, {2, 0}, {4}};
+  Session reference(fixture_deck("qwen3_5_moe"), common + Overrides{"train.packs_per_pass=4"});
+  const StepResult expected = reference.step(packs);
+
+  const Overrides other = GENERATE(Overrides{"train.packs_per_pass=1"}, Overrides{"train.packs_per_pass=2"},
+                                   Overrides{"train.packs_per_pass=2", "packing.static=false"});
+  CAPTURE(backend, balance, other);
+  Session session(fixture_deck("qwen3_5_moe"), common + other);
+  const StepResult result = session.step(packs);
+  CHECK(result.loss_sum == Approx(expected.loss_sum).epsilon(1e-6));
+  CHECK(result.router_loss == Approx(expected.router_loss).epsilon(1e-6));
+  check_close(session.gradients(), reference.gradients(), 1e-5);
+
+  // The step's router loss is the mean over its packs, weighted by their tokens.
+  double weighted = 0;
+  for (const std::vector<Index>& pack : packs) {
+    weighted += session.step({pack}).router_loss * static_cast<double>(session.batch({pack}).tokens);
+  }
+  CHECK(result.router_loss ==
+        Approx(weighted / static_cast<double>(session.batch(packs).tokens)).epsilon(1e-6));
+}
+
+TEST_CASE("NaN in the activation memory, an earlier step and recomputation change no bit") {
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const std::string precision = GENERATE("fp32", "bf16");
+  const std::string model = GENERATE("hybrid", "qwen3_5", "qwen3_moe");
+  const std::string is_static = GENERATE("true", "false");
+  CAPTURE(backend, precision, model, is_static);
+  const bool hybrid = model == "hybrid";
+  const auto make = [&](const Overrides& more) {
+    return Session(
+        hybrid ? hybrid_deck() : fixture_deck(model),
+        more + Overrides{"backend=" + backend, "precision=" + precision, "packing.static=" + is_static,
+                         "packing.alignment=2", "train.packs_per_step=2", "train.packs_per_pass=1"},
+        hybrid ? documents : std::vector<Document>{});
+  };
+  const std::vector<std::vector<Index>> packs{{0, 1}, {3, 4}};
+  Session reference = make({});
+  const StepResult expected = reference.step(packs);
+  REQUIRE(expected.applied);
+
+  const auto check = [&](Session& session) {
+    const StepResult result = session.step(packs);
+    CHECK(result.loss_sum == expected.loss_sum);
+    CHECK(result.router_loss == expected.router_loss);
+    check_same_bits(session.gradients(), reference.gradients());
+  };
+  Session session = make({});
+  session.poison();
+  check(session);
+  session.step({{2}, {1, 3, 4}});
+  check(session);
+  Session recomputed = make({"train.recompute=true"});
+  recomputed.poison();
+  check(recomputed);
+  CHECK(recomputed.engine().plan().memory.total() < session.engine().plan().memory.total());
+}
+
+TEST_CASE("every backend's step matches the portable one in fp32, to bf16 rounding") {
+  const std::string backend = GENERATE(from_range(backend_names()));
+  CAPTURE(backend);
+  // Dense, since rounding can change a fresh router's choices.
+  const auto gradients = [&](const std::string& name, const std::string& precision) {
+    Session session(hybrid_deck(false),
+                    {"backend=" + name, "precision=" + precision, "train.packs_per_step=2"}, documents);
+    session.step({{0, 1}, {2, 3}});
+    return session.gradients();
+  };
+  const Tensors exact = gradients("portable", "fp32");
+  check_close(gradients(backend, "fp32"), exact, 1e-4);
+  check_close(gradients(backend, "bf16"), exact, 4e-2);
+}
+
+TEST_CASE("evaluation gives the training step's loss, and changes nothing") {
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const Overrides overrides{"backend=" + backend, "precision=fp32"};
+  Session plain(fixture_deck("qwen3_5_moe"), overrides);
+  Session evaluated(fixture_deck("qwen3_5_moe"), overrides);
+  const EvalMetrics metrics = evaluate(evaluated.engine(), evaluated.corpus());
+  const std::vector<StepMetrics> steps = plain.run();
+  CHECK(metrics.loss == Approx(steps[0].loss).epsilon(1e-6));
+  CHECK(metrics.targets == steps[0].targets);
+  evaluated.run();
+  check_same_bits(evaluated.weights(), plain.weights());
+}
+
+}  // namespace
+}  // namespace sheaf::test

@@ -1,0 +1,87 @@
+#include <Kokkos_Core.hpp>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+#include <set>
+
+#include "backend/registry.hpp"
+#include "session.hpp"
+#include "support/rig.hpp"
+
+namespace sheaf::test {
+namespace {
+
+namespace tools = Kokkos::Tools::Experimental;
+
+/// Hears, through Kokkos Tools, of everything that would make the host wait.
+class Listener {
+ public:
+  static inline std::vector<std::string> waits;
+  static inline std::set<std::string> kernels;
+
+  Listener() {
+    waits.clear();
+    kernels.clear();
+    tools::set_allocate_data_callback(
+        [](Kokkos_Profiling_SpaceHandle, const char* label, const void*, std::uint64_t) {
+          waits.push_back(std::string("allocation: ") + label);
+        });
+    tools::set_begin_fence_callback([](const char* label, std::uint32_t, std::uint64_t*) {
+      // Kokkos itself fences around each callback of a tool.
+      if (!std::string_view(label).starts_with("Kokkos::Tools::"))
+        waits.push_back(std::string("fence: ") + label);
+    });
+    tools::set_begin_deep_copy_callback([](Kokkos_Profiling_SpaceHandle, const char*, const void*,
+                                           Kokkos_Profiling_SpaceHandle, const char*, const void*,
+                                           std::uint64_t) { waits.emplace_back("copy"); });
+    const auto on_kernel = +[](const char* label, std::uint32_t, std::uint64_t*) { kernels.insert(label); };
+    tools::set_begin_parallel_for_callback(on_kernel);
+    tools::set_begin_parallel_reduce_callback(on_kernel);
+    tools::set_begin_parallel_scan_callback(on_kernel);
+  }
+
+  ~Listener() { tools::set_callbacks({}); }
+  Listener(const Listener&) = delete;
+  Listener& operator=(const Listener&) = delete;
+};
+
+bool heard(const char* kind) {
+  return std::ranges::any_of(Listener::waits,
+                             [&](const std::string& wait) { return wait.starts_with(kind); });
+}
+
+TEST_CASE("the listener hears an allocation, a fence and a read") {
+  const Device& shared = device();
+  const Listener listener;
+  const Device::Block block = shared.allocate("Test::block", 4);
+  shared.download(static_cast<const float*>(block.get()), 1);
+  CHECK(heard("allocation"));
+  CHECK(heard("fence"));
+  CHECK(heard("copy"));
+}
+
+TEST_CASE("a warmed-up step allocates, fences and reads back nothing") {
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const std::string precision = GENERATE("fp32", "bf16");
+  const bool routed = GENERATE(true, false);
+  CAPTURE(backend, precision, routed);
+  Session session(hybrid_deck(routed),
+                  {"backend=" + backend, "precision=" + precision, "graphs=none", "train.packs_per_step=2",
+                   "train.packs_per_pass=1"},
+                  learnable_documents(8, 120, 4));
+  session.step({{0}, {1}}, 1e-3);
+  const Batch other = session.batch({{2, 3}, {4, 5}});
+  {
+    const Listener listener;
+    session.engine().submit(other, 1e-3);
+  }
+  CHECK(session.engine().collect().applied);
+  CHECK(Listener::waits == std::vector<std::string>{});
+  CHECK(Listener::kernels.contains("Sheaf::Adamw::update"));
+  for (const std::string& label : Listener::kernels) {
+    INFO(label);
+    CHECK(label.starts_with("Sheaf::"));
+  }
+}
+
+}  // namespace
+}  // namespace sheaf::test

@@ -1,0 +1,105 @@
+// Holds every backend to what transformers computes for the fixtures.
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+#include <fstream>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+#include "backend/registry.hpp"
+#include "checkpoint/weight_folder.hpp"
+#include "session.hpp"
+#include "support/rig.hpp"
+#include "train/weights.hpp"
+
+namespace sheaf::test {
+namespace {
+
+const std::vector<std::vector<Index>> one_pack{{0, 1, 2, 3, 4}};
+
+class Expected {
+ public:
+  Expected(const std::string& model, const std::string& precision)
+      : tensors_(open_safetensors(fixture(model) / "expected.safetensors")),
+        bf16_errors_(nlohmann::json::parse(std::ifstream(fixture(model) / "expected.json")).at("bf16_error")),
+        is_bf16_(precision == "bf16") {}
+
+  /// fp32 within 1e-4; bf16 within twice the error of transformers in bf16.
+  void check(const std::string& name, std::vector<float> values) const {
+    const StoredTensor& stored = tensors_.at(name);
+    std::vector<float> expected(
+        std::accumulate(stored.shape.begin(), stored.shape.end(), Index{1}, std::multiplies<>()));
+    stored.read(0, expected);
+    if (name == "token_losses") values.resize(expected.size());
+    // The error of a mean can be near zero by luck, so that of the values behind it is its floor.
+    const bool is_mean = name.find('/') == std::string::npos || name.ends_with("/value");
+    const double floor = is_mean ? bf16_errors_.at("token_losses").get<double>() : 0;
+    INFO(name);
+    CHECK(relative_error(values, expected) <=
+          (is_bf16_ ? 2 * std::max(bf16_errors_.at(name).get<double>(), floor) : 1e-4));
+  }
+
+  /// Every stored entry whose name starts with `prefix`. Returns their number.
+  Index check_all(const std::string& prefix, const Tensors& values) const {
+    Index count = 0;
+    for (const auto& [name, stored] : tensors_) {
+      if (!name.starts_with(prefix)) continue;
+      check(name, values.at(declared_name(name.substr(prefix.size()))));
+      ++count;
+    }
+    return count;
+  }
+
+ private:
+  std::map<std::string, StoredTensor> tensors_;
+  nlohmann::json bf16_errors_;
+  bool is_bf16_;
+};
+
+std::vector<float> column(const std::vector<StepMetrics>& steps, double StepMetrics::* field) {
+  std::vector<float> values;
+  values.reserve(steps.size());
+  for (const StepMetrics& step : steps) values.push_back(static_cast<float>(step.*field));
+  return values;
+}
+
+TEST_CASE("loss, gradients and three AdamW steps match transformers") {
+  const std::string model = GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama");
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const std::string precision = GENERATE("fp32", "bf16");
+  CAPTURE(model, backend, precision);
+  const Expected expected(model, precision);
+  const Overrides overrides{"backend=" + backend, "precision=" + precision};
+
+  Session first(fixture_deck(model), overrides);
+  const StepResult result = first.step(one_pack);
+  expected.check("loss",
+                 {static_cast<float>(result.loss_sum / static_cast<double>(first.batch(one_pack).targets))});
+  expected.check("token_losses", first.engine().token_losses());
+  const auto parameters = std::ssize(first.engine().plan().decoder.parameters().all());
+  CHECK(expected.check_all("grad/", first.gradients()) >= parameters);
+
+  Session trained(fixture_deck(model), overrides);
+  const std::vector<StepMetrics> steps = trained.run();
+  expected.check("losses", column(steps, &StepMetrics::loss));
+  expected.check("grad_norms", column(steps, &StepMetrics::grad_norm));
+  CHECK(expected.check_all("weight/", trained.weights()) >= parameters);
+}
+
+TEST_CASE("the router losses match their formulas under autograd") {
+  const std::string model = GENERATE("qwen3_5_moe", "qwen3_moe");
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const std::string precision = GENERATE("fp32", "bf16");
+  const std::string loss = GENERATE("aux_loss", "seq_aux_loss", "z_loss");
+  CAPTURE(model, backend, precision, loss);
+  const Overrides keys = loss == "z_loss"
+                             ? Overrides{"model.router_z_loss_coef=1"}
+                             : Overrides{"model.router_aux_loss_coef=1", "model.router_balance_loss=" + loss};
+  Session session(fixture_deck(model), keys + Overrides{"backend=" + backend, "precision=" + precision});
+  const Expected expected(model, precision);
+  expected.check(loss + "/value", {static_cast<float>(session.step(one_pack).router_loss)});
+  CHECK(expected.check_all(loss + "/grad/", session.gradients()) > 3);
+}
+
+}  // namespace
+}  // namespace sheaf::test

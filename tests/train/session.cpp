@@ -1,0 +1,165 @@
+#include "session.hpp"
+
+#include <fmt/format.h>
+
+#include <catch2/catch_test_macros.hpp>
+
+#include "backend/registry.hpp"
+#include "core/random.hpp"
+#include "support/rig.hpp"
+#include "train/weights.hpp"
+
+namespace sheaf::test {
+namespace {
+
+constexpr std::int32_t hybrid_vocabulary = 256;
+
+Tensors read_all(const Parameters& parameters, bool gradients) {
+  Tensors tensors;
+  for (const Parameter& parameter : parameters.all()) {
+    for (const auto* list : {&parameter.tensors, &parameter.alternative}) {
+      for (const NamedTensor& tensor : *list) {
+        tensors[tensor.name] =
+            read_tensor(device(), gradients ? MasterWeights{parameter.grad} : parameter.weights, tensor);
+      }
+    }
+  }
+  return tensors;
+}
+
+}  // namespace
+
+Overrides operator+(Overrides first, const Overrides& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::filesystem::path fixture(const std::string& model) {
+  return source_dir() / "tests/fixtures/models" / model;
+}
+
+std::string fixture_deck(const std::string& model) {
+  return fmt::format(R"(
+model: {{from: "{0}"{1}}}
+data: {{train: "{0}/documents.jsonl", shuffle: false}}
+packing: {{policy: greedy, token_budget: 250, max_sequences: 7}}
+optimizer: {{lr: 1.0e-2, eps: 1.0e-4, schedule: constant}}
+train: {{steps: 3}}
+)",
+                     fixture(model).string(), model.ends_with("moe") ? ", router_aux_loss_coef: 0" : "");
+}
+
+std::string hybrid_deck(bool routed) {
+  return fmt::format(R"(
+model:
+  vocab_size: {}
+  hidden_size: 128
+  num_hidden_layers: 2
+  layer_types: [linear_attention, full_attention]
+  num_attention_heads: 2
+  num_key_value_heads: 1
+  head_dim: 64
+  linear_num_key_heads: 1
+  linear_num_value_heads: 2
+  linear_key_head_dim: 128
+  linear_value_head_dim: 128
+{}
+data: {{shuffle: false}}
+packing: {{policy: greedy, token_budget: 256, max_sequences: 6}}
+optimizer: {{lr: 3.0e-3, schedule: constant}}
+train: {{steps: 3}}
+)",
+                     hybrid_vocabulary,
+                     routed ? R"(  model_type: qwen3_5_moe_text
+  num_experts: 4
+  num_experts_per_tok: 2
+  moe_intermediate_size: 64
+  shared_expert_intermediate_size: 64
+  router_aux_loss_coef: 0.01
+  router_z_loss_coef: 0.001)"
+                            : R"(  model_type: qwen3_5_text
+  intermediate_size: 192)");
+}
+
+std::vector<Document> learnable_documents(Index count, Index longest, std::uint64_t seed) {
+  const Random random(seed);
+  std::vector<Document> documents;
+  for (Index i = 0; i < count; ++i) {
+    Document& document = documents.emplace_back(2 + random.bits(2 * i) % (longest - 1));
+    auto token = static_cast<std::int32_t>(random.bits(2 * i + 1) % hybrid_vocabulary);
+    for (std::int32_t& next : document) next = token = (5 * token + 3) % hybrid_vocabulary;
+  }
+  return documents;
+}
+
+Session::Session(const std::string& yaml, const Overrides& overrides,
+                 const std::vector<Document>& documents) {
+  const Device& shared = device();
+  Overrides own{"data.cache=" + (folder_ / "cache").string()};
+  if (!documents.empty()) {
+    std::string lines;
+    for (const Document& document : documents)
+      lines += fmt::format("{{\"input_ids\": [{}]}}\n", fmt::join(document, ","));
+    own.push_back("data.train=" + folder_.write("train.jsonl", lines).string());
+  }
+  const Log log = [this](std::string_view line) { log_ += fmt::format("{}\n", line); };
+  deck_ = load_deck(folder_.write("deck.yaml", yaml), overrides + own);
+  backend_ = make_backend(deck_.backend, shared);
+  corpus_ = open_training_data(deck_, log);
+  engine_ = std::make_unique<Engine>(plan_run(deck_, DeckUse::train, *backend_), log);
+}
+
+Batch Session::batch(const std::vector<std::vector<Index>>& packs) const {
+  std::vector<Pack> built;
+  for (const std::vector<Index>& documents : packs) {
+    Pack& pack = built.emplace_back();
+    for (const Index document : documents) pack.segments.push_back({document, 0, corpus_->length(document)});
+  }
+  return make_batch(*corpus_, deck_.packing, engine_->plan().shape, built);
+}
+
+StepResult Session::step(const std::vector<std::vector<Index>>& packs, double learning_rate) {
+  engine_->submit(batch(packs), learning_rate);
+  return engine_->collect();
+}
+
+std::vector<StepMetrics> Session::run() {
+  std::vector<StepMetrics> steps;
+  run_steps(*engine_, *corpus_, {[&](const StepMetrics& metrics) { steps.push_back(metrics); }},
+            [this](std::string_view line) { log_ += fmt::format("{}\n", line); });
+  return steps;
+}
+
+Tensors Session::gradients() const { return read_all(engine_->plan().decoder.parameters(), true); }
+
+Tensors Session::weights() const { return read_all(engine_->plan().decoder.parameters(), false); }
+
+std::vector<float> Session::moments() const {
+  const Memory& memory = engine_->plan().memory;
+  return device().download(static_cast<const float*>(memory.block(Owner::moments)),
+                           memory.bytes(Owner::moments) / 4);
+}
+
+void Session::poison() const {
+  const Memory& memory = engine_->plan().memory;
+  for (const Owner owner : {Owner::activations, Owner::scratch})
+    device().fill(memory.block(owner), 0xff, memory.bytes(owner));
+}
+
+void check_same_bits(const Tensors& a, const Tensors& b) {
+  REQUIRE(a.size() == b.size());
+  for (const auto& [name, values] : a) {
+    INFO(name);
+    CHECK(same_bits(values, b.at(name)));
+  }
+}
+
+void check_close(const Tensors& a, const Tensors& b, double tolerance) {
+  REQUIRE(a.size() == b.size());
+  for (const auto& [name, values] : a) {
+    INFO(name);
+    CHECK(relative_error(values, b.at(name)) <= tolerance);
+  }
+}
+
+}  // namespace sheaf::test
