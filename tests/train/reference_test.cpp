@@ -31,12 +31,8 @@ class Expected {
         std::accumulate(stored.shape.begin(), stored.shape.end(), Index{1}, std::multiplies<>()));
     stored.read(0, expected);
     if (name == "token_losses") values.resize(expected.size());
-    // The error of a mean can be near zero by luck, so that of the values behind it is its floor.
-    const bool is_mean = name.find('/') == std::string::npos || name.ends_with("/value");
-    const double floor = is_mean ? bf16_errors_.at("token_losses").get<double>() : 0;
     INFO(name);
-    CHECK(relative_error(values, expected) <=
-          (is_bf16_ ? 2 * std::max(bf16_errors_.at(name).get<double>(), floor) : 1e-4));
+    CHECK(relative_error(values, expected) <= (is_bf16_ ? 2 * bf16_error(name) : 1e-4));
   }
 
   /// Every stored entry whose name starts with `prefix`. Returns their number.
@@ -51,6 +47,18 @@ class Expected {
   }
 
  private:
+  /// The error of a mean or a norm can be near zero by luck, so that of the values behind it is its floor.
+  double bf16_error(const std::string& name) const {
+    const auto error = [&](const std::string& entry) { return bf16_errors_.at(entry).get<double>(); };
+    if (name.starts_with("loss") || name.ends_with("/value"))
+      return std::max(error(name), error("token_losses"));
+    if (name != "grad_norms") return error(name);
+    double least = INFINITY;
+    for (const auto& [entry, stored] : tensors_)
+      least = entry.starts_with("grad/") ? std::min(least, error(entry)) : least;
+    return std::max(error(name), least);
+  }
+
   std::map<std::string, StoredTensor> tensors_;
   nlohmann::json bf16_errors_;
   bool is_bf16_;
