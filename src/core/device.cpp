@@ -28,6 +28,13 @@ struct alignas(16) Words {
   std::uint32_t word[4];
 };
 
+/// Until a queue has some level-1 scratch, Kokkos 5.0 allocates zero bytes for it at every team launch.
+void reserve_team_scratch(const Exec& exec) {
+  using Teams = Kokkos::TeamPolicy<Exec>;
+  Kokkos::parallel_for("Sheaf::Device::reserve", Teams(exec, 1, 1).set_scratch_size(1, Kokkos::PerTeam(256)),
+                       KOKKOS_LAMBDA(const Teams::member_type&){});
+}
+
 template <class Byte>
 auto bytes_at(Byte* data, Index count) {
   return Kokkos::View<Byte*, Exec::memory_space, Kokkos::MemoryUnmanaged>(data, count);
@@ -43,6 +50,7 @@ Device::Device() {
     // A queue of our own: the default one cannot be captured into a graph.
     space_ = std::make_unique<Space>(Space{Kokkos::Experimental::partition_space(Exec(), 1)[0]});
   }
+  reserve_team_scratch(space_->exec);
 }
 
 Device::~Device() = default;

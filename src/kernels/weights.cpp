@@ -19,8 +19,7 @@ void assign(const Device& device, const char* label, const MasterWeights& weight
           return;
         }
         std::int16_t low = 0;
-        // Rounding could carry a NaN's bits out of the exponent.
-        split_master(Kokkos::isnan(master) ? NAN : master, static_cast<Bf16*>(value.data)[at], low);
+        split_master(master, static_cast<Bf16*>(value.data)[at], low);
         if (remainder != nullptr) remainder[at] = low;
       });
 }

@@ -24,7 +24,8 @@ SHEAF_INLINE float join_master(Bf16 value, std::int16_t remainder) {
 }
 
 SHEAF_INLINE void split_master(float master, Bf16& value, std::int16_t& remainder) {
-  const auto bits = bits_as<std::uint32_t>(master);
+  // Rounding would carry a GPU's NaN, which is all ones, out of the exponent and make it a zero.
+  const auto bits = master == master ? bits_as<std::uint32_t>(master) : 0x7fc00000U;
   value.bits = static_cast<std::uint16_t>((bits + 0x8000U) >> 16);
   remainder = static_cast<std::int16_t>(bits);
 }

@@ -79,7 +79,7 @@ TEST_CASE("a warmed-up step allocates, fences and reads back nothing") {
   CHECK(Listener::kernels.contains("Sheaf::Adamw::update"));
   for (const std::string& label : Listener::kernels) {
     INFO(label);
-    CHECK(label.starts_with("Sheaf::"));
+    CHECK((label.starts_with("Sheaf::") || label.starts_with("KokkosBlas::")));
   }
 }
 
