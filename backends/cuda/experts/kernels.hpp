@@ -1,0 +1,98 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/dispatch.hpp"
+#include "cuda/gemm/launch.hpp"
+
+// The kernels of the experts. Matrices of slots are written for whole panels, with zeros for the padding.
+
+namespace sheaf::cuda::experts {
+
+inline constexpr int slot_cluster = 1;
+
+/// Consecutive slots of one expert, padding included.
+struct alignas(16) SlotRange {
+  std::int32_t expert;
+  std::int32_t first;
+  std::int32_t slots;
+};
+
+/// The work of the products, made on the device from a `Dispatch`.
+struct Plan {
+  static constexpr int products = 4;
+  static constexpr int band_slots = slot_cluster * gemm::tile_rows;
+
+  struct Totals {
+    std::int32_t bands;
+    std::int32_t busy_experts;
+    std::int32_t counters[products];  ///< zeros, one for each launch
+  };
+
+  Index experts = 0;
+  Totals* totals = nullptr;
+  SlotRange* bands = nullptr;    ///< the experts' slots, cut into at most `band_slots`
+  SlotRange* by_load = nullptr;  ///< [experts], the busiest first
+};
+
+/// gate · x and up · x of each slot, in the order of the registers that write and read them.
+struct Projections {
+  static constexpr int block_cols = 32;
+
+  void* data = nullptr;
+  int blocks = 0;  ///< across the width
+
+  static Index bytes(Index slots, Index width) { return slots * round_up(width, block_cols) * 2 * 2; }
+};
+
+void make_plan(const Context& context, const Dispatch& dispatch, const Plan& plan);
+
+/// activations = share · SiLU(gate · x) ⊙ up · x
+struct Activate {
+  Matrix x;
+  Matrix gate_up;
+  Projections projections;
+  Matrix activations;  ///< [slots, width]
+};
+void activate(const gemm::Launch& launch, const Plan& plan, const Dispatch& dispatch, const Activate& args);
+
+/// Takes the output's gradient back through `down` and SwiGLU, and computes the activations again.
+struct ActivateBackward {
+  Matrix out_grad;
+  Matrix down;
+  Projections projections;
+  Matrix activations;
+  Matrix projection_grads;  ///< [2 × slots, width]: all of the gate's, then all of up's
+  Matrix share_parts;       ///< fp32 [tiles across the width, slots]; they sum to the share's gradient
+};
+void activate_backward(const gemm::Launch& launch, const Plan& plan, const Dispatch& dispatch,
+                       const ActivateBackward& args);
+
+// out [slots, hidden] = down · activations, and gate_upᵀ · projection_grads.
+void project_down(const gemm::Launch& launch, const Plan& plan, const Matrix& activations, const Matrix& down,
+                  const Matrix& out);
+void project_back(const gemm::Launch& launch, const Plan& plan, const Matrix& projection_grads,
+                  const Matrix& gate_up, const Matrix& out);
+
+struct WeightGrad {
+  Matrix of_rows;   ///< [rows, hidden]: the output's gradient, or x
+  Matrix of_slots;  ///< the activations, or the projections' gradients
+  Matrix grad;
+  bool accumulate = false;
+};
+void down_grad(const gemm::Launch& launch, const Plan& plan, const Dispatch& dispatch,
+               const WeightGrad& args);
+void gate_up_grad(const gemm::Launch& launch, const Plan& plan, const Dispatch& dispatch,
+                  const WeightGrad& args);
+
+/// Sums each row's slots, in the order of its choices.
+struct Combine {
+  Matrix of_slots;
+  Matrix out;
+  bool add = false;
+  Matrix share_parts;  ///< optional; summed into `share_grad`
+  float* share_grad = nullptr;
+};
+void combine(const Context& context, const Dispatch& dispatch, const Combine& args);
+
+}  // namespace sheaf::cuda::experts

@@ -1,0 +1,137 @@
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/device/hopper_wgmma.cuh"
+#include "cuda/gemm/outbox.cuh"
+
+// The warps of the product kernel that multiply, and run the epilogue.
+
+namespace sheaf::cuda::gemm {
+
+/// Tells the compiler that all lanes agree, which moves control flow and descriptors to uniform registers.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
+
+/// Walks through the pipeline's steps for one warp.
+template <class Operands>
+struct Multiplier {
+  static constexpr Order left_order = Operands::left_order;
+  static constexpr Order right_order = Operands::right_order;
+  using Left = SharedTile<panel, panel>;
+  using Right = std::conditional_t<right_order == Order::k_major, SharedTile<tile_cols, panel>,
+                                   SharedTile<panel, tile_cols>>;
+
+  Pipeline pipeline;
+  int warp;
+  unsigned n = 0;
+
+  __device__ __forceinline__ Left left() const { return {pipeline.left(n, warp / 4)}; }
+  __device__ __forceinline__ Right right() const { return {pipeline.right(n, 0)}; }
+  __device__ __forceinline__ void release(unsigned step) const {
+    pipeline.ring().template release<Operands::cluster>(step);
+    __syncwarp();  // or the compiler takes the warp for diverged from here on
+  }
+
+  /// Returns with this step's products under way, and the step before it finished.
+  template <bool First = false>
+  __device__ __forceinline__ void start_step(Sums& sums) {
+    pipeline.ring().wait_full(n);
+    if constexpr (First) {
+      begin_products(sums);
+    } else {
+      begin_products();
+    }
+#pragma unroll
+    for (int k = 0; k < panel; k += 16) {
+      wgmma(sums, describe<left_order>(left(), 0, k), describe<right_order>(right(), 0, k), !First || k > 0);
+    }
+    commit_products();
+    if constexpr (!First) {
+      wait_products<1>();
+      release(n - 1);
+    }
+    ++n;
+  }
+
+  /// Runs all pieces of `finish`, and later `prepare`, while the tensor cores work.
+  template <class Finish, class Prepare>
+  __device__ __forceinline__ void multiply_async(Sums& sums, int steps, Finish finish, Prepare prepare) {
+    constexpr unsigned notice = 2;  // steps for the loads of `prepare` to arrive
+    const unsigned end = n + steps;
+    start_step<true>(sums);
+#pragma unroll
+    for (int piece = 0; piece < pieces; ++piece) {
+      finish(piece);
+      if (n != end) start_step(sums);
+    }
+#pragma unroll 1
+    while (end - n > notice) start_step(sums);
+    prepare();
+#pragma unroll 1
+    while (n != end) start_step(sums);
+    wait_products<0>(sums);
+    release(n - 1);
+  }
+
+  __device__ __forceinline__ void multiply_sync(Sums& sums, int steps) {
+    sums = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      pipeline.ring().wait_full(n);
+      multiply_tiles<left_order, right_order>(sums, left(), warp % 4 * warp_rows, right(), 0);
+      release(n++);
+    }
+  }
+
+  __device__ __forceinline__ void skip(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      pipeline.ring().wait_full(n);
+      release(n++);
+    }
+  }
+};
+
+template <Instruction instruction, class Operands, class Epilogue>
+__device__ __forceinline__ void consume_tiles(const Operands& operands, const Epilogue& epilogue,
+                                              Pipeline pipeline, int warp) {
+  const Outbox outbox{pipeline.outbox(warp)};
+  Multiplier<Operands> multiplier{pipeline, warp};
+  Sums sums;
+  typename Epilogue::Held held;
+  Place place{};
+  bool holding = false;
+  const auto finish = [&](int piece) __attribute__((always_inline)) {
+    if (holding) epilogue.finish(piece, held, place, outbox);
+  };
+
+  for (unsigned turn = 0;; ++turn) {
+    __syncwarp();
+    const Tile tile = pipeline.queue().receive(turn);
+    const int steps = uniform(tile.steps);
+    const bool used = warp / 4 * panel < uniform(tile.rows);
+    const auto prepare = [&]() __attribute__((always_inline)) {
+      place = {uniform(tile.group), uniform(tile.row) + warp * warp_rows, uniform(tile.col)};
+      epilogue.prepare(held, place);
+    };
+    if (instruction == Instruction::wgmma && used) {
+      if constexpr (instruction == Instruction::wgmma)
+        multiplier.multiply_async(sums, steps, finish, prepare);
+    } else {
+#pragma unroll
+      for (int piece = 0; piece < pieces; ++piece) finish(piece);
+      if (steps == 0) break;
+      if (used) {
+        prepare();
+        multiplier.multiply_sync(sums, steps);
+      } else {
+        multiplier.skip(steps);
+      }
+    }
+    holding = used;
+    if (used) epilogue.hold(held, sums, place, outbox);
+  }
+  outbox.make_room<0>();
+}
+
+}  // namespace sheaf::cuda::gemm

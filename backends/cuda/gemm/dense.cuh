@@ -1,0 +1,54 @@
+#pragma once
+
+#include <algorithm>
+
+#include "cuda/gemm/kernel.cuh"
+
+namespace sheaf::cuda::gemm {
+
+/// The operands of one plain product. Tiles run down a band of rows before they move right, so that a band
+/// of the left operand stays in the cache while the right one streams past.
+template <Order LeftOrder, Order RightOrder>
+struct DenseOperands {
+  static constexpr int cluster = 2;
+  static constexpr bool gathers = false;
+  static constexpr Order left_order = LeftOrder;
+  static constexpr Order right_order = RightOrder;
+
+  CUtensorMap left;
+  CUtensorMap right;
+  int rows;
+  int tiles_down;
+  int tiles_across;
+  int band_tiles;
+  int steps;
+  const std::int32_t* wanted = nullptr;  ///< optional: the product runs only if this is not zero
+
+  DenseOperands(const Matrix& a, const Matrix& b, Index band_rows)
+      : left(panel_map(a)),
+        right(panel_map(b)),
+        rows(static_cast<int>(left_order == Order::k_major ? a.rows : a.cols)),
+        tiles_down(count_of(rows, cluster * tile_rows)),
+        tiles_across(count_of(right_order == Order::k_major ? b.rows : b.cols, tile_cols)),
+        band_tiles(std::min(count_of(band_rows, cluster * tile_rows), tiles_down)),
+        steps(count_of(left_order == Order::k_major ? a.cols : a.rows, panel)) {}
+
+  __device__ __forceinline__ Tile tile(int index, int rank) const {
+    if (index >= tiles_down * tiles_across || (wanted != nullptr && *wanted == 0)) return {};
+    const int top = index / (band_tiles * tiles_across) * band_tiles;
+    const int own = index - top * tiles_across;
+    const int height = min(band_tiles, tiles_down - top);
+    const int row = ((top + own % height) * cluster + rank) * tile_rows;
+    return {.row = row, .col = own / height * tile_cols, .rows = min(rows - row, tile_rows), .steps = steps};
+  }
+
+  __device__ __forceinline__ Corner left_corner(const Tile& tile, int step, int index) const {
+    return corner<left_order>(tile.row + index * panel, step * panel, 0);
+  }
+
+  __device__ __forceinline__ Corner right_corner(const Tile& tile, int step, int index) const {
+    return corner<right_order>(tile.col + index * panel, step * panel, 0);
+  }
+};
+
+}  // namespace sheaf::cuda::gemm

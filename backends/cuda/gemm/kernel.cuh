@@ -1,0 +1,88 @@
+#pragma once
+
+#include "cuda/gemm/consumers.cuh"
+#include "cuda/gemm/producers.cuh"
+
+// A persistent bf16 product whose sizes may be known on the device alone, with a fused epilogue.
+//
+// `Operands` says what to multiply:
+//   cluster                     blocks, 1 or 2, that take tiles one above the other and share the right
+//   operand left_order, right_order     how the operands lie gathers, left, right        tensor maps of
+//   panels; with `gathers`, `left` is `GatheredRows` tile(index, rank)           the work of one block; an
+//   empty `Tile` from some index on left_corner, right_corner   (tile, step, index): where each panel starts
+//
+// `Epilogue` says what becomes of the sums, in three stages. Tensor cores idle during `hold` alone:
+//   prepare(held, place)                 starts the loads that it needs, before the tile's last steps
+//   hold(held, sums, place, outbox)      moves them into a `Held` of about 64 registers
+//   finish(piece, held, place, outbox)   does the rest, between the steps of the warp's next tile
+
+namespace sheaf::cuda::gemm {
+
+inline constexpr int block_threads = warpgroup_size + consumer_warps * warp_size;
+
+template <Instruction instruction, class Operands, class Epilogue>
+__global__ __launch_bounds__(block_threads, 1) void product_kernel(const __grid_constant__ Operands operands,
+                                                                   const __grid_constant__ Epilogue epilogue,
+                                                                   int* counter, bool independent) {
+  if constexpr (instruction == Instruction::wgmma && !has_wgmma) {
+    __trap();
+  } else {
+    constexpr int cluster = Operands::cluster;
+    extern __shared__ __align__(1024) std::byte product_memory[];
+    const Pipeline pipeline{shared_address(product_memory)};
+    if (threadIdx.x == 0) {
+      pipeline.ring().init(1 + (Operands::gathers ? gather_warps * warp_size : 0), consumer_warps * cluster);
+      pipeline.queue().init();
+      publish_barriers();
+    }
+    cluster == 1 ? __syncthreads() : sync_cluster();
+    if (!independent) cudaGridDependencySynchronize();
+    cudaTriggerProgrammaticLaunchCompletion();
+
+    const int warp = warp_index();
+    if (warp < 4) {
+      shrink_registers<40>();
+      const int rank = cluster == 1 ? 0 : static_cast<int>(cute::block_rank_in_cluster());
+      if (warp == 0) {
+        if (cute::elect_one_sync()) load_panels(operands, pipeline, rank);
+      } else if (warp == 1) {
+        if (rank == 0) schedule_tiles(operands, pipeline.queue(), counter);
+        // Later kernels wait for this one alone, so it must not end before the one that it overlaps.
+        if (independent && blockIdx.x == 0) cudaGridDependencySynchronize();
+      } else if constexpr (Operands::gathers) {
+        gather_panel(operands, pipeline, warp - 2);
+      }
+      __syncwarp();
+      if constexpr (cluster > 1) sync_cluster();
+    } else {
+      grow_registers<232>();
+      consume_tiles<instruction>(operands, epilogue, pipeline, warp - 4);
+      if constexpr (cluster > 1) sync_cluster();  // the other block may still arrive at this one's barriers
+    }
+  }
+}
+
+template <class Operands, class Epilogue>
+void launch_product(const Launch& launch, const Operands& operands, const Epilogue& epilogue) {
+  constexpr unsigned cluster = Operands::cluster;
+  const auto kernel = launch.instruction == Instruction::wgmma
+                          ? product_kernel<Instruction::wgmma, Operands, Epilogue>
+                          : product_kernel<Instruction::mma_sync, Operands, Epilogue>;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Pipeline::bytes),
+        "reserving shared memory for a product");
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {cluster, 1, 1};
+  const cudaLaunchConfig_t config{.gridDim = launch.context.multiprocessors / cluster * cluster,
+                                  .blockDim = block_threads,
+                                  .dynamicSmemBytes = Pipeline::bytes,
+                                  .stream = launch.context.stream,
+                                  .attrs = attributes,
+                                  .numAttrs = cluster == 1 ? 1U : 2U};
+  check(cudaLaunchKernelEx(&config, kernel, operands, epilogue, launch.counter, launch.independent),
+        "launching a product");
+}
+
+}  // namespace sheaf::cuda::gemm

@@ -1,0 +1,81 @@
+#pragma once
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+
+#include "cuda/gemm/pipeline.cuh"
+
+// What epilogues are made of. Each warp finishes its own rows, so none waits for another.
+
+namespace sheaf::cuda::gemm {
+
+/// A warp's part of a tile.
+using Sums = Accumulator<tile_cols>;
+
+/// An epilogue's deferred work comes in this many pieces, one after each step of the next tile.
+inline constexpr int pieces = 8;
+
+/// Where a warp's sums belong.
+struct Place {
+  int group;
+  int row;
+  int col;
+};
+
+/// The sums in 16 bits each, which leaves room in the registers for the next tile's.
+struct Rounded {
+  Fragment block[tile_cols / 16];
+
+  __device__ __forceinline__ void take(const Sums& sums) {
+#pragma unroll
+    for (int i = 0; i < tile_cols / 16; ++i) block[i] = sums.fragment(i * 16);
+  }
+};
+
+__device__ __forceinline__ float quick_exp(float value) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * 1.4426950409F));
+  return power;
+}
+
+/// A warp's shared memory for boxes on their way to device memory.
+struct Outbox {
+  /// Two boxes of this size can be under way at once.
+  static constexpr int half = Pipeline::outbox_bytes / 2;
+
+  std::uint32_t base;
+
+  /// Waits until all but the last `Pending` calls of `send` have left the outbox.
+  template <int Pending>
+  __device__ __forceinline__ void make_room() const {
+    wait_stores<Pending>();
+    __syncwarp();
+  }
+
+  /// Once the whole warp has written its boxes, one lane calls `store`.
+  template <class Store>
+  __device__ __forceinline__ void send(Store store) const {
+    publish_shared();
+    __syncwarp();
+    if (cute::elect_one_sync()) {
+      store();
+      commit_stores();
+    }
+  }
+};
+
+inline CUtensorMap rows_map(const Matrix& out) { return grouped_map(out, 1, warp_rows, panel); }
+
+/// Stores one panel's width of a bf16 output. Every piece must follow the one before it.
+__device__ __forceinline__ void store_piece(int piece, const Rounded& values, const CUtensorMap& out,
+                                            Place place, Outbox outbox) {
+  if (piece % 2 == 0) return;
+  const int index = piece / 2;
+  const SharedTile<warp_rows, panel> box{outbox.base + index % 2 * Outbox::half};
+  outbox.make_room<1>();
+#pragma unroll
+  for (int i = 0; i < panel / 16; ++i) store_fragment(box, 0, i * 16, values.block[index * panel / 16 + i]);
+  outbox.send([&] { store_box(out, place.col + index * panel, place.row, 0, box.base); });
+}
+
+}  // namespace sheaf::cuda::gemm
