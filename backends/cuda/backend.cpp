@@ -2,6 +2,8 @@
 
 #include "cuda/attention/attention.hpp"
 #include "cuda/delta/delta.hpp"
+#include "cuda/experts/experts.hpp"
+#include "cuda/head/head.hpp"
 #include "cuda/product.hpp"
 #include "cuda/stream.hpp"
 #include "kernels/chunked_head.hpp"
@@ -33,9 +35,12 @@ class CudaBackend final : public Backend {
     return make_delta_mixer(context_, shape);
   }
 
-  Offer<Experts> experts(const ExpertsShape& /*shape*/) override { return {nullptr, "it has no kernel"}; }
+  Offer<Experts> experts(const ExpertsShape& shape) override { return make_experts(context_, shape); }
 
-  Offer<Head> head(const HeadShape& shape) override { return {make_chunked_head(*this, shape), {}}; }
+  Offer<Head> head(const HeadShape& shape) override {
+    Offer<Head> fused = make_head(context_, products_, shape, {gemm::best_instruction(context_)});
+    return {fused.operation ? std::move(fused.operation) : make_chunked_head(*this, shape), {}};
+  }
 
   std::unique_ptr<Marker> marker() override { return make_marker(context_); }
 
