@@ -1,0 +1,332 @@
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <cmath>
+
+#include "experts_reference.hpp"
+#include "forms.hpp"
+
+#ifdef SHEAF_WITH_CUDA
+#include "cuda/backend.hpp"
+#include "cuda/experts/experts.hpp"
+#endif
+
+namespace sheaf::test {
+namespace {
+
+using Problem = ExpertsProblem;
+using Results = ExpertsResults;
+using Form = FormOf<Experts, ExpertsShape>;
+
+/// Rounding to bf16 has a relative error of about 1.7e-3. A result goes through up to six such roundings, and
+/// so does the one that it is compared with.
+double tolerance(DType type) { return type == DType::f32 ? 1e-5 : 8e-3; }
+
+std::vector<Form> forms() {
+  std::vector<Form> all = backend_forms(&Backend::experts);
+#ifdef SHEAF_WITH_CUDA
+  const auto add = [&](const char* label, const cuda::Context& context, cuda::gemm::Instruction instruction) {
+    all.insert(all.begin() + 1, Form{label, all.front().backend, [=](const ExpertsShape& shape) {
+                                       return cuda::make_experts(context, shape, instruction);
+                                     }});
+  };
+  cuda::Context few = cuda::context_of(device());
+  few.multiprocessors = 2;  // each block then takes many tiles, even of a small problem
+  add("cuda on two multiprocessors", few, cuda::gemm::best_instruction(few));
+  add("cuda with mma.sync", few, cuda::gemm::Instruction::mma_sync);
+#endif
+  return all;
+}
+
+/// A problem on the device. Outputs and workspace start as NaN.
+class Run {
+ public:
+  Run(Experts& experts, const Problem& problem)
+      : experts_(experts), table_(rig_.table(problem.pieces, problem.shape.rows)) {
+    const ExpertsShape& shape = problem.shape;
+    const auto rows = [&](Index margin) {
+      return with_margin(rig_, shape.type, shape.rows, shape.hidden, margin);
+    };
+    const auto gate_up = [&](DType type) {
+      return rig_.matrix(type, shape.experts * 2 * shape.width, shape.hidden);
+    };
+    const auto down = [&](DType type) {
+      return rig_.matrix(type, shape.experts * shape.hidden, shape.width);
+    };
+    args = {.dispatch = rig_.dispatch(table_, problem.choices, problem.shares, shape.experts,
+                                      experts.slot_alignment()),
+            .x = rows(8),
+            .gate_up = gate_up(shape.type),
+            .down = down(shape.type),
+            .out = rows(16),
+            .workspace = {rig_.poisoned(experts.saved_bytes()), rig_.poisoned(experts.scratch_bytes())}};
+    grads = {.out = rows(24),
+             .x = rows(32),
+             .share = static_cast<float*>(rig_.poisoned(args.dispatch.slots * size_of(DType::f32))),
+             .gate_up = gate_up(DType::f32),
+             .down = down(DType::f32)};
+    load(problem);
+  }
+
+  void load(const Problem& problem) const {
+    write(table_, problem.pieces);
+    write(args.dispatch, table_, problem.choices, problem.shares);
+    write(args.x, problem.x);
+    write(args.gate_up, problem.gate_up);
+    write(args.down, problem.down);
+    write(args.out, problem.out);
+    write(grads.out, problem.out_grad);
+  }
+
+  void clear() const {
+    for (const Matrix& m : {grads.x, grads.gate_up, grads.down})
+      write(m, std::vector<float>(m.rows * m.cols));
+    device().fill(grads.share, 0, args.dispatch.slots * size_of(DType::f32));
+    device().fill(args.workspace.saved, 0, experts_.saved_bytes());
+    device().fill(args.workspace.scratch, 0, experts_.scratch_bytes());
+  }
+
+  /// Others use the scratch memory between the two passes.
+  void enqueue(std::uint8_t litter = 0xff) const {
+    experts_.forward(args);
+    device().fill(args.workspace.scratch, litter, experts_.scratch_bytes());
+    experts_.backward(args, grads);
+  }
+
+  Results results() const {
+    const std::vector<float> of_slots = device().download(grads.share, args.dispatch.slots);
+    std::vector<float> of_choices;
+    for (const Index slot : device().download(args.dispatch.slot_of, args.x.rows * args.dispatch.top_k)) {
+      of_choices.push_back(slot < 0 ? 0 : of_slots[slot]);
+    }
+    return {read(args.out), read(grads.x), of_choices, read(grads.gate_up), read(grads.down)};
+  }
+
+  Results operator()() const {
+    enqueue();
+    return results();
+  }
+
+  ExpertsArgs args;
+  ExpertsGrads grads;
+
+ private:
+  Experts& experts_;
+  Rig rig_;
+  PieceTable table_;
+};
+
+void check_close(const Results& got, const Results& expected, double limit) {
+  CHECK(relative_error(got.out, expected.out) < limit);
+  CHECK(relative_error(got.x_grad, expected.x_grad) < limit);
+  CHECK(relative_error(got.share_grad, expected.share_grad) < limit);
+  CHECK(relative_error(got.gate_up_grad, expected.gate_up_grad) < limit);
+  CHECK(relative_error(got.down_grad, expected.down_grad) < limit);
+}
+
+void check_same_bits(const Results& got, const Results& expected) {
+  CHECK(same_bits(got.out, expected.out));
+  CHECK(same_bits(got.x_grad, expected.x_grad));
+  CHECK(same_bits(got.share_grad, expected.share_grad));
+  CHECK(same_bits(got.gate_up_grad, expected.gate_up_grad));
+  CHECK(same_bits(got.down_grad, expected.down_grad));
+}
+
+void check_unused_rows(const Results& got, const Problem& problem) {
+  Index nonzero = 0;
+  for (Index i = 0; i < std::ssize(got.out); ++i) {
+    if (!problem.uses(i / problem.shape.hidden) && (got.out[i] != 0 || got.x_grad[i] != 0)) ++nonzero;
+  }
+  CHECK(nonzero == 0);
+}
+
+/// Holds `portable` to the definition, and every other form to `portable`.
+void check_forms(const Problem& problem) {
+  const std::vector<Form> all = forms();
+  const Results portable = Run(*all.back().make(problem.shape).operation, problem)();
+  for_each_offer(all, problem.shape, [&](const Form& form, Experts& experts) {
+    const bool is_portable = form.label == "portable";
+    const Results got = is_portable ? portable : Run(experts, problem)();
+    check_close(got, is_portable ? experts_in_double(problem) : portable, tolerance(problem.shape.type));
+    check_unused_rows(got, problem);
+  });
+}
+
+/// Five experts with a wide range of loads, one of them idle, and unused rows.
+Problem uneven(DType type, Index hidden, Index width, std::uint64_t seed = 1) {
+  std::vector<float> appeal{10, 0, 1, 0.1F, 3};
+  std::rotate(appeal.begin(), appeal.begin() + static_cast<Index>(seed % 5), appeal.end());
+  const auto first = static_cast<Index>(60 + 9 * seed);
+  return {{type, 5, 2, hidden, width, 300}, pieces_of({first, 0, 1, 190}, 3), appeal, seed};
+}
+
+/// One expert for each row, `counts[e]` rows for expert `e`.
+Problem with_counts(DType type, const std::vector<Index>& counts, std::uint64_t seed = 1) {
+  std::vector<std::int32_t> choices;
+  for (std::int32_t e = 0; e < std::ssize(counts); ++e) choices.insert(choices.end(), counts[e], e);
+  const Index rows = std::ssize(choices);
+  Problem problem({type, std::ssize(counts), 1, 24, 16, rows}, pieces_of({rows}),
+                  std::vector(counts.size(), 1.0F), seed);
+  problem.choices = choices;
+  return problem;
+}
+
+Matrix of_expert(const Matrix& weights, Index expert, Index experts) {
+  return weights.row_range(expert * weights.rows / experts, weights.rows / experts);
+}
+
+}  // namespace
+
+TEST_CASE("experts match their definition at sizes on and off the tiles") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const auto [hidden, width] =
+      GENERATE(table<Index, Index>({{8, 8}, {64, 64}, {40, 328}, {712, 24}, {256, 128}, {136, 264}}));
+  CAPTURE(hidden, width);
+  check_forms(uneven(type, hidden, width));
+}
+
+TEST_CASE("experts whose sizes are no multiple of 8 are right, or declined with a reason") {
+  const Problem problem = uneven(GENERATE(DType::f32, DType::bf16), 21, 13);
+  const Results exact = experts_in_double(problem);
+  for (const Form& form : forms()) {
+    const Offer<Experts> offer = form.make(problem.shape);
+    CAPTURE(form.label);
+    if (offer.operation) {
+      check_close(Run(*offer.operation, problem)(), exact, tolerance(problem.shape.type));
+    } else {
+      CHECK((form.label != "portable" && !offer.reason.empty()));
+    }
+  }
+}
+
+TEST_CASE("experts take any routing") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  SECTION("loads around the tiles") {
+    check_forms(with_counts(type, {0, 1, 63, 64, 65, 0, 128, 129, 193, 257, 0}));
+  }
+  SECTION("one expert takes everything") { check_forms(with_counts(type, {0, 0, 700, 0})); }
+  SECTION("every row takes every expert") {
+    check_forms({{type, 10, 10, 16, 16, 70}, pieces_of({69}), std::vector(10, 1.0F)});
+  }
+  SECTION("more experts than rows") {
+    check_forms({{type, 300, 3, 16, 8, 90}, pieces_of({40, 41}, 2), std::vector(300, 1.0F)});
+  }
+  SECTION("no row is used") { check_forms({{type, 3, 2, 16, 8, 20}, pieces_of({0}), {1, 1, 1}}); }
+  SECTION("more rows than a grid's second dimension can count") {
+    check_forms({{type, 2, 1, 8, 8, 70'000}, pieces_of({70'000}), {1, 2}});
+  }
+}
+
+TEST_CASE("experts match portable at a production layer's widths") {
+  if (Device::is_host()) SKIP("this size needs a GPU");
+  const Problem problem({DType::bf16, 6, 2, 2048, 512, 2000}, pieces_of({1990}), {1, 9, 0, 2, 1, 4});
+  const std::vector<Form> all = forms();
+  const Results portable = Run(*all.back().make(problem.shape).operation, problem)();
+  for_each_offer(all, problem.shape, [&](const Form&, Experts& experts) {
+    const Run run(experts, problem);
+    const Results first = run();
+    check_close(first, portable, tolerance(DType::bf16));
+    write(run.args.out, problem.out);
+    check_same_bits(run(), first);
+  });
+}
+
+TEST_CASE("an expert that falls idle gets a gradient of zero, or keeps what it has accumulated") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const bool accumulate = GENERATE(false, true);
+  const Problem first = with_counts(type, {2, 3, 1});
+  const Problem second = with_counts(type, {4, 0, 2}, 2);
+  for_each_offer(forms(), first.shape, [&](const Form&, Experts& experts) {
+    Run run(experts, first);
+    run.enqueue();
+    const std::vector<float> gate_up = read(of_expert(run.grads.gate_up, 1, 3));
+    const std::vector<float> down = read(of_expert(run.grads.down, 1, 3));
+    REQUIRE(!all_zero(of_expert(run.grads.down, 1, 3)));
+    run.load(second);
+    run.grads.accumulate = accumulate;
+    run.enqueue();
+    if (accumulate) {
+      CHECK(same_bits(read(of_expert(run.grads.gate_up, 1, 3)), gate_up));
+      CHECK(same_bits(read(of_expert(run.grads.down, 1, 3)), down));
+    } else {
+      CHECK(all_zero(of_expert(run.grads.gate_up, 1, 3)));
+      CHECK(all_zero(of_expert(run.grads.down, 1, 3)));
+    }
+  });
+}
+
+TEST_CASE("experts accumulate the weights' gradients in fp32, and nothing else") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const Problem first = uneven(type, 136, 72);
+  const Problem second = uneven(type, 136, 72, 2);
+  for_each_offer(forms(), first.shape, [&](const Form&, Experts& experts) {
+    Run run(experts, first);
+    const Results before = run();
+    Results expected = Run(experts, second)();
+    expected.gate_up_grad = sum_of(expected.gate_up_grad, before.gate_up_grad);
+    expected.down_grad = sum_of(expected.down_grad, before.down_grad);
+    run.load(second);
+    run.grads.accumulate = true;
+    check_close(run(), expected, 1e-6);
+  });
+}
+
+TEST_CASE("experts repeat bit for bit, whatever the outputs and the workspace held") {
+  const Problem problem = uneven(GENERATE(DType::f32, DType::bf16), 136, 72);
+  for_each_offer(forms(), problem.shape, [&](const Form&, Experts& experts) {
+    const Run run(experts, problem);
+    const Results first = run();
+    CHECK(same_bits(read(run.grads.out), problem.out_grad));
+    for (int repeat = 0; repeat < 3; ++repeat) {
+      run.clear();
+      write(run.args.out, problem.out);
+      run.enqueue(0);
+      check_same_bits(run.results(), first);
+    }
+  });
+}
+
+TEST_CASE("experts take fewer rows than they were made for") {
+  const Problem problem = uneven(DType::bf16, 72, 40);
+  ExpertsShape roomy = problem.shape;
+  roomy.rows = 1000;
+  const Results exact = experts_in_double(problem);
+  for_each_offer(forms(), roomy, [&](const Form&, Experts& experts) {
+    check_close(Run(experts, problem)(), exact, tolerance(DType::bf16));
+  });
+}
+
+TEST_CASE("experts reach rows that start beyond 2^31 values") {
+  const Problem problem = uneven(DType::bf16, 24, 16);
+  for_each_offer(forms(), problem.shape, [&](const Form&, Experts& experts) {
+    const Run near(experts, problem);
+    FarRows far(problem.shape.rows, problem.shape.hidden, 4);
+    ExpertsArgs args = near.args;
+    ExpertsGrads grads = near.grads;
+    for (Matrix* matrix : {&args.x, &args.out, &grads.out, &grads.x}) *matrix = far.spread(*matrix);
+    experts.forward(args);
+    experts.backward(args, grads);
+    FarRows::copy(near.args.out, args.out);
+    FarRows::copy(near.grads.x, grads.x);
+    check_same_bits(near.results(), Run(experts, problem)());
+  });
+}
+
+TEST_CASE("one captured graph of the experts serves other routings") {
+  const Problem captured = uneven(DType::bf16, 136, 72);
+  if (!forms().front().backend->can_capture()) SKIP("no backend of this build captures graphs");
+  for_each_offer(forms(), captured.shape, [&](const Form& form, Experts& experts) {
+    if (!form.backend->can_capture()) return;
+    const Run run(experts, captured);
+    run.enqueue();
+    const auto graph = form.backend->capture([&] { run.enqueue(); });
+    for (const std::uint64_t seed : {2, 3, 4}) {
+      const Problem other = uneven(DType::bf16, 136, 72, seed);
+      run.load(other);
+      graph->replay();
+      check_same_bits(run.results(), Run(experts, other)());
+    }
+  });
+}
+
+}  // namespace sheaf::test

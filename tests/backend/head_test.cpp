@@ -1,0 +1,371 @@
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <cmath>
+#include <numeric>
+#include <ranges>
+
+#include "core/random.hpp"
+#include "forms.hpp"
+
+#ifdef SHEAF_WITH_CUDA
+#include "cuda/backend.hpp"
+#include "cuda/head/head.hpp"
+#endif
+
+namespace sheaf::test {
+namespace {
+
+using Form = FormOf<Head, HeadShape>;
+
+constexpr float scale = 0.375F;
+
+/// Rounding to bf16 has a relative error of about 1.7e-3. It hits logits of a few units, their gradient and
+/// the result, on both sides of a comparison.
+double tolerance(DType type) { return type == DType::f32 ? 1e-5 : 8e-3; }
+
+std::vector<Form> forms() {
+  std::vector<Form> all = backend_forms(&Backend::head);
+#ifdef SHEAF_WITH_CUDA
+  cuda::Context context = cuda::context_of(device());
+  const auto products = std::make_shared<cuda::Products>(device(), context);
+  const auto add = [&](const char* label, const cuda::HeadOptions& options) {
+    all.insert(all.begin() + 1, Form{label, all.front().backend, [=](const HeadShape& shape) {
+                                       return cuda::make_head(context, *products, shape, options);
+                                     }});
+  };
+  add("cuda in one chunk", {cuda::gemm::best_instruction(context), Index{1} << 40});
+  add("cuda with mma.sync", {cuda::gemm::Instruction::mma_sync});
+  context.multiprocessors = 8;  // each block then takes many tiles, even of a small problem
+  add("cuda in small chunks", {cuda::gemm::best_instruction(context), 1});
+#endif
+  return all;
+}
+
+struct Problem {
+  HeadShape shape;
+  std::vector<float> x;
+  std::vector<float> weight;
+  std::vector<std::int32_t> targets;
+
+  /// Every seventh row has no target. The first and the last token are targets too.
+  explicit Problem(const HeadShape& sizes, std::uint64_t seed = 1)
+      : shape(sizes),
+        x(normal_values(shape.rows * shape.hidden, 3 * seed)),
+        weight(normal_values(shape.vocabulary * shape.hidden, 3 * seed + 1,
+                             1 / std::sqrt(static_cast<float>(shape.hidden)))) {
+    const Random random(3 * seed + 2);
+    for (Index row = 0; row < shape.rows; ++row) {
+      const Index drawn = row < 2 ? row * (shape.vocabulary - 1) : Index(random.bits(row) % shape.vocabulary);
+      targets.push_back((row + seed) % 7 == 6 ? -100 : static_cast<std::int32_t>(drawn));
+    }
+  }
+};
+
+struct Results {
+  std::vector<float> losses;
+  std::vector<float> x_grad;
+  std::vector<float> weight_grad;
+};
+
+/// The definition, one row at a time.
+Results in_double(const Problem& p) {
+  const Index hidden = p.shape.hidden;
+  std::vector<float> losses(p.shape.rows);
+  std::vector<double> x_grad(p.x.size());
+  std::vector<double> weight_grad(p.weight.size());
+  std::vector<double> logits(p.shape.vocabulary);
+  for (Index row = 0; row < p.shape.rows; ++row) {
+    if (p.targets[row] < 0) continue;
+    const float* x = &p.x[row * hidden];
+    for (Index token = 0; token < p.shape.vocabulary; ++token) {
+      logits[token] = std::inner_product(x, x + hidden, &p.weight[token * hidden], 0.0, std::plus<double>(),
+                                         std::multiplies<double>());
+    }
+    const double peak = std::ranges::max(logits);
+    double sum = 0;
+    for (const double logit : logits) sum += std::exp(logit - peak);
+    losses[row] = static_cast<float>(peak - logits[p.targets[row]] + std::log(sum));
+    for (Index token = 0; token < p.shape.vocabulary; ++token) {
+      const double grad = scale * (std::exp(logits[token] - peak) / sum - (token == p.targets[row] ? 1 : 0));
+      for (Index c = 0; c < hidden; ++c) {
+        x_grad[row * hidden + c] += grad * p.weight[token * hidden + c];
+        weight_grad[token * hidden + c] += grad * x[c];
+      }
+    }
+  }
+  return {losses, {x_grad.begin(), x_grad.end()}, {weight_grad.begin(), weight_grad.end()}};
+}
+
+/// A problem on the device. Outputs and workspace start as NaN.
+class Run {
+ public:
+  Run(Head& head, const Problem& problem) : head_(head), targets_(rig_.array(problem.targets)) {
+    const HeadShape& shape = problem.shape;
+    losses_ = rig_.matrix(DType::f32, 1, shape.rows);
+    args = {.x = with_margin(rig_, shape.type, shape.rows, shape.hidden, 8),
+            .weight = rig_.matrix(shape.type, shape.vocabulary, shape.hidden),
+            .targets = targets_,
+            .losses = static_cast<float*>(losses_.data),
+            .workspace = {.scratch = rig_.poisoned(head.scratch_bytes())}};
+    grads = {.scale = rig_.array(std::vector{scale}),
+             .x = with_margin(rig_, shape.type, shape.rows, shape.hidden, 16),
+             .weight = rig_.matrix(DType::f32, shape.vocabulary, shape.hidden)};
+    load(problem);
+  }
+
+  void load(const Problem& problem) const {
+    write(args.x, problem.x);
+    write(args.weight, problem.weight);
+    device().upload<std::int32_t>(targets_, problem.targets);
+  }
+
+  void clear() const {
+    for (const Matrix& m : {losses_, grads.x, grads.weight}) write(m, std::vector<float>(m.rows * m.cols));
+    device().fill(args.workspace.scratch, 0, head_.scratch_bytes());
+  }
+
+  std::vector<float> losses_alone() const {
+    head_.forward(args);
+    return read(losses_);
+  }
+
+  void enqueue() const { head_.forward_backward(args, grads); }
+  Results results() const { return {read(losses_), read(grads.x), read(grads.weight)}; }
+
+  Results operator()() const {
+    enqueue();
+    return results();
+  }
+
+  HeadArgs args;
+  HeadGrads grads;
+
+ private:
+  Head& head_;
+  Rig rig_;
+  std::int32_t* targets_;
+  Matrix losses_;
+};
+
+void check_close(const Results& got, const Results& expected, double limit) {
+  CHECK(relative_error(got.losses, expected.losses) < limit);
+  CHECK(relative_error(got.x_grad, expected.x_grad) < limit);
+  CHECK(relative_error(got.weight_grad, expected.weight_grad) < limit);
+}
+
+void check_same_bits(const Results& got, const Results& expected) {
+  CHECK(same_bits(got.losses, expected.losses));
+  CHECK(same_bits(got.x_grad, expected.x_grad));
+  CHECK(same_bits(got.weight_grad, expected.weight_grad));
+}
+
+/// Holds `portable` to the definition, and every other form to `portable`.
+void check_forms(const Problem& problem) {
+  const std::vector<Form> all = forms();
+  const Results portable = Run(*all.back().make(problem.shape).operation, problem)();
+  for_each_offer(all, problem.shape, [&](const Form& form, Head& head) {
+    const Run run(head, problem);
+    const std::vector<float> losses = run.losses_alone();
+    const Results got = run();
+    check_close(got, form.label == "portable" ? in_double(problem) : portable, tolerance(problem.shape.type));
+    CHECK(same_bits(losses, got.losses));
+    Index nonzero = 0;
+    for (Index i = 0; i < std::ssize(got.x_grad); ++i) {
+      const Index row = i / problem.shape.hidden;
+      if (problem.targets[row] < 0 && (got.x_grad[i] != 0 || got.losses[row] != 0)) ++nonzero;
+    }
+    CHECK(nonzero == 0);
+  });
+}
+
+/// Row `r` reads its logits, which bf16 holds exactly, from column `r` of the weight. Token 3 is the target.
+Problem with_logits(DType type, const std::vector<std::pair<float, float>>& target_and_rival, float rest) {
+  const Index rows = std::ssize(target_and_rival);
+  Problem problem({type, 700, round_up(rows, 8), rows});
+  const Index hidden = problem.shape.hidden;
+  std::ranges::fill(problem.x, 0.0F);
+  std::ranges::fill(problem.weight, rest);
+  std::ranges::fill(problem.targets, 3);
+  for (Index row = 0; row < rows; ++row) {
+    problem.x[row * hidden + row] = 1;
+    problem.weight[3 * hidden + row] = target_and_rival[row].first;
+    problem.weight[(699 - 50 * row) * hidden + row] = target_and_rival[row].second;
+  }
+  return problem;
+}
+
+}  // namespace
+
+TEST_CASE("the head matches its definition at sizes on and off the tiles") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const auto [vocabulary, hidden, rows] = GENERATE(table<Index, Index, Index>(
+      {{2, 8, 1}, {256, 64, 256}, {259, 40, 129}, {1003, 712, 70}, {2500, 24, 321}}));
+  CAPTURE(vocabulary, hidden, rows);
+  check_forms(Problem({type, vocabulary, hidden, rows}));
+}
+
+TEST_CASE("the head takes more rows or tokens than a grid's second dimension can count") {
+  check_forms(Problem({DType::bf16, 3, 8, 70'000}));
+  check_forms(Problem({DType::bf16, 248'320, 8, 3}));
+}
+
+TEST_CASE("every backend has a head for a hidden size that is no multiple of 8") {
+  const Problem problem({GENERATE(DType::f32, DType::bf16), 101, 21, 37});
+  for_each_offer(backend_forms(&Backend::head), problem.shape, [&](const Form&, Head& head) {
+    check_close(Run(head, problem)(), in_double(problem), tolerance(problem.shape.type));
+  });
+}
+
+TEST_CASE("the head is right, row by row, for any finite logits") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const float huge = 0x1p100F;
+  const float rest = GENERATE_COPY(0.0F, -huge);
+  const Problem problem = with_logits(type,
+                                      {{0, 1},
+                                       {0, 54},
+                                       {0, 56},
+                                       {-44, 45},
+                                       {200, 0},
+                                       {-0x1p17F, 0x1p17F},
+                                       {huge, huge},
+                                       {-huge, huge},
+                                       {huge, -huge},
+                                       {-huge, -huge},
+                                       {1024, 1016}},
+                                      rest);
+  const Results exact = in_double(problem);
+  for_each_offer(forms(), problem.shape, [&](const Form&, Head& head) {
+    const Results got = Run(head, problem)();
+    for (Index row = 0; row < problem.shape.rows; ++row) {
+      CAPTURE(row, rest, got.losses[row], exact.losses[row]);
+      CHECK(relative_error({&got.losses[row], 1}, {&exact.losses[row], 1}, 1) < 1e-5);
+    }
+    // The weight's gradient is that of the logits here. The input's cancels terms of the logits' size.
+    CHECK(relative_error(got.weight_grad, exact.weight_grad) < tolerance(type));
+    CHECK(std::ranges::all_of(got.x_grad, [](float value) { return std::isfinite(value); }));
+  });
+}
+
+TEST_CASE("a row that the head gets badly wrong changes no other row") {
+  const Problem calm({DType::bf16, 600, 32, 400});
+  Problem wild = calm;
+  // Its logits are 256 times the weight's first column, and its target has the lowest.
+  const Index row = 300;
+  std::fill_n(&wild.x[row * 32], 32, 0.0F);
+  wild.x[row * 32] = 256;
+  wild.targets[row] =
+      std::ranges::min(std::views::iota(0, 600), {}, [&](Index token) { return wild.weight[token * 32]; });
+  REQUIRE(in_double(wild).losses[row] > 200);
+  check_forms(wild);
+  for_each_offer(forms(), calm.shape, [&](const Form&, Head& head) {
+    const Results expected = Run(head, calm)();
+    Results got = Run(head, wild)();
+    got.losses[row] = expected.losses[row];
+    std::copy_n(&expected.x_grad[row * 32], 32, &got.x_grad[row * 32]);
+    CHECK(same_bits(got.losses, expected.losses));
+    CHECK(same_bits(got.x_grad, expected.x_grad));
+  });
+}
+
+TEST_CASE("a NaN in the head's weight reaches the losses and the gradient") {
+  Problem problem({DType::bf16, 300, 16, 5});
+  problem.weight[200 * 16 + 1] = NAN;
+  for_each_offer(forms(), problem.shape, [&](const Form&, Head& head) {
+    const Results got = Run(head, problem)();
+    CHECK(std::isnan(got.losses[0]));
+    CHECK(std::ranges::any_of(got.weight_grad, [](float value) { return std::isnan(value); }));
+  });
+}
+
+TEST_CASE("the head accumulates the weight's gradient in fp32, over several chunks") {
+  const HeadShape shape{GENERATE(DType::f32, DType::bf16), 67, 16, 4500};
+  const Problem first(shape);
+  const Problem second(shape, 2);
+  check_forms(first);
+  for_each_offer(forms(), shape, [&](const Form&, Head& head) {
+    Run run(head, first);
+    Results expected = Run(head, second)();
+    expected.weight_grad = sum_of(expected.weight_grad, run().weight_grad);
+    run.load(second);
+    run.grads.accumulate = true;
+    check_close(run(), expected, 1e-6);
+  });
+}
+
+TEST_CASE("the head's gradients are zero without a target or without a row") {
+  Problem problem({DType::bf16, 67, 16, 20});
+  std::ranges::fill(problem.targets, -1);
+  check_forms(problem);
+  for_each_offer(forms(), problem.shape, [&](const Form&, Head& head) {
+    Run run(head, problem);
+    run.args.x.rows = run.grads.x.rows = 0;
+    run.enqueue();
+    CHECK(all_zero(run.grads.weight));
+  });
+}
+
+TEST_CASE("the head repeats bit for bit, whatever the outputs and the workspace held") {
+  const Problem problem({GENERATE(DType::f32, DType::bf16), 1003, 72, 300});
+  for_each_offer(forms(), problem.shape, [&](const Form&, Head& head) {
+    const Run run(head, problem);
+    const Results first = run();
+    for (int repeat = 0; repeat < 3; ++repeat) {
+      run.clear();
+      check_same_bits(run(), first);
+    }
+  });
+}
+
+TEST_CASE("the head reaches rows that start beyond 2^31 values") {
+  const Problem problem({DType::bf16, 67, 16, 300});
+  const Results exact = in_double(problem);
+  for_each_offer(forms(), problem.shape, [&](const Form&, Head& head) {
+    const Run near(head, problem);
+    FarRows far(problem.shape.rows, problem.shape.hidden, 2);
+    HeadArgs args = near.args;
+    HeadGrads grads = near.grads;
+    args.x = far.spread(args.x);
+    grads.x = far.spread(grads.x);
+    head.forward_backward(args, grads);
+    FarRows::copy(near.grads.x, grads.x);
+    check_close(near.results(), exact, tolerance(DType::bf16));
+  });
+}
+
+TEST_CASE("the head's last row is right when the logits number more than 2^31") {
+  if (Device::is_host()) SKIP("this size needs a GPU");
+  const Problem alone({DType::bf16, 248'320, 8, 1});
+  Problem problem({DType::bf16, 248'320, 8, 8704});
+  std::ranges::fill(problem.x, 0.0F);
+  std::ranges::copy(alone.x, problem.x.end() - 8);
+  std::ranges::fill(problem.targets, alone.targets[0]);
+  const Results exact = in_double(alone);
+  const std::vector<float> uniform(8703, 12.42247F);
+  for_each_offer(forms(), problem.shape, [&](const Form&, Head& head) {
+    const Results got = Run(head, problem)();
+    CHECK(relative_error(std::span(got.losses).first(8703), uniform) < 1e-6);
+    check_close({{got.losses.back()}, {got.x_grad.end() - 8, got.x_grad.end()}, got.weight_grad}, exact,
+                tolerance(DType::bf16));
+  });
+}
+
+TEST_CASE("one captured graph of the head serves other rows and targets") {
+  const HeadShape shape{DType::bf16, 1003, 72, 300};
+  if (!forms().front().backend->can_capture()) SKIP("no backend of this build captures graphs");
+  for_each_offer(forms(), shape, [&](const Form& form, Head& head) {
+    if (!form.backend->can_capture()) return;
+    const Run run(head, Problem(shape));
+    run.enqueue();
+    const auto graph = form.backend->capture([&] { run.enqueue(); });
+    for (const float size : {64.0F, 1.0F}) {
+      Problem other(shape, 2);
+      for (float& value : other.x) value *= size;
+      run.load(other);
+      graph->replay();
+      check_same_bits(run.results(), Run(head, other)());
+    }
+  });
+}
+
+}  // namespace sheaf::test
