@@ -7,6 +7,7 @@
 #include "backend/attention.hpp"
 #include "backend/delta.hpp"
 #include "backend/experts.hpp"
+#include "backend/fp8_linear.hpp"
 #include "backend/head.hpp"
 #include "backend/product.hpp"
 #include "core/device.hpp"
@@ -35,6 +36,7 @@ struct Hardware {
   std::string name;
   Index memory_bytes = 0;  ///< all that the device has, not what is free now; 0 if unknown
   bool fast_bf16 = false;
+  bool fp8 = false;  ///< whether the backend has fp8 products here
 };
 
 /// The operations that need tensor cores, and graph capture. Everything else is a Kokkos kernel.
@@ -56,6 +58,8 @@ class Backend {
   virtual Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) = 0;
   virtual Offer<Experts> experts(const ExpertsShape& shape) = 0;
   virtual Offer<Head> head(const HeadShape& shape) = 0;
+  /// Also declines a shape that would run no faster than through `multiply`.
+  virtual Offer<Fp8Linear> fp8_linear(const LinearShape& /*shape*/) { return {nullptr, "it has no fp8"}; }
 
   virtual std::unique_ptr<Marker> marker() = 0;
 

@@ -10,8 +10,9 @@ struct ExpertsShape {
   Index experts = 0;
   Index top_k = 0;
   Index hidden = 0;
-  Index width = 0;  ///< of one expert
-  Index rows = 0;   ///< upper bound for a call
+  Index width = 0;   ///< of one expert
+  Index rows = 0;    ///< upper bound for a call
+  bool fp8 = false;  ///< the products may round their bf16 factors to fp8
 };
 
 struct ExpertsArgs {

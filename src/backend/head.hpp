@@ -10,7 +10,8 @@ struct HeadShape {
   DType type = DType::f32;
   Index vocabulary = 0;
   Index hidden = 0;
-  Index rows = 0;  ///< upper bound for a call
+  Index rows = 0;    ///< upper bound for a call
+  bool fp8 = false;  ///< the products may round their bf16 factors to fp8
 };
 
 struct HeadArgs {

@@ -23,6 +23,8 @@ class Operation {
   virtual Index saved_bytes() const = 0;
   /// Memory that need not outlast one call.
   virtual Index scratch_bytes() const = 0;
+  /// A shape that allows fp8 still runs in bf16 where fp8 cannot take it or would not gain.
+  virtual bool runs_in_fp8() const { return false; }
 };
 
 /// Both blocks are aligned for an `Arena`.

@@ -31,14 +31,7 @@ Type<fs::path> tokenizer_path() {
           [](const Value& value) { return value.text == "bytes" ? fs::path() : file_path().read(value); }};
 }
 
-Type<Precision> precision() {
-  auto type = enumeration<Precision>({"auto", "fp32", "bf16"});
-  type.read = [read = type.read](const Value& value) {
-    if (value.text == "fp8") reject_value(value, "fp8 is not supported yet; use bf16");
-    return read(value);
-  };
-  return type;
-}
+Type<Precision> precision() { return enumeration<Precision>({"auto", "fp32", "bf16", "fp8"}); }
 
 Type<GraphKeys> graphs() {
   return {"auto, none, step, or any of attn, moe_router, moe_preprocess, mlp", [](const Value& value) {

@@ -39,7 +39,7 @@ struct PackingKeys {
   bool is_static = true;
 };
 
-enum class Precision : std::uint8_t { automatic, fp32, bf16 };
+enum class Precision : std::uint8_t { automatic, fp32, bf16, fp8 };
 
 /// What to capture. `automatic` is `step` where the backend and the packing allow it.
 struct GraphKeys {

@@ -6,8 +6,14 @@ namespace sheaf {
 namespace {
 
 DType compute_type(const Deck& deck, const Backend& backend) {
+  if (deck.precision == Precision::fp8 && !backend.hardware().fp8) {
+    reject_input(
+        "precision: fp8 needs the cuda backend on a GPU of compute capability 9.0 or later, and this run has "
+        "{} on {}; use precision: bf16",
+        backend.name(), backend.hardware().name);
+  }
   const bool bf16 = deck.precision == Precision::automatic ? backend.hardware().fast_bf16
-                                                           : deck.precision == Precision::bf16;
+                                                           : deck.precision != Precision::fp32;
   return bf16 ? DType::bf16 : DType::f32;
 }
 
