@@ -122,7 +122,10 @@ SHEAF_INLINE Packet load_packet(const float* from) {
 SHEAF_INLINE Packet load_packet(const Bf16* from) {
   PacketHalves halves;
   std::memcpy(&halves, from, sizeof halves);
-  return bits_as<Packet>(__builtin_convertvector(halves, PacketBits) << 16);
+  // GCC makes one instruction of this, and four of the equivalent conversion.
+  const auto words =
+      __builtin_shufflevector(halves, PacketHalves{}, 0, 8, 1, 9, 2, 10, 3, 11, 4, 12, 5, 13, 6, 14, 7, 15);
+  return bits_as<Packet>(bits_as<PacketBits>(words) << 16);
 }
 
 }  // namespace detail
@@ -130,8 +133,12 @@ SHEAF_INLINE Packet load_packet(const Bf16* from) {
 SHEAF_INLINE void store(float* to, const Packet& value) { std::memcpy(to, &value, sizeof value); }
 
 SHEAF_INLINE void store(Bf16* to, const Packet& value) {
+#if defined(__AVX512BF16__) && defined(__AVX512VL__) && __has_builtin(__builtin_ia32_cvtneps2bf16_v8sf)
+  const auto halves = __builtin_ia32_cvtneps2bf16_v8sf(value);  // rounds alike, but subnormals become zero
+#else
   const auto halves =
       __builtin_convertvector(round_to_bf16(bits_as<PacketBits>(value)), detail::PacketHalves);
+#endif
   std::memcpy(static_cast<void*>(to), &halves, sizeof halves);
 }
 
