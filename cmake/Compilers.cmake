@@ -14,6 +14,9 @@ if(SHEAF_NATIVE)
       add_compile_options($<$<COMPILE_LANGUAGE:CXX>:${flag}>)
     endif()
   endforeach()
+elseif(NOT sheaf_on_gpu)
+  # Without AVX, compilers warn that 32-byte vectors are passed differently. None leaves the library.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)
 endif()
 
 find_program(SHEAF_CCACHE ccache)

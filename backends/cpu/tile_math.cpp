@@ -8,7 +8,7 @@ namespace sheaf::cpu {
 namespace {
 
 // Sums live in `block_rows` × 2 vector registers. A panel of `b` stays in the first-level cache while the
-// rows of `a` stream past it from the second.
+// rows of `a` stream past it from the second. The buffers take about half a MiB of the thread's stack.
 constexpr int block_rows = lanes == 16 ? 8 : 6;
 constexpr Index panel_cols = 2 * lanes;
 constexpr Index most_words = 256;
@@ -137,14 +137,16 @@ SHEAF_INLINE void multiply_block(const PanelProduct& p, const char* a, Index fir
       sums[i] = Format::add_product(sums[i], Words{} + left, p.panel[word][c / lanes]);
     });
   }
-  const auto add = [&](auto from) __attribute__((always_inline)) {
+  const auto add = [&]<class T>(T) {
+    const MatrixOf<T> from = p.addend.as<T>();
     each([&](int i, Index r, Index c) { sums[i] += load_floats(&from(first_row + r, c), cols - c); });
   };
-  const auto store = [&](auto to) __attribute__((always_inline)) {
+  const auto store = [&]<class T>(T) {
+    const MatrixOf<T> to = p.out.as<T>();
     each([&](int i, Index r, Index c) { store_floats(&to(first_row + r, c), sums[i], cols - c); });
   };
-  if (p.addend) p.addend.type == DType::f32 ? add(p.addend.as<float>()) : add(p.addend.as<Bf16>());
-  p.out.type == DType::f32 ? store(p.out.as<float>()) : store(p.out.as<Bf16>());
+  if (p.addend) with_scalar(p.addend.type, add);
+  with_scalar(p.out.type, store);
 }
 
 template <class Format, int vectors, bool whole>

@@ -26,27 +26,38 @@ using Floats = float __attribute__((vector_size(4 * lanes)));
 using Words = std::uint32_t __attribute__((vector_size(4 * lanes)));
 using Halves = std::uint16_t __attribute__((vector_size(2 * lanes)));
 
-/// The first `count` elements, and zeros after them. `count` may be out of range at either end.
-template <class Vector, class T>
-SHEAF_INLINE Vector load_first(const T* from, Index count) {
-  constexpr auto capacity = static_cast<Index>(sizeof(Vector) / sizeof(T));
-  Vector whole;
-  if (count >= capacity) [[likely]] {
-    std::memcpy(&whole, from, sizeof whole);
-    return whole;
-  }
+template <class Vector>
+struct __attribute__((packed, may_alias)) Unaligned {
+  Vector value;
+};
+
+template <class Vector>
+__attribute__((noinline)) Vector load_bytes(const void* from, std::size_t bytes) {
   Vector part{};
-  if (count > 0) std::memcpy(&part, from, static_cast<std::size_t>(count) * sizeof(T));
+  std::memcpy(&part, from, bytes);
   return part;
 }
 
+template <class Vector>
+__attribute__((noinline)) void store_bytes(void* to, Vector part, std::size_t bytes) {
+  std::memcpy(to, &part, bytes);
+}
+
+/// The first `count` elements, and zeros after them. `count` may be out of range at either end.
 template <class Vector, class T>
-SHEAF_INLINE void store_first(T* to, Vector whole, Index count) {
+SHEAF_INLINE Vector load_first(const T* from, Index count) {
   if (count >= static_cast<Index>(sizeof(Vector) / sizeof(T))) [[likely]] {
-    std::memcpy(static_cast<void*>(to), &whole, sizeof whole);
+    return reinterpret_cast<const Unaligned<Vector>*>(from)->value;
+  }
+  return count > 0 ? load_bytes<Vector>(from, count * sizeof(T)) : Vector{};
+}
+
+template <class Vector, class T>
+SHEAF_INLINE void store_first(T* to, Vector values, Index count) {
+  if (count >= static_cast<Index>(sizeof(Vector) / sizeof(T))) [[likely]] {
+    reinterpret_cast<Unaligned<Vector>*>(to)->value = values;
   } else if (count > 0) {
-    const Vector part = whole;  // only this copy has to live in memory
-    std::memcpy(static_cast<void*>(to), &part, static_cast<std::size_t>(count) * sizeof(T));
+    store_bytes(to, values, count * sizeof(T));
   }
 }
 
