@@ -41,6 +41,11 @@ sheaf_tests(pack sheaf_pack)
 sheaf_tests(checkpoint sheaf_checkpoint)
 sheaf_tests(kernels sheaf_kernels sheaf_test_support)
 sheaf_tests(backend sheaf_kernels sheaf_backend_headers sheaf_test_support)
+if(TARGET sheaf_cpu)
+  # With only AVX2, oneDNN has no bf16 product and the backend's own takes over.
+  add_test(NAME "backend: products with only AVX2" COMMAND test_backend "*product *,products *")
+  set_tests_properties("backend: products with only AVX2" PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2)
+endif()
 if(TARGET sheaf_cuda)
   # These tests also select the forms of a kernel that this GPU would not run by default.
   target_compile_definitions(test_backend PRIVATE SHEAF_WITH_CUDA)

@@ -1,12 +1,11 @@
 #include "portable/backend.hpp"
 
-#include <unistd.h>
-
 #include <chrono>
 
 #include "kernels/chunked_head.hpp"
 #include "kernels/tiled.hpp"
 #include "portable/gemm.hpp"
+#include "portable/host_memory.hpp"
 
 namespace sheaf {
 namespace {
@@ -39,8 +38,7 @@ class ClockMarker final : public Marker {
 Hardware PortableBackend::hardware() const {
   if (!Device::is_host()) return {Device::description()};
   const Index threads = device().concurrency();
-  return {std::to_string(threads) + (threads == 1 ? " CPU thread" : " CPU threads"),
-          Index{sysconf(_SC_PHYS_PAGES)} * sysconf(_SC_PAGESIZE)};
+  return {std::to_string(threads) + (threads == 1 ? " CPU thread" : " CPU threads"), host_memory_bytes()};
 }
 
 void PortableBackend::multiply(const Product& product) {
