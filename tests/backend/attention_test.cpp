@@ -44,7 +44,7 @@ std::vector<Form> forms() {
                      }});
     };
     add("cuda with mma.sync", {.cores = cuda::TensorCores::warp, .cudnn_forward = false});
-    add("cuda in many rounds", {.cudnn_forward = false, .score_bytes = 600'000});
+    add("cuda in many rounds", {.cudnn_forward = false, .score_bytes = 300'000});
     add("cuda with cuDNN", {.cudnn_forward = true});
 #endif
     all.push_back(
@@ -230,6 +230,20 @@ TEST_CASE("attention handles hundreds of slots that are mostly empty", "[attenti
   check_forms(whole_documents({DType::bf16, 4, 2, 64, true}, lengths, 0, rows));
 }
 
+TEST_CASE("attention matches portable on a pack that fills a GPU", "[attention]") {
+  if (Device::is_host()) SKIP("this size needs a GPU");
+  const AttentionShape shape{DType::bf16, 16, 2, GENERATE(128, 256), true};
+  const Problem problem = whole_documents(shape, {1500, 0, 333, 700}, 1, 2560);
+  const Results portable = Run(*forms().back().make(problem.shape).operation, problem)();
+  for_each_form(problem.shape, [&](const Form& form, Attention& attention) {
+    if (form.label == "portable") return;
+    const Run run(attention, problem);
+    const Results first = run();
+    check_close(first, portable, tolerance(shape.type));
+    check_same_bits(run(), first);
+  });
+}
+
 TEST_CASE("attention ignores empty slots, and gives zeros without documents", "[attention]") {
   const AttentionShape shape{GENERATE(DType::f32, DType::bf16), 2, 1, 64, true};
   const Problem with_empty = whole_documents(shape, {3, 0, 4, 0}, 0, 8);
@@ -281,6 +295,17 @@ TEST_CASE("attention takes fewer rows and slots than it was made for", "[attenti
   for_each_form(full.shape, [&](const Form&, Attention& attention) {
     Run(attention, full).enqueue();
     check_close(Run(attention, fewer)(), exact, tolerance(shape.type));
+  });
+}
+
+TEST_CASE("attention without query rows gives its keys zero gradients", "[attention]") {
+  const Problem problem = with_tables({DType::bf16, 2, 1, 64, true}, pieces_of({0}), 8, pieces_of({5}), 8);
+  for_each_form(problem.shape, [&](const Form&, Attention& attention) {
+    Run run(attention, problem);
+    run.args.queries.rows = 0;
+    const Results got = run();
+    CHECK(same_bits(got.k_grad, std::vector<float>(problem.k.size())));
+    CHECK(same_bits(got.v_grad, std::vector<float>(problem.v.size())));
   });
 }
 

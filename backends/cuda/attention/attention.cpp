@@ -1,7 +1,6 @@
 #include "cuda/attention/attention.hpp"
 
 #include <algorithm>
-#include <limits>
 
 #include "core/error.hpp"
 #include "cuda/attention/cudnn_forward.hpp"
@@ -21,18 +20,24 @@ Index most_pairs(const AttentionShape& shape, bool whole_documents) {
   return shape.query_slots + shape.query_rows / block_rows * for_each_full;
 }
 
+/// Documents up to this length give many short tasks; longer ones give a round only a few long ones.
+constexpr Index short_document = 8192;
+
 /// Each round ends with idle multiprocessors, so a round should be long. Its memory grows with the rows, but
-/// not with their square: it holds 1,024 scores for each row and head, or a fixed amount if that is more.
+/// not with their square: it holds a number of scores for each row and head, or a fixed amount if that is
+/// more.
 Index default_score_bytes(const AttentionShape& shape) {
   constexpr Index least = Index{5} << 28;
-  return std::max(least, shape.query_rows * shape.query_heads * 1024 * size_of(DType::bf16));
+  const Index scores = shape.longest > short_document ? 2048 : 1024;
+  return std::max(least, shape.query_rows * shape.query_heads * scores * size_of(DType::bf16));
 }
 
 /// Enough that the longest task of a typical pack is shorter than a multiprocessor's share of all.
 int splits_for(const Context& context, const AttentionShape& shape) {
   const Index group = shape.query_heads / shape.kv_heads;
   const Index key_tiles = ceil_div(shape.key_rows, tile_rows) * shape.kv_heads;
-  Index splits = 1;
+  Index splits = std::min<Index>(group, shape.longest > short_document ? 2 : 1);
+
   while (splits < group && (group % splits != 0 || key_tiles * splits < 3 * Index{context.multiprocessors}))
     ++splits;
   return static_cast<int>(splits);
@@ -85,7 +90,7 @@ class FlashAttention final : public Attention {
       build_schedule(context_.stream, call.schedule, args.queries, args.keys, shape_.causal);
       attend(call);
     }
-    zero_unused_rows(context_.stream, args.queries, args.out);
+    zero_unused_rows(context_.stream, {{args.queries, args.out}});
   }
 
   void backward(const AttentionArgs& args, const AttentionGrads& grads) override {
@@ -94,7 +99,11 @@ class FlashAttention final : public Attention {
     check_matrix("the gradient of q", grads.q, args.queries, args.q.cols);
     check_matrix("the gradient of k", grads.k, args.keys, args.k.cols);
     check_matrix("the gradient of v", grads.v, args.keys, args.k.cols);
-    if (bounds.query_rows == 0) return;
+    if (bounds.query_rows == 0) {
+      clear(grads.k.row_range(0, bounds.key_rows));
+      clear(grads.v.row_range(0, bounds.key_rows));
+      return;
+    }
 
     Arena arena(args.workspace.scratch);
     const auto [schedule, buffers] =
@@ -102,24 +111,28 @@ class FlashAttention final : public Attention {
     const Call call{context_, shape_, cores_, args, schedule, log_sums(args)};
     build_schedule(context_.stream, schedule, args.queries, args.keys, shape_.causal);
     gather_statistics(call, grads.out, buffers);
-    if (splits_ > 1) {
-      check(cudaMemsetAsync(buffers.turns, 0, turn_count(bounds) * sizeof(std::int32_t), context_.stream),
-            "starting attention's backward pass");
-    }
+    check(cudaMemsetAsync(buffers.tickets, 0, counters(schedule) * sizeof(std::int32_t), context_.stream),
+          "starting attention's backward pass");
     for (int round = 0; round < schedule.rounds; ++round) {
       key_gradients(call, grads, buffers, round);
       query_gradients(call, grads, buffers, round);
     }
-    zero_unused_rows(context_.stream, args.queries, grads.q);
-    zero_unused_rows(context_.stream, args.keys, grads.k);
-    zero_unused_rows(context_.stream, args.keys, grads.v);
+    zero_unused_rows(context_.stream, {{args.queries, grads.q}, {args.keys, grads.k}, {args.keys, grads.v}});
   }
 
  private:
   static float* log_sums(const AttentionArgs& args) { return static_cast<float*>(args.workspace.saved); }
 
-  static Index turn_count(const AttentionShape& bounds) {
-    return block_slots(bounds.key_rows, bounds.key_slots) * bounds.kv_heads * turns_per_block;
+  void clear(const Matrix& matrix) const {
+    if (matrix.rows == 0) return;
+    const Index size = size_of(matrix.type);
+    check(cudaMemset2DAsync(matrix.data, matrix.stride * size, 0, matrix.cols * size, matrix.rows,
+                            context_.stream),
+          "clearing attention's gradients");
+  }
+
+  Index counters(const Schedule& schedule) const {
+    return schedule.rounds + schedule.key_slots * shape_.kv_heads * worker_warps;
   }
 
   /// Checks a call, and narrows the shape's bounds to its tables.
@@ -155,6 +168,7 @@ class FlashAttention final : public Attention {
     Schedule schedule;
     schedule.query_slots = static_cast<int>(block_slots(bounds.query_rows, bounds.query_slots));
     schedule.rounds = rounds;
+
     schedule.round_pairs = round_pairs_;
     schedule.queries = arena.take<QueryBlock>(schedule.query_slots);
     schedule.sorted_queries = arena.take<QueryBlock>(schedule.query_slots);
@@ -165,8 +179,9 @@ class FlashAttention final : public Attention {
   std::pair<Schedule, BackwardBuffers> lay_out_backward(Arena& arena, const AttentionShape& bounds,
                                                         int rounds) const {
     Schedule schedule = lay_out_queries(arena, bounds, rounds);
-    schedule.key_slots = static_cast<int>(block_slots(bounds.key_rows, bounds.key_slots));
+    schedule.key_slots = static_cast<int>(tile_slots(bounds.key_rows, bounds.key_slots));
     schedule.keys = arena.take<KeyTask>(schedule.key_slots);
+    schedule.task_counts = arena.take<std::int32_t>(rounds);
     schedule.key_count = arena.take<std::int32_t>(1);
     schedule.tasks = arena.take<KeyTask>(Index{rounds} * schedule.key_slots);
 
@@ -176,7 +191,8 @@ class FlashAttention final : public Attention {
     const Index pairs = round_pairs_ + ceil_div(std::min(bounds.longest, bounds.key_rows), block_rows);
     buffers.scores = arena.take<std::byte>(pairs * bounds.query_heads * pair_bytes);
     buffers.splits = splits_;
-    buffers.turns = arena.take<std::int32_t>(turn_count(bounds));
+    buffers.tickets = arena.take<std::int32_t>(counters(schedule));
+    buffers.turns = buffers.tickets + rounds;
     buffers.partial =
         arena.take<float>(bounds.key_rows * bounds.kv_heads * 2 * padded_head_size(bounds.head_size));
     return {schedule, buffers};

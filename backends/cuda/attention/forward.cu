@@ -1,5 +1,4 @@
 #include "cuda/attention/products.cuh"
-#include "cuda/attention/tiles.cuh"
 
 // Flash attention (Dao et al., arXiv 2205.14135), with the overlaps of FlashAttention-3 (arXiv 2407.08608):
 // each worker has 64 queries, and one runs its softmax while the other has the tensor cores.
@@ -104,11 +103,11 @@ struct Softmax {
 /// Hides the keys from `keys` on, and those past the diagonal. Both count from the tile's first key.
 template <int Cols>
 __device__ __forceinline__ void mask(Accumulator<Cols>& scores, int diagonal, int keys) {
-  if (min(diagonal + 1, keys) >= Cols) return;
-  const int limit[2] = {min(diagonal + tile_row(0) + 1, keys), min(diagonal + tile_row(2) + 1, keys)};
+  if (uniformly(min(diagonal + 1, keys) >= Cols)) return;
 #pragma unroll
-  for (int i = 0; i < scores.size; ++i) {
-    if (scores.col(i) >= limit[i / 2 % 2]) scores.value[i] = -INFINITY;
+  for (int half = 0; half < 2; ++half) {
+    const int limit = min(diagonal + tile_row(2 * half) + 1, keys) - scores.col(0);
+    hide_columns(scores, half, [&](int key) { return key >= limit; });
   }
 }
 
@@ -210,21 +209,13 @@ template <int Width, TensorCores cores>
 __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_constant__ Parameters p) {
   if constexpr (Products<cores>::available) {
     const Shared<Width> shared;
-    if (threadIdx.x == 0) {
-      shared.q_ring.init(1, worker_warps);
-      shared.k_ring.init(1, worker_warps);
-      shared.v_ring.init(1, worker_warps);
-      publish_barriers();
-    }
-    __syncthreads();
-    const int worker = worker_index();
-    if (worker < 0) {
-      shrink_registers<loader_registers>();
-      if (threadIdx.x == 0) load(p, shared);
-    } else {
-      grow_registers<worker_registers>();
-      work<Products<cores>>(p, shared, worker);
-    }
+    run_roles(
+        [&] {
+          shared.q_ring.init(1, worker_warps);
+          shared.k_ring.init(1, worker_warps);
+          shared.v_ring.init(1, worker_warps);
+        },
+        [&] { load(p, shared); }, [&](int worker) { work<Products<cores>>(p, shared, worker); });
   }
 }
 
@@ -242,8 +233,7 @@ void attend(const Call& call) {
                                 .out = HeadMatrix::of(args.out, call.shape),
                                 .log_sums = call.log_sums,
                                 .log2_scale = score_scale(call.shape) * log2_e};
-    launch(call, attend_kernel<width, cores>, call.context.multiprocessors, Memory::bytes, parameters,
-           "attention's forward pass");
+    launch(call, attend_kernel<width, cores>, Memory::bytes, parameters, "attention's forward pass");
   });
 }
 

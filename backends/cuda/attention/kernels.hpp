@@ -40,16 +40,17 @@ struct TileStatistics {
 inline constexpr int score_tile_bytes = tile_rows * tile_rows * 2;
 inline constexpr int pair_bytes = 4 * score_tile_bytes;
 
-/// Counters for each key block and KV head: one for every warp that holds part of its gradients.
-inline constexpr int turns_per_block = 16;
+inline constexpr int worker_warps = 8;
 
 struct BackwardBuffers {
   TileStatistics* statistics = nullptr;  ///< [query block][query head][tile]
   std::byte* scores = nullptr;           ///< one round's pairs, as [query block][query head][key block]
-  /// The query heads of one KV head are dealt to this many thread blocks, which add their shares in turn.
+  /// The query heads of one KV head are dealt to this many jobs, which add their shares in turn.
   int splits = 1;
-  std::int32_t* turns = nullptr;  ///< [key block][KV head][turns_per_block], zero at the start
-  float* partial = nullptr;       ///< [key row][KV head][dv, dk][padded head size] between splits and rounds
+  // Counters, zero at the start.
+  std::int32_t* tickets = nullptr;  ///< [round]
+  std::int32_t* turns = nullptr;    ///< [key tile][KV head][worker warp]
+  float* partial = nullptr;  ///< [key row][KV head][dv, dk][padded head size] between splits and rounds
 };
 
 /// The kernels are compiled for these sizes, and fill a smaller head up with zeros.
@@ -57,7 +58,13 @@ constexpr int padded_head_size(Index head_size) {
   return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256;
 }
 
-void zero_unused_rows(cudaStream_t stream, const PieceTable& table, const Matrix& matrix);
+struct TableRows {
+  PieceTable table;
+  Matrix matrix;
+};
+
+/// For up to three matrices, in one launch.
+void zero_unused_rows(cudaStream_t stream, std::initializer_list<TableRows> matrices);
 
 void attend(const Call& call);
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/attention/attention.hpp"
+#include "cuda/attention/tiles.cuh"
 #include "cuda/device/hopper_wgmma.cuh"
 
 // The rarer widths. This header needs the one above.
@@ -22,40 +22,69 @@ struct Products {
   /// sum = a · bᵀ
   template <int Cols, class TileA, class TileB>
   __device__ __forceinline__ static void dot_rows(Accumulator<Cols>& sum, TileA a, TileB b) {
-    if constexpr (asynchronous) {
-      begin_products(sum);
+    begin(sum);
+    steps_from_tile<0>(sum, a, b);
+    commit();
+  }
+
+  /// The same, with the first columns of `a` in registers and any others in `rest`.
+  template <int Cols, int Steps, class TileA, class TileB>
+  __device__ __forceinline__ static void dot_rows(Accumulator<Cols>& sum, Fragment (&a)[Steps], TileA rest,
+                                                  TileB b) {
+    begin(sum, a);
 #pragma unroll
-      for (int k = 0; k < TileA::cols; k += 16) {
-        wgmma(sum, describe<Order::k_major>(a, 0, k), describe<Order::k_major>(b, 0, k), k != 0);
-      }
-      commit_products();
-    } else {
-      sum = {};
-      multiply_tiles<Order::k_major, Order::k_major>(sum, a, warp_index() % 4 * 16, b, 0);
-    }
+    for (int i = 0; i < Steps; ++i) step<Order::k_major>(sum, a[i], b, i * 16, i != 0);
+    steps_from_tile<Steps * 16>(sum, rest, b);
+    commit();
   }
 
   /// sum += weights · b
   template <int Cols, int Steps, class Tile>
   __device__ __forceinline__ static void add_rows(Accumulator<Cols>& sum, Fragment (&weights)[Steps],
                                                   Tile b) {
-    if constexpr (asynchronous) {
-      begin_products(sum, weights);
+    begin(sum, weights);
 #pragma unroll
-      for (int step = 0; step < Steps; ++step) {
-        wgmma(sum, weights[step], describe<Order::k_minor>(b, 0, step * 16));
-      }
-      commit_products();
-    } else {
-#pragma unroll
-      for (int step = 0; step < Steps; ++step)
-        multiply_step<Order::k_minor>(sum, weights[step], b, 0, step * 16);
-    }
+    for (int i = 0; i < Steps; ++i) step<Order::k_minor>(sum, weights[i], b, i * 16, true);
+    commit();
   }
 
   template <int Pending, int Cols>
   __device__ __forceinline__ static void wait(Accumulator<Cols>& finished) {
     if constexpr (asynchronous) wait_products<Pending>(finished);
+  }
+
+ private:
+  template <class... Registers>
+  __device__ __forceinline__ static void begin(Registers&... registers) {
+    if constexpr (asynchronous) begin_products(registers...);
+  }
+
+  __device__ __forceinline__ static void commit() {
+    if constexpr (asynchronous) commit_products();
+  }
+
+  template <Order order, int Cols, class Left, class Tile>
+  __device__ __forceinline__ static void step(Accumulator<Cols>& sum, const Left& a, Tile b, int k,
+                                              bool add) {
+    if constexpr (asynchronous) {
+      wgmma(sum, a, describe<order>(b, 0, k), add);
+    } else {
+      if (!add) sum = {};
+      multiply_step<order>(sum, a, b, 0, k);
+    }
+  }
+
+  /// `a` holds the columns from `First` on.
+  template <int First, int Cols, class TileA, class TileB>
+  __device__ __forceinline__ static void steps_from_tile(Accumulator<Cols>& sum, TileA a, TileB b) {
+#pragma unroll
+    for (int k = First; k < TileB::cols; k += 16) {
+      if constexpr (asynchronous) {
+        step<Order::k_major>(sum, describe<Order::k_major>(a, 0, k - First), b, k, k != 0);
+      } else {
+        step<Order::k_major>(sum, load_fragment<Order::k_major>(a, warp_row(), k - First), b, k, k != 0);
+      }
+    }
   }
 };
 

@@ -1,5 +1,4 @@
 #include "cuda/attention/products.cuh"
-#include "cuda/attention/tiles.cuh"
 
 // dq = dS · k, from the dS that `key_gradients` stored. Each worker has 64 queries.
 
@@ -35,14 +34,14 @@ template <int Width>
 __device__ __forceinline__ void load(const Parameters& p, const Shared<Width>& shared) {
   unsigned n = 0;
   p.tasks.for_each([&](const QueryBlock& block, int head) {
-    const std::byte* scores = p.scores + first_pair_of(block, head, p.tasks.heads, p.first_pair) * pair_bytes;
-    // A short block has no second tile. That worker then multiplies stale values, and stores nothing.
-    const int score_bytes = block.rows > tile_rows ? 2 * score_tile_bytes : score_tile_bytes;
+    const std::byte* scores = p.scores + scores_offset(block, head, p.tasks.heads, p.first_pair);
     for (int key = 0; key < block.keys; key += tile_rows, ++n, scores += 2 * score_tile_bytes) {
       shared.ring.wait_empty(n);
       const Barrier full = shared.ring.full(n);
+      const int first = block.sees(0, key) ? 0 : 1;
+      const int score_bytes = (tiles_in(block.rows) - first) * score_tile_bytes;
       full.arrive_expecting(score_bytes + Shared<Width>::Tile::bytes);
-      load_bytes_once(shared.scores(n, 0), scores, score_bytes, full);
+      load_bytes_once(shared.scores(n, first), scores + first * score_tile_bytes, score_bytes, full);
       load_head(shared.k(n), p.k, head / p.tasks.group, block.first_key_row + key, full);
     }
   });
@@ -57,21 +56,24 @@ __device__ __forceinline__ std::uint32_t transpose_quarter(std::uint32_t word) {
 template <class Cores, int Width>
 __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& shared, int worker) {
   const int offset = worker * tile_rows;
-  const int warp = warp_index() % 4;
+
   unsigned n = 0;
   p.tasks.for_each([&](const QueryBlock& block, int head) {
     Accumulator<Width> sum{};
     for (int key = 0; key < block.keys; key += tile_rows, ++n) {
       shared.ring.wait_full(n);
-      Fragment weights[4];
+      if (uniformly(block.sees(worker, key))) {
+        Fragment weights[4];
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        const uint4 stored = shared_at<uint4>(shared.scores(n, worker) + fragment_offset(step, warp));
-        weights[step] = {{transpose_quarter(stored.x), transpose_quarter(stored.z),
-                          transpose_quarter(stored.y), transpose_quarter(stored.w)}};
+        for (int step = 0; step < 4; ++step) {
+          const uint4 stored =
+              shared_at<uint4>(shared.scores(n, worker) + fragment_offset(step, warp_row() / 16));
+          weights[step] = {{transpose_quarter(stored.x), transpose_quarter(stored.z),
+                            transpose_quarter(stored.y), transpose_quarter(stored.w)}};
+        }
+        Cores::add_rows(sum, weights, shared.k(n));
+        Cores::template wait<0>(sum);
       }
-      Cores::add_rows(sum, weights, shared.k(n));
-      Cores::template wait<0>(sum);
       shared.ring.release(n);
     }
     p.dq.store(head, block.first_row + offset, block.rows - offset, sum, {p.scale, p.scale});
@@ -83,19 +85,8 @@ __global__ void __launch_bounds__(block_threads, 1)
     query_gradients_kernel(const __grid_constant__ Parameters p) {
   if constexpr (Products<cores>::available) {
     const Shared<Width> shared;
-    if (threadIdx.x == 0) {
-      shared.ring.init(1, worker_warps);
-      publish_barriers();
-    }
-    __syncthreads();
-    const int worker = worker_index();
-    if (worker < 0) {
-      shrink_registers<loader_registers>();
-      if (threadIdx.x == 0) load(p, shared);
-    } else {
-      grow_registers<worker_registers>();
-      work<Products<cores>>(p, shared, worker);
-    }
+    run_roles([&] { shared.ring.init(1, worker_warps); }, [&] { load(p, shared); },
+              [&](int worker) { work<Products<cores>>(p, shared, worker); });
   }
 }
 
@@ -110,8 +101,8 @@ void query_gradients(const Call& call, const AttentionGrads& grads, const Backwa
                               .first_pair = round * call.schedule.round_pairs,
                               .scale = score_scale(call.shape)};
   with_variant(call, [&](auto width, auto cores) {
-    launch(call, query_gradients_kernel<width, cores>, call.context.multiprocessors, Shared<width>::bytes,
-           parameters, "attention's query gradients");
+    launch(call, query_gradients_kernel<width, cores>, Shared<width>::bytes, parameters,
+           "attention's query gradients");
   });
 }
 

@@ -1,6 +1,8 @@
+#include <algorithm>
+
 #include "cuda/attention/tiles.cuh"
 
-// The passes over rows that come before the tensor-core kernels.
+// The plain passes over rows that go with the tensor-core kernels.
 
 namespace sheaf::cuda::attention {
 namespace {
@@ -10,12 +12,18 @@ constexpr int threads = 256;
 /// A warp looks at four rows, so that a long run of unused ones is spread over the device.
 constexpr int rows_per_warp = 4;
 
-__global__ void zero_unused_kernel(PieceTable table, MatrixOf<Bf16> matrix) {
+struct Matrices {
+  TableRows entry[3];
+};
+
+__global__ void zero_unused_kernel(const __grid_constant__ Matrices matrices) {
+  const PieceTable& table = matrices.entry[blockIdx.y].table;
+  const Matrix& matrix = matrices.entry[blockIdx.y].matrix;
   const Index first = (Index{blockIdx.x} * (threads / warp_size) + warp_index()) * rows_per_warp;
   const Index own = first + lane_index();
   const bool unused = lane_index() < rows_per_warp && own < table.rows && table.piece_of_row[own] < 0;
   for (unsigned left = __ballot_sync(all_lanes, unused); left != 0; left &= left - 1) {
-    auto* row = reinterpret_cast<uint4*>(matrix.row(first + __ffs(left) - 1));
+    auto* row = static_cast<uint4*>(matrix.data) + (first + __ffs(left) - 1) * (matrix.stride / 8);
     for (Index i = lane_index(); i < matrix.cols / 8; i += warp_size) row[i] = {};
   }
 }
@@ -61,9 +69,13 @@ __global__ void statistics_kernel(Schedule schedule, MatrixOf<Bf16> out, MatrixO
 
 }  // namespace
 
-void zero_unused_rows(cudaStream_t stream, const PieceTable& table, const Matrix& matrix) {
-  const auto blocks = static_cast<unsigned>(ceil_div(table.rows, threads / warp_size * rows_per_warp));
-  zero_unused_kernel<<<blocks, threads, 0, stream>>>(table, matrix.as<Bf16>());
+void zero_unused_rows(cudaStream_t stream, std::initializer_list<TableRows> matrices) {
+  Matrices all;
+  std::ranges::copy(matrices, all.entry);
+  Index rows = 0;
+  for (const TableRows& entry : matrices) rows = std::max(rows, entry.table.rows);
+  const dim3 grid(ceil_div(rows, threads / warp_size * rows_per_warp), matrices.size());
+  zero_unused_kernel<<<grid, threads, 0, stream>>>(all);
   check(cudaGetLastError(), "zeroing attention's unused rows");
 }
 

@@ -108,7 +108,7 @@ __global__ void list_keys(Schedule schedule, PieceTable keys) {
   const int slots = static_cast<int>(keys.slots);
   if (document > slots) return;
   const int count = schedule.round_begin[schedule.rounds];
-  const int first = warp_total(0, document, [&](int i) { return blocks_in(keys.pieces[i].length); });
+  const int first = warp_total(0, document, [&](int i) { return tiles_in(keys.pieces[i].length); });
   if (document == slots) {
     *schedule.key_count = first;
     for (int round = 1 + lane_index(); round < schedule.rounds; round += warp_size) {
@@ -119,19 +119,19 @@ __global__ void list_keys(Schedule schedule, PieceTable keys) {
   }
 
   const Piece piece = keys.pieces[document];
-  for (int block = lane_index(); block < blocks_in(piece.length); block += warp_size) {
-    const int position = block * block_rows;
+  for (int tile = lane_index(); tile < tiles_in(piece.length); tile += warp_size) {
+    const int position = tile * tile_rows;
     const auto sees = [&](int i) {
       const QueryBlock& query = schedule.queries[i];
       return query.document != document ? query.document > document : query.keys > position;
     };
-    schedule.keys[first + block] = {
+    schedule.keys[first + tile] = {
         .first_row = piece.first_row + position,
-        .rows = min(block_rows, piece.length - position),
+        .rows = min(tile_rows, piece.length - position),
         .position = position,
         .first_query = first_where(count, sees),
         .end_query = first_where(count, [&](int i) { return schedule.queries[i].document > document; }),
-        .slot = first + block,
+        .slot = first + tile,
         .first = true,
         .last = true};
   }
@@ -155,7 +155,7 @@ __device__ void place_query(const Schedule& schedule, int own) {
   if (lane_index() == 0) schedule.sorted_queries[rank] = schedule.queries[own];
 }
 
-/// A key block that no query sees gets an idle task in round 0, which writes its zeros.
+/// A key tile that no query sees gets an idle task in round 0, which writes its zeros.
 __device__ KeyTask task_in_round(KeyTask task, int round, int begin, int end) {
   if (task.first_query == task.end_query) {
     if (round != 0) task.rows = 0;
@@ -169,21 +169,21 @@ __device__ KeyTask task_in_round(KeyTask task, int round, int begin, int end) {
   return task;
 }
 
+/// Tasks within a factor of two of each other stay in row order, since neighbours read the same queries.
 __device__ void place_task(const Schedule& schedule, int round, int own) {
-  if (own >= schedule.key_slots) return;
-  KeyTask* tasks = schedule.tasks + Index{round} * schedule.key_slots;
   const int count = *schedule.key_count;
-  if (own >= count) {
-    if (lane_index() == 0) tasks[own] = {};
-    return;
-  }
   const int begin = schedule.round_begin[round];
   const int end = schedule.round_begin[round + 1];
+  const auto task_of = [&](int i) { return task_in_round(schedule.keys[i], round, begin, end); };
+  if (own == 0) {
+    schedule.task_counts[round] = warp_total(0, count, [&](int i) { return task_of(i).rows > 0 ? 1 : 0; });
+  }
+  if (own >= count || task_of(own).rows == 0) return;
   const int rank = rank_of(own, 0, count, [&](int i) {
-    const KeyTask task = task_in_round(schedule.keys[i], round, begin, end);
-    return task.rows == 0 ? -1 : task.end_query - task.first_query;
+    const KeyTask task = task_of(i);
+    return task.rows == 0 ? -1 : 32 - __clz(task.end_query - task.first_query);
   });
-  if (lane_index() == 0) tasks[rank] = task_in_round(schedule.keys[own], round, begin, end);
+  if (lane_index() == 0) schedule.tasks[Index{round} * schedule.key_slots + rank] = task_of(own);
 }
 
 __global__ void sort_longest_first(Schedule schedule) {

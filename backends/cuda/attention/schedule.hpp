@@ -8,9 +8,9 @@
 
 // The kernels' work lists, which are built on the device from the piece tables.
 //
-// Queries and keys are cut into blocks of 128 rows. The backward pass keeps the gradient of the scores, in
-// bf16, for each pair of blocks that meet. To bound that memory it runs in rounds, each of which takes the
-// next query blocks whose pairs fit.
+// Queries and keys are cut into blocks of two tiles of 64 rows. The backward pass keeps the gradient of the
+// scores, in bf16, for each pair of blocks that meet. To bound that memory it runs in rounds, each of which
+// takes the next query blocks whose pairs fit.
 
 namespace sheaf::cuda::attention {
 
@@ -19,8 +19,11 @@ inline constexpr int block_rows = 2 * tile_rows;
 
 SHEAF_INLINE constexpr int blocks_in(int rows) { return (rows + block_rows - 1) / block_rows; }
 
-/// No table has more blocks.
-SHEAF_INLINE constexpr Index block_slots(Index rows, Index slots) { return rows / block_rows + slots; }
+SHEAF_INLINE constexpr int tiles_in(int rows) { return (rows + tile_rows - 1) / tile_rows; }
+
+// No table has more.
+constexpr Index block_slots(Index rows, Index slots) { return rows / block_rows + slots; }
+constexpr Index tile_slots(Index rows, Index slots) { return rows / tile_rows + slots; }
 
 /// Row `i` sees its document's keys up to `diagonal + i`, and fewer than `keys`.
 struct alignas(16) QueryBlock {
@@ -31,12 +34,17 @@ struct alignas(16) QueryBlock {
   std::int32_t first_key_row;
   std::int32_t document;
   Index pairs_before;
+
+  /// Whether one of the block's two tiles has a row that sees `key`, which is below `keys`.
+  SHEAF_INLINE bool sees(int tile, int key) const {
+    return tile * tile_rows < rows && key < diagonal + (tile + 1) * tile_rows;
+  }
 };
 
-/// A key block and the query blocks that see it: all of them, or those of one round.
+/// A tile of keys and the query blocks that see it: all of them, or those of one round.
 struct alignas(16) KeyTask {
   std::int32_t first_row;
-  std::int32_t rows;  ///< 0 for an empty slot
+  std::int32_t rows;
   std::int32_t position;
   std::int32_t first_query;
   std::int32_t end_query;
@@ -49,6 +57,7 @@ struct Schedule {
   int query_slots = 0;
   int key_slots = 0;
   int rounds = 1;
+
   Index round_pairs = 0;  ///< a query block is in round `pairs_before / round_pairs`
 
   QueryBlock* queries = nullptr;         ///< [query_slots] by document and position
@@ -56,7 +65,8 @@ struct Schedule {
   std::int32_t* round_begin = nullptr;   ///< [rounds + 1] the first query block; the last entry counts them
   KeyTask* keys = nullptr;               ///< [key_slots]
   std::int32_t* key_count = nullptr;
-  KeyTask* tasks = nullptr;  ///< [rounds][key_slots] the longest first, the empty slots last
+  KeyTask* tasks = nullptr;             ///< [rounds][key_slots] roughly the longest first
+  std::int32_t* task_counts = nullptr;  ///< [rounds]
 };
 
 /// Fills `schedule`. Without `schedule.keys` it lists only the queries, and has one round.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 #include <numbers>
 #include <type_traits>
@@ -15,9 +14,8 @@
 namespace sheaf::cuda::attention {
 
 inline constexpr int block_threads = 3 * warpgroup_size;
-inline constexpr int loader_registers = 40;
-inline constexpr int worker_registers = 232;
-inline constexpr int worker_warps = 8;
+inline constexpr int loader_registers = 24;
+inline constexpr int worker_registers = 240;
 
 inline constexpr float log2_e = std::numbers::log2e_v<float>;
 
@@ -48,11 +46,12 @@ void with_variant(const Call& call, Function function) {
   return with_width(std::integral_constant<TensorCores, TensorCores::warpgroup>{});
 }
 
+/// One thread block stays on each multiprocessor.
 template <class Parameters>
-void launch(const Call& call, void (*kernel)(Parameters), Index blocks, int shared_bytes,
-            const Parameters& parameters, const char* what) {
+void launch(const Call& call, void (*kernel)(Parameters), int shared_bytes, const Parameters& parameters,
+            const char* what) {
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes), what);
-  kernel<<<static_cast<unsigned>(blocks), block_threads, shared_bytes, call.context.stream>>>(parameters);
+  kernel<<<call.context.multiprocessors, block_threads, shared_bytes, call.context.stream>>>(parameters);
   check(cudaGetLastError(), what);
 }
 
@@ -61,13 +60,45 @@ __device__ __forceinline__ std::uint32_t shared_base() {
   return shared_address(dynamic_memory);
 }
 
-/// -1 for the loader's warpgroup; 0 and 1 for the workers.
-__device__ __forceinline__ int worker_index() { return warp_index() / 4 - 1; }
-
-/// The row of a warpgroup's 64 to which `Accumulator::value[i]` belongs.
-__device__ __forceinline__ int tile_row(int i) {
-  return static_cast<int>(threadIdx.x % warpgroup_size / warp_size) * 16 + Accumulator<16>::row(i);
+/// Runs `init` and then `load` on one thread, and `work(worker)` on warpgroups 0 and 1 after the loader's.
+template <class Init, class Load, class Work>
+__device__ __forceinline__ void run_roles(Init init, Load load, Work work) {
+  if (threadIdx.x == 0) {
+    init();
+    publish_barriers();
+  }
+  __syncthreads();
+  const int worker = warp_index() / 4 - 1;
+  if (worker < 0) {
+    shrink_registers<loader_registers>();
+    if (threadIdx.x == 0) load();
+  } else {
+    grow_registers<worker_registers>();
+    work(worker);
+  }
 }
+
+/// A vote on a condition that all lanes agree on. It lets the compiler keep addresses in uniform registers.
+__device__ __forceinline__ bool uniformly(bool condition) { return __any_sync(all_lanes, condition) != 0; }
+
+/// Masks a lane's scores in its upper or lower row. `hidden` gets columns that count from the lane's first.
+template <int Cols, class Hidden>
+__device__ __forceinline__ void hide_columns(Accumulator<Cols>& scores, int half, Hidden hidden) {
+  asm volatile("");  // keeps the caller's branch, so that the many tiles without a mask skip all this
+#pragma unroll
+  for (int col = 0; col < Cols; col += 8) {
+    if (hidden(col)) scores.value[col / 2 + 2 * half] = -INFINITY;
+    if (hidden(col + 1)) scores.value[col / 2 + 2 * half + 1] = -INFINITY;
+  }
+}
+
+/// The first of this warp's 16 rows among a warpgroup's 64.
+__device__ __forceinline__ int warp_row() {
+  return static_cast<int>(threadIdx.x % warpgroup_size / warp_size) * 16;
+}
+
+/// The row to which `Accumulator::value[i]` belongs.
+__device__ __forceinline__ int tile_row(int i) { return warp_row() + Accumulator<16>::row(i); }
 
 __device__ __forceinline__ float fast_exp2(float x) {
   float y;
@@ -134,10 +165,10 @@ struct HeadMatrix {
   }
 };
 
-/// Where the pairs of a query block and head start in a round's stored dS.
-__device__ __forceinline__ Index first_pair_of(const QueryBlock& block, int head, int heads,
-                                               Index round_start) {
-  return (block.pairs_before - round_start) * heads + head * blocks_in(block.keys);
+/// Where the dS of a query block and head starts, in the round that starts at pair `first_pair`.
+__device__ __forceinline__ Index scores_offset(const QueryBlock& block, int head, int heads,
+                                               Index first_pair) {
+  return ((block.pairs_before - first_pair) * heads + head * blocks_in(block.keys)) * pair_bytes;
 }
 
 /// A stored tile of P or dS is 4 x 4 `Fragment`s with the keys as rows. This is the lane's place in one.

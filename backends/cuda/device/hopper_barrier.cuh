@@ -105,12 +105,6 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
-/// The two halves of a join that orders no memory accesses.
-__device__ __forceinline__ void arrive_cluster() {
-  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-}
-__device__ __forceinline__ void wait_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
 // A whole warpgroup gives up or takes registers. The kernel needs `__launch_bounds__(threads, 1)`.
 
 template <int Count>
