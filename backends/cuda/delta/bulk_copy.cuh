@@ -10,7 +10,6 @@
 namespace sheaf::cuda::delta {
 
 inline constexpr int panel_cols = 64;
-inline constexpr int panel_bytes = chunk_size * panel_cols * 2;
 
 /// Moves a chunk's rows of a matrix, 64 columns at a time, and touches none of the rows after them.
 ///
@@ -29,16 +28,34 @@ struct RowMap {
                         .box = {panel_cols, chunk_size, 1}})};
   }
 
-  __device__ __forceinline__ void load(std::uint32_t panel, Span span, int col, Barrier full) const {
-    load_box(panel, map, col, chunk_size - span.length, span.first_row + span.length, full);
+  // The matrix's columns are heads of `Size`.
+
+  template <int Size>
+  __device__ __forceinline__ void load(SharedTile<chunk_size, Size> tile, Span span, int head,
+                                       Barrier full) const {
+    for_each_box<Size>(span, head, [&](int offset, int x, int y, int z) {
+      load_box(tile.base + offset, map, x, y, z, full);
+    });
   }
 
-  __device__ __forceinline__ void store(std::uint32_t panel, Span span, int col) const {
-    store_box(map, col, chunk_size - span.length, span.first_row + span.length, panel);
+  template <int Size>
+  __device__ __forceinline__ void store(SharedTile<chunk_size, Size> tile, Span span, int head) const {
+    for_each_box<Size>(span, head,
+                       [&](int offset, int x, int y, int z) { store_box(map, x, y, z, tile.base + offset); });
   }
 
-  __device__ __forceinline__ void prefetch(Span span, int col) const {
-    prefetch_box(map, col, chunk_size - span.length, span.first_row + span.length);
+  template <int Size>
+  __device__ __forceinline__ void prefetch(Span span, int head) const {
+    for_each_box<Size>(span, head, [&](int, int x, int y, int z) { prefetch_box(map, x, y, z); });
+  }
+
+  /// Calls `visit(offset in the tile, coordinates...)`.
+  template <int Size, class Visit>
+  __device__ __forceinline__ static void for_each_box(Span span, int head, Visit visit) {
+#pragma unroll
+    for (int col = 0; col < Size; col += panel_cols) {
+      visit(col * chunk_size * 2, head * Size + col, chunk_size - span.length, span.first_row + span.length);
+    }
   }
 };
 

@@ -101,9 +101,8 @@ struct Memory {
   __device__ __forceinline__ static void load_keys(const Arguments& from, const Item& item) {
     constexpr int factor_bytes = sizeof(Small::key_factors[0]);
     keys_full().arrive_expecting(2 * (Rows::bytes + factor_bytes));
-    for_each_key_panel(from.pass, item, [&](int side, int offset, int col) {
-      from.keys.load(keys(side).base + offset, item.span, col, keys_full());
-    });
+    from.keys.load(keys(0), item.span, item.key_head, keys_full());
+    from.keys.load(keys(1), item.span, from.pass.key_heads() + item.key_head, keys_full());
     const float* factors =
         from.pass.saved.key_factors + from.pass.key_factors_offset(item.chunk, item.key_head);
     load_bytes(shared_address(key_factors(0)), factors, 2 * factor_bytes, keys_full());
@@ -111,7 +110,8 @@ struct Memory {
 
   /// The keys have one stage only, so the next ones wait in L2.
   __device__ __forceinline__ static void prefetch_keys(const Arguments& from, const Item& item) {
-    for_each_key_panel(from.pass, item, [&](int, int, int col) { from.keys.prefetch(item.span, col); });
+    from.keys.template prefetch<Size>(item.span, item.key_head);
+    from.keys.template prefetch<Size>(item.span, from.pass.key_heads() + item.key_head);
   }
 
   __device__ __forceinline__ void load_rows(const Arguments& from, const Item& item, int head) const {
@@ -119,14 +119,9 @@ struct Memory {
     full.arrive_expecting(3 * Rows::bytes + sizeof(ChunkGates));
     load_bytes(shared_address(&gates()), from.pass.saved.gates + from.pass.chunk_head(item.chunk, head),
                sizeof(ChunkGates), full);
-#pragma unroll
-    for (int panel = 0; panel < Size / panel_cols; ++panel) {
-      const int col = head * Size + panel * panel_cols;
-      from.d_out.load(rows(0).base + panel * panel_bytes, item.span, col, full);
-      from.d_activated.load(rows(1).base + panel * panel_bytes, item.span,
-                            2 * from.pass.key_heads() * Size + col, full);
-      from.updates.load(rows(2).base + panel * panel_bytes, item.span, col, full);
-    }
+    from.d_out.load(rows(0), item.span, head, full);
+    from.d_activated.load(rows(1), item.span, 2 * from.pass.key_heads() + head, full);
+    from.updates.load(rows(2), item.span, head, full);
   }
 
   __device__ __forceinline__ static void load_states(const Arguments& from, const Item& item, int head) {
@@ -138,9 +133,8 @@ struct Memory {
 
   /// The gradients of q and k, which lie in the place of dO and dV.
   __device__ __forceinline__ void store_results(const Arguments& to, const Item& item) const {
-    for_each_key_panel(to.pass, item, [&](int side, int offset, int col) {
-      to.d_activated.store(rows(side).base + offset, item.span, col);
-    });
+    to.d_activated.store(rows(0), item.span, item.key_head);
+    to.d_activated.store(rows(1), item.span, to.pass.key_heads() + item.key_head);
     commit_stores();
   }
 
@@ -148,17 +142,6 @@ struct Memory {
   __device__ __forceinline__ static Small& small() { return shared_at<Small>(weights(2).base); }
   __device__ __forceinline__ static Barrier states_full() { return keys_full()[1]; }
   __device__ __forceinline__ Barrier rows_full() const { return keys_full()[2 + step % 2]; }
-
-  /// Calls `visit(side, offset in its tile, column)`.
-  template <class Visit>
-  __device__ __forceinline__ static void for_each_key_panel(const Pass& pass, const Item& item, Visit visit) {
-    constexpr int panels = Size / panel_cols;
-#pragma unroll
-    for (int i = 0; i < 2 * panels; ++i) {
-      const int head = i / panels * pass.key_heads() + item.key_head;
-      visit(i / panels, i % panels * panel_bytes, head * Size + i % panels * panel_cols);
-    }
-  }
 };
 
 }  // namespace sheaf::cuda::delta

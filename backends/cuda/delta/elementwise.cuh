@@ -33,6 +33,11 @@ __device__ __forceinline__ float fast_exp2(float x) {
   return x;
 }
 
+__device__ __forceinline__ float fast_rsqrt(float x) {
+  asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// SiLU from half its argument, by way of tanh: one special-function instruction where exp would need two.
 struct Silu {
   float value;

@@ -103,12 +103,12 @@ class Strip {
 
   /// Lanes that read their own channels' weights would touch a cache line each, so the block reads them in
   /// order.
-  __device__ __forceinline__ void stage_taps(Taps* staged, int key_head) const {
+  __device__ __forceinline__ static void stage_taps(const Pass& pass, Taps* staged, int key_head) {
 #pragma unroll
     for (unsigned first = 0; first < 2 * Size; first += threads) {
       const unsigned i = first + threadIdx.x;
-      const int head = key_head + static_cast<int>(i / Size) * pass_.key_heads();
-      staged[i % 8 * taps_stride + i / 8] = Taps::load(pass_, head * Size + static_cast<int>(i % Size));
+      const int head = key_head + static_cast<int>(i / Size) * pass.key_heads();
+      staged[i % 8 * taps_stride + i / 8] = Taps::load(pass, head * Size + static_cast<int>(i % Size));
     }
   }
 
@@ -121,27 +121,35 @@ class Strip {
     float own_factor = 0.0F;
     wait_copies();
 #pragma unroll
-    for (int r = 0; r < rows; ++r) {
-      const auto current = shared_at<Packed<8>>(address(r));
-      float y[8];
-      float squares = 0.0F;
+    for (int first = 0; first < rows; first += batch) {
+      float y[batch][8];
+      float squares[batch] = {};
 #pragma unroll
-      for (int c = 0; c < 8; ++c) {
-        y[c] = taps[c].activate(window_[0][c], window_[1][c], window_[2][c], current[c]);
-        squares = fmaf(y[c], y[c], squares);
+      for (int r = 0; r < batch; ++r) {
+        const auto current = shared_at<Packed<8>>(address(first + r));
+#pragma unroll
+        for (int c = 0; c < 8; ++c) {
+          y[r][c] = taps[c].activate(window_[0][c], window_[1][c], window_[2][c], current[c]);
+          squares[r] = fmaf(y[r][c], y[r][c], squares[r]);
+        }
+        window_[0] = window_[1];
+        window_[1] = window_[2];
+        window_[2] = current;
       }
-      window_[0] = window_[1];
-      window_[1] = window_[2];
-      window_[2] = current;
-      const bool real = first_ + r < chunk_.length;
-      const float inverse_norm = rsqrtf(lane_sum<lanes>(squares) + l2_eps);
-      const float factor = real ? scale * inverse_norm : 0.0F;
 #pragma unroll
-      for (int c = 0; c < 8; ++c) y[c] *= factor;
-      const auto result = Packed<8>::round(y);
-      shared_at<Packed<8>>(address(r)) = result;
-      if (real) result.store(to + r * pass_.saved.keys.stride);
-      if (col_ == 8 * r) own_factor = factor;
+      for (int r = 0; r < batch; ++r) squares[r] = lane_sum<lanes>(squares[r]);
+#pragma unroll
+      for (int r = 0; r < batch; ++r) {
+        const bool real = first_ + first + r < chunk_.length;
+        const float factor = real ? scale * fast_rsqrt(squares[r] + l2_eps) : 0.0F;
+#pragma unroll
+        for (int c = 0; c < 8; ++c) y[r][c] *= factor;
+        const auto result = Packed<8>::round(y[r]);
+        shared_at<Packed<8>>(address(first + r)) = result;
+        if (real) result.store(to);
+        to += pass_.saved.keys.stride;
+        if (col_ == 8 * (first + r)) own_factor = factor;
+      }
     }
     factors[is_key_ * chunk_size + first_ + col_ / 8] = own_factor;
   }
@@ -151,6 +159,7 @@ class Strip {
   static constexpr int lanes = Size / 8;
   static constexpr int rows = chunk_size * 2 * lanes / threads;
   static constexpr int taps_stride = 2 * lanes + 1;
+  static constexpr int batch = 4;  ///< rows whose sums across lanes overlap
   static constexpr int history = conv_taps - 1;
   static_assert(rows == lanes, "each lane keeps one row's factor");
 
@@ -198,12 +207,13 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
   const int chunk_index = static_cast<int>(blockIdx.x) / pass.key_heads();
   const int key_head = static_cast<int>(blockIdx.x) % pass.key_heads();
   const Chunk chunk = pass.table.chunks[chunk_index];
-  if (blockIdx.x < pass.table.slots) rank_document(pass, static_cast<int>(blockIdx.x));
-  if (chunk.length == 0) return;
-
   const SharedTile<chunk_size, Size> q{dynamic_shared()};
   const SharedTile<chunk_size, Size> k{q.base + q.bytes};
   const SharedTile<chunk_size, chunk_size> work{k.base + k.bytes};
+  Strip<Size>::stage_taps(pass, &shared_at<Taps>(work.base), key_head);
+  if (blockIdx.x < pass.table.slots) rank_document(pass, static_cast<int>(blockIdx.x));
+  if (chunk.length == 0) return;
+
   const int group = pass.group();
   const Index first_head = pass.chunk_head(chunk_index, key_head * group);
   // A later band has more blocks, and a warp's number fixes its scheduler: the rotation evens their loads.
@@ -219,7 +229,6 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
 
   Strip<Size> strip(pass, chunk, key_head, q.base);
   strip.start_loading();
-  strip.stage_taps(&shared_at<Taps>(work.base), key_head);
   compute_gates_from(0);
   strip.transform(&shared_at<Taps>(work.base),
                   pass.saved.key_factors + pass.key_factors_offset(chunk_index, key_head));
@@ -244,7 +253,7 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
     if (h > 0) __syncthreads();
     if (h > 0 && h % warps == 0) compute_gates_from(h);
     const OwnGates& gates = own_gates[h % warps];
-    BlockRow inverse;
+    BlockRow inverse{};
     invert(inverse, gram, gates.beta, band, work);
     store_triangles(pass.saved.triangles[first_head + h], inverse, scores, gates, band);
   }

@@ -68,7 +68,7 @@ class Walker {
 
   __device__ __forceinline__ explicit Walker(const ScanArguments<Size>& arguments) : arguments_(arguments) {
     if (threadIdx.x < 2) {
-      stage(threadIdx.x).full.init(3 * Size / panel_cols);
+      stage(threadIdx.x).full.init(3);
       publish_barriers();
     }
     __syncthreads();
@@ -77,7 +77,7 @@ class Walker {
   __device__ __forceinline__ int head() const { return head_; }
   __device__ __forceinline__ int warp() const { return warp_; }
 
-  /// Calls `scan(chunks)` for each document, which calls `enter` and then `exchange` for each chunk.
+  /// Calls `scan(chunks)` for each document, which calls `enter` for each chunk.
   template <class Scan>
   __device__ __forceinline__ void for_each_document(Scan scan) {
     const Pass& pass = arguments_.pass;
@@ -87,37 +87,37 @@ class Walker {
       if (document_.length == 0) break;
       chunks_ = (document_.length + chunk_size - 1) / chunk_size;
       step_ = 0;
-      start_loading(0, turn_);
+      if (copies()) start_loading(0, turn_);
       scan(chunks_);
-      meet();
-      if (lane_index() == 0) store_results();
+      publish_shared();
+      __syncthreads();
+      if (copies()) store_results();
     }
     wait_stores();
   }
 
-  /// Takes the state that the scan has reached, and waits for the next chunk's inputs.
+  /// Takes the state that the scan has reached, and returns the next chunk's stage once it is full. It starts
+  /// to store that state and the last results, and to load the chunk after.
   __device__ __forceinline__ Stage<Size> enter(const Operand<Size>& state) {
     wait_stores();
     __syncwarp();
 #pragma unroll
     for (int b = 0; b < Size / 16; ++b) store_fragment(state_tile(), warp_ * 16, b * 16, state.block[b]);
     wait_copies();
-    meet();
-    stage(turn_).full.wait(turn_ / 2 % 2);
-    return stage(turn_);
-  }
-
-  /// Starts to load the chunk after this one, and to store the state and the results of the one before.
-  __device__ __forceinline__ void exchange() {
-    if (step_ + 1 < chunks_) start_loading(step_ + 1, turn_ + 1);
-    if (step_ > 0 && lane_index() == 0) {
-      const int row = span(direction == Direction::forward ? step_ : step_ - 1).first_row;
-      arguments_.states.store(state_tile(), arguments_.states.place(arguments_.pass, row, head_), warp_ * 16);
-      store_results();
+    publish_shared();
+    __syncwarp();
+    if (step_ > 0) store_state();
+    __syncthreads();
+    if (copies()) {
+      if (step_ + 1 < chunks_) start_loading(step_ + 1, turn_ + 1);
+      if (step_ > 0) store_results();
     }
     __syncwarp();
+    const Stage<Size> current = stage(turn_);
+    current.full.wait(turn_ / 2 % 2);
     ++step_;
     ++turn_;
+    return current;
   }
 
  private:
@@ -132,11 +132,6 @@ class Walker {
     return {dynamic_shared() + 2 * Stage<Size>::tile_bytes};
   }
 
-  __device__ __forceinline__ static void meet() {
-    publish_shared();
-    __syncthreads();
-  }
-
   __device__ __forceinline__ int index(int step) const {
     return direction == Direction::forward ? step : chunks_ - 1 - step;
   }
@@ -146,37 +141,43 @@ class Walker {
     return {document_.first_row + before, min(document_.length - before, chunk_size)};
   }
 
-  // Each warpgroup moves one panel of the tiles, and each of its warps another tile.
+  /// The last warpgroup starts the copies, each of its warps for another tile, while the first has the tensor
+  /// cores to itself.
+  __device__ __forceinline__ bool copies() const { return warp_ >= Size / 16 - 4; }
   __device__ __forceinline__ int role() const { return warp_ % 4; }
-  __device__ __forceinline__ int panel() const { return warp_ / 4; }
 
   __device__ __forceinline__ void start_loading(int step, unsigned turn) const {
     const Pass& pass = arguments_.pass;
     const Stage<Size> to = stage(turn);
     if (role() < 3 && lane_index() == 0) {
-      const int head = role() == 2 ? head_ : key_head_ + role() * pass.key_heads();
-      to.full.arrive_expecting(panel_bytes);
-      (role() == 2 ? arguments_.values : arguments_.keys)
-          .load(to.rows(role()).base + panel() * panel_bytes, span(step), head * Size + panel() * panel_cols,
-                to.full);
+      const RowMap& map = role() == 2 ? arguments_.values : arguments_.keys;
+      to.full.arrive_expecting(Stage<Size>::Rows::bytes);
+      map.load(to.rows(role()), span(step), role() == 2 ? head_ : key_head_ + role() * pass.key_heads(),
+               to.full);
     }
     const Index item = pass.chunk_head(document_.first_chunk + index(step), head_);
-    load_triangle_async<threads>(to.solver(), pass.saved.triangles[item].solver);
-    load_triangle_async<threads>(to.scores(), pass.saved.triangles[item].scores);
+    const unsigned thread = threadIdx.x % warpgroup_size;
+    load_triangle_async<warpgroup_size>(to.solver(), pass.saved.triangles[item].solver, thread);
+    load_triangle_async<warpgroup_size>(to.scores(), pass.saved.triangles[item].scores, thread);
     static_assert(offsetof(ChunkGates, from_start) == 0 && offsetof(ChunkGates, to_end) == chunk_size * 4);
-    if (threadIdx.x < Stage<Size>::decay_bytes / 16) {
-      copy_async(to.decays + threadIdx.x * 16,
-                 reinterpret_cast<const float4*>(pass.saved.gates + item) + threadIdx.x);
+    if (thread < Stage<Size>::decay_bytes / 16) {
+      copy_async(to.decays + thread * 16, reinterpret_cast<const float4*>(pass.saved.gates + item) + thread);
     }
     commit_copies();
   }
 
   __device__ __forceinline__ void store_results() const {
     const int result = 3 - role();
-    if (result < results) {
-      arguments_.results[result].store(stage(turn_ - 1).result(result).base + panel() * panel_bytes,
-                                       span(step_ - 1), head_ * Size + panel() * panel_cols);
-    }
+    if (result >= results || lane_index() != 0) return;
+    arguments_.results[result].store(stage(turn_ - 1).result(result), span(step_ - 1), head_);
+    commit_stores();
+  }
+
+  /// Each warp stores its own rows, so the one tile needs no barrier.
+  __device__ __forceinline__ void store_state() const {
+    if (lane_index() != 0) return;
+    const int row = span(direction == Direction::forward ? step_ : step_ - 1).first_row;
+    arguments_.states.store(state_tile(), arguments_.states.place(arguments_.pass, row, head_), warp_ * 16);
     commit_stores();
   }
 

@@ -31,7 +31,6 @@ __device__ __forceinline__ void scan_chunk(BackwardWalker<Size>& walker, Accumul
   Columns d_updates;
   Group::template set<Order::k_major>(d_updates, after, stage.k());
   Group::commit();
-  walker.exchange();
   const Left d_out = Left::load<Order::k_minor>(stage.values(), walker.warp() * 16);
   const Left decayed_d_out(scaled(widened(d_out), stage.from_start()));
   Group::wait(d_updates);

@@ -69,7 +69,6 @@ __device__ __forceinline__ void scan_chunk(ForwardWalker<Size>& walker, Convolut
   Group::template set<Order::k_major>(residual, before, stage.k());
   Group::template set<Order::k_major>(out, before, stage.q());
   Group::commit();
-  walker.exchange();
   const Columns values = convolution.advance(stage.values(), walker.warp());
   Group::wait(residual, out);
 

@@ -21,13 +21,13 @@ __device__ __forceinline__ void store_in_triangle(Bf16* to, int row, int col, co
 
 /// Starts to fill `tile`, with zeros above the triangle.
 template <int Threads>
-__device__ __forceinline__ void load_triangle_async(SharedTile<chunk_size, chunk_size> tile,
-                                                    const Bf16* from) {
-  const int line = static_cast<int>(threadIdx.x % 8);
-  const int col = static_cast<int>(threadIdx.x / 8 % 8);
+__device__ __forceinline__ void load_triangle_async(SharedTile<chunk_size, chunk_size> tile, const Bf16* from,
+                                                    unsigned thread) {
+  const int line = static_cast<int>(thread % 8);
+  const int col = static_cast<int>(thread / 8 % 8);
 #pragma unroll
   for (int first = 0; first < 8; first += Threads / 64) {
-    const int row = first + static_cast<int>(threadIdx.x / 64);
+    const int row = first + static_cast<int>(thread / 64);
     copy_async(tile.address(row * 8, 0, line, col * 8), from + block_offset(row, col) + line * 8, col <= row);
   }
 }
