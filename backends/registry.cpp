@@ -2,13 +2,22 @@
 
 #include <fmt/format.h>
 
+#include <cstdlib>
+
 #include "core/error.hpp"
 #include "portable/backend.hpp"
+#include "single/world.hpp"
 #ifdef SHEAF_WITH_CPU
 #include "cpu/backend.hpp"
 #endif
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
+#endif
+#ifdef SHEAF_WITH_MPI
+#include "mpi/world.hpp"
+#endif
+#ifdef SHEAF_WITH_NCCL
+#include "nccl/world.hpp"
 #endif
 
 namespace sheaf {
@@ -28,6 +37,16 @@ constexpr Entry entries[] = {
 #endif
     {"portable", make_portable_backend},
 };
+
+/// Slurm comes last, since `mpirun` starts its daemons through it. Its SLURM_NTASKS is no sign of a launcher:
+/// a batch script has that too.
+int launched_ranks() {
+  for (const char* name :
+       {"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+    if (const char* value = std::getenv(name)) return std::atoi(value);
+  }
+  return 1;
+}
 
 }  // namespace
 
@@ -50,6 +69,25 @@ std::string missing_hardware() {
   return missing_cuda_device();
 #else
   return {};
+#endif
+}
+
+std::unique_ptr<World> single_world() { return make_single_world(); }
+
+std::unique_ptr<Job> make_world([[maybe_unused]] double timeout_seconds,
+                                [[maybe_unused]] const TimeoutHandler& on_timeout) {
+  const int ranks = launched_ranks();
+  if (ranks <= 1) return make_single_world();
+#ifdef SHEAF_WITH_MPI
+  // Missing hardware is for the caller to report, once it has a job to end.
+  const mpi::Launch launch{ranks, timeout_seconds, on_timeout, missing_hardware().empty()};
+#ifdef SHEAF_WITH_NCCL
+  if (launch.has_device) return make_nccl_world(launch);
+#endif
+  return std::make_unique<mpi::MpiWorld>(launch);
+#else
+  reject_input("the launcher started {} ranks, but this build has no MPI; start one rank, or build with MPI",
+               ranks);
 #endif
 }
 

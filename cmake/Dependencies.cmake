@@ -60,6 +60,18 @@ else()
   endif()
 endif()
 
+set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Sheaf calls MPI's C interface")
+find_package(MPI 3 QUIET COMPONENTS CXX)
+if(NOT MPI_FOUND)
+  message(WARNING "MPI was not found, so this build runs on one rank. Spack has it: spack install openmpi")
+elseif(SHEAF_ENABLE_CUDA)
+  find_package(NCCL QUIET)
+  if(NOT NCCL_FOUND)
+    message(WARNING "NCCL was not found, so messages between GPUs go through the host, without graphs. "
+                    "Spack has it: spack install nccl")
+  endif()
+endif()
+
 # yaml-cpp's target gained its namespace in version 0.8.
 if(NOT TARGET yaml-cpp::yaml-cpp)
   add_library(yaml-cpp::yaml-cpp ALIAS yaml-cpp)

@@ -18,8 +18,8 @@ LAYERS = [
     "train",
     "cli",
 ]
-BACKENDS = ["portable", "cpu", "cuda", "mpi", "nccl"]
-SEEN_BY_BACKENDS = ["core", "backend", "kernels", "portable"]
+BACKENDS = ["portable", "cpu", "cuda", "single", "mpi", "nccl"]
+SEEN_BY_BACKENDS = ["core", "backend", "kernels", "portable", "single"]
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(?:"([^"]+)"|<([^>]+)>)')
 VENDOR = re.compile(r"cuda|cublas|cudnn|cutlass/|cute/|cub/|nccl|mpi\.h|dnnl|oneapi/|hip/|\w*intrin\.h")
@@ -31,6 +31,8 @@ def allowed_folders(file: Path) -> list[str]:
             return LAYERS[: LAYERS.index(folder) + 1]
         case ("backends", "registry.cpp"):
             return SEEN_BY_BACKENDS + BACKENDS
+        case ("backends", "nccl", *_):
+            return [*SEEN_BY_BACKENDS, "cuda", "mpi", "nccl"]
         case ("backends", folder, *_):
             return [*SEEN_BY_BACKENDS, folder]
         case ("tests" | "perf", *_):

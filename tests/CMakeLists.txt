@@ -10,12 +10,22 @@ target_compile_definitions(sheaf_test_paths PRIVATE SHEAF_SOURCE_DIR="${PROJECT_
                            SHEAF_PROGRAM="${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/sheaf")
 
 sheaf_glob(support support/*.cpp)
-list(FILTER support EXCLUDE REGEX "/paths\\.cpp$")
+list(FILTER support EXCLUDE REGEX "/(paths|ranks)\\.cpp$")
 sheaf_library(sheaf_test_support SOURCES ${support} PUBLIC sheaf_test_paths sheaf_registry)
+sheaf_library(sheaf_test_ranks SOURCES support/ranks.cpp PUBLIC sheaf_test_support)
+sheaf_library(sheaf_test_session SOURCES train/session.cpp PUBLIC sheaf_train sheaf_test_support
+              PRIVATE nlohmann_json::nlohmann_json)
+
+# `launch RANKS PROGRAM...` runs a program on several ranks of this machine.
+if(MPI_FOUND)
+  configure_file(support/launch.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/launch @ONLY)
+endif()
 
 # sheaf_tests(FOLDER LIBRARY...): the program test_FOLDER, if the folder holds tests.
+# With the library sheaf_test_ranks it is one test, on eight ranks.
 function(sheaf_tests folder)
   sheaf_glob(sources ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/train/session\\.cpp$")
   if(NOT sources MATCHES "_test(_kokkos)?\\.cpp")
     return()
   endif()
@@ -28,10 +38,20 @@ function(sheaf_tests folder)
     list(APPEND libraries test_${folder}_kokkos)
   endif()
   add_executable(test_${folder} ${sources})
-  target_link_libraries(test_${folder} PRIVATE ${libraries} Catch2::Catch2WithMain)
+  target_link_libraries(test_${folder} PRIVATE ${libraries})
   # Catch2 exits with 4 when every test that ran was skipped.
-  catch_discover_tests(test_${folder} TEST_PREFIX "${folder}: " DISCOVERY_MODE PRE_TEST
-                       PROPERTIES SKIP_RETURN_CODE 4)
+  if(NOT sheaf_test_ranks IN_LIST libraries)
+    target_link_libraries(test_${folder} PRIVATE Catch2::Catch2WithMain)
+    catch_discover_tests(test_${folder} TEST_PREFIX "${folder}: " DISCOVERY_MODE PRE_TEST
+                         PROPERTIES SKIP_RETURN_CODE 4)
+  elseif(MPI_FOUND)
+    add_test(NAME "${folder}: on 8 ranks"
+             COMMAND ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/launch 8 $<TARGET_FILE:test_${folder}>)
+    set_tests_properties("${folder}: on 8 ranks" PROPERTIES SKIP_RETURN_CODE 4 TIMEOUT 600 PROCESSORS 8)
+  else()
+    add_test(NAME "${folder}: needs MPI" COMMAND sh -c "exit 4")
+    set_tests_properties("${folder}: needs MPI" PROPERTIES SKIP_RETURN_CODE 4)
+  endif()
 endfunction()
 
 sheaf_tests(core sheaf_core sheaf_test_support)
@@ -52,7 +72,13 @@ if(TARGET sheaf_cuda)
   target_link_libraries(test_backend PRIVATE sheaf_cuda CUDA::cudart)
 endif()
 sheaf_tests(model sheaf_model sheaf_checkpoint sheaf_test_support)
-sheaf_tests(train sheaf_train sheaf_test_support)
+sheaf_tests(train sheaf_test_session)
+sheaf_tests(comm sheaf_test_ranks)
+if(MPI_FOUND)
+  target_compile_definitions(test_comm PRIVATE SHEAF_WITH_MPI)
+  target_link_libraries(test_comm PRIVATE sheaf_mpi)
+endif()
+sheaf_tests(parallel sheaf_test_ranks sheaf_test_session)
 sheaf_tests(cli sheaf_checkpoint)
 if(TARGET test_cli)
   add_dependencies(test_cli sheaf)

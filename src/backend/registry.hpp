@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/backend.hpp"
+#include "backend/job.hpp"
 
 namespace sheaf {
 
@@ -16,5 +17,12 @@ std::unique_ptr<Backend> make_backend(const std::string& name, const Device& dev
 
 /// Why this machine cannot run the build's kernels, such as a missing GPU; empty if it can.
 std::string missing_hardware();
+
+/// A world of one rank, however the program was started.
+std::unique_ptr<World> single_world();
+
+/// The ranks that `mpirun` or `srun` started, or one rank without touching MPI. Call it once, before the
+/// first `Device`. Throws `InputError` if this build cannot join the launcher's ranks.
+std::unique_ptr<Job> make_world(double timeout_seconds, const TimeoutHandler& on_timeout);
 
 }  // namespace sheaf

@@ -1,5 +1,7 @@
 #include <CLI/CLI.hpp>
+#include <atomic>
 #include <cstdio>
+#include <cstdlib>
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
@@ -18,15 +20,29 @@ constexpr const char* examples = R"(Examples:
   sheaf eval deck.yaml model.from=Qwen3-0.6B data.eval=held_out.jsonl
   sheaf bench inputs/proxy.yaml)";
 
-/// Flushes each line, so that a batch job's log is current.
-Log lines_to(std::FILE* stream) {
+/// Only rank 0 prints. It flushes each line, so that a batch job's log is current.
+Log lines_to(std::FILE* stream, const World& world) {
+  if (world.rank() != 0) return [](std::string_view) {};
   return [stream](std::string_view line) {
     fmt::print(stream, "{}\n", line);
     std::fflush(stream);
   };
 }
 
-int run(int argc, char** argv) {
+/// Prints an error once, however many ranks meet it, and ends all ranks. Returns the status if there is one
+/// rank.
+int end_with_error(Job* job, std::string_view message, int status) {
+  if (job == nullptr || job->size() == 1) {
+    fmt::print(stderr, "sheaf: error: {}\n", message);
+    return status;
+  }
+  job->claim_failure();
+  fmt::print(stderr, "sheaf: error: rank {}: {}\n", job->rank(), message);
+  job->abort(status);
+  return status;
+}
+
+int run(Job& job, int argc, char** argv) {
   CLI::App app("Trains Mixture-of-Experts language models on packed documents.", "sheaf");
   app.set_version_flag("--version", SHEAF_VERSION);
   app.require_subcommand(1);
@@ -55,16 +71,22 @@ int run(int argc, char** argv) {
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
-    return app.exit(error) == 0 ? 0 : bad_input_status;
+    if (error.get_exit_code() == 0) return job.rank() == 0 ? app.exit(error) : 0;  // --help, --version
+    reject_input("{}\nRun with --help for more information.", error.what());
   }
 
   const Deck deck = load_deck(deck_file, overrides, eval->parsed() ? DeckUse::eval : DeckUse::train);
+  job.set_timeout(deck.parallel.timeout);
+  if (job.gather_text({}).size() > 1)
+    reject_input("Sheaf trains on one rank, and {} were started", job.size());
   if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
   const Device device;
+  const Log out = lines_to(stdout, job);
+  const Log err = lines_to(stderr, job);
   // Standard output holds a command's result, which for training is its log.
-  if (train->parsed()) train_deck(device, deck, lines_to(stdout));
-  if (eval->parsed()) lines_to(stdout)(to_json(evaluate_deck(device, deck, lines_to(stderr))));
-  if (bench->parsed()) bench_deck(device, deck, options, lines_to(stdout), lines_to(stderr));
+  if (train->parsed()) train_deck(device, deck, out);
+  if (eval->parsed()) out(to_json(evaluate_deck(device, deck, err)));
+  if (bench->parsed()) bench_deck(device, deck, options, out, err);
   return 0;
 }
 
@@ -72,11 +94,20 @@ int run(int argc, char** argv) {
 }  // namespace sheaf
 
 int main(int argc, char** argv) {
+  using namespace sheaf;
+  std::unique_ptr<Job> job;
+  // The watchdog runs from inside make_world until inside the job's destructor.
+  static std::atomic<Job*> to_end = nullptr;
   try {
-    return sheaf::run(argc, argv);
+    job = make_world(ParallelKeys().timeout, [](const std::string& message) {
+      std::_Exit(
+          end_with_error(to_end, message + ". If that is too soon, raise parallel.timeout", failure_status));
+    });
+    to_end = job.get();
+    return run(*job, argc, argv);
+  } catch (const InputError& error) {
+    return end_with_error(job.get(), error.what(), bad_input_status);
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "sheaf: error: %s\n", error.what());
-    return dynamic_cast<const sheaf::InputError*>(&error) != nullptr ? sheaf::bad_input_status
-                                                                     : sheaf::failure_status;
+    return end_with_error(job.get(), error.what(), failure_status);
   }
 }

@@ -5,16 +5,10 @@
 
 #include "core/arena.hpp"
 #include "core/kokkos.hpp"
+#include "core/runtime.hpp"
 
 namespace sheaf {
 namespace {
-
-void start_kokkos() {
-  if (Kokkos::is_initialized()) return;
-  // Kokkos would advise binding threads, which is the job launcher's business.
-  Kokkos::initialize(Kokkos::InitializationSettings().set_disable_warnings(true));
-  std::atexit([] { Kokkos::finalize(); });
-}
 
 template <class MemorySpace>
 Device::Block allocate_in(const std::string& label, Index bytes) {
@@ -41,6 +35,16 @@ auto bytes_at(Byte* data, Index count) {
 }
 
 }  // namespace
+
+void start_kokkos(int host_threads) {
+  if (Kokkos::is_initialized()) return;
+  Kokkos::InitializationSettings settings;
+  // Kokkos would advise binding threads, which is the job launcher's business.
+  settings.set_disable_warnings(true);
+  if (host_threads > 0) settings.set_num_threads(host_threads);
+  Kokkos::initialize(settings);
+  std::atexit([] { Kokkos::finalize(); });
+}
 
 Device::Device() {
   start_kokkos();

@@ -94,6 +94,9 @@ void declare_device(KeyTable& keys, Deck& deck) {
   for (const char* axis : {"context", "expert", "pipeline", "tensor"}) {
     keys.add_fixed(dotted_key("parallel", axis), integer(1), "1", "Sheaf runs on one rank.");
   }
+  keys.add(
+      "parallel.timeout", deck.parallel.timeout, number(closed, 1), "600",
+      "Seconds that a rank waits for others before it ends the job. Tokenizing and loading do not count.");
   keys.add("backend", deck.backend, one_of({"auto", "cuda", "cpu", "portable"}), "auto",
            "What computes the large operations; `auto` is the fastest in this build.");
   keys.add("precision", deck.precision, precision(), "auto", "`auto` is bf16 where the hardware has it.");

@@ -39,6 +39,10 @@ struct PackingKeys {
   bool is_static = true;
 };
 
+struct ParallelKeys {
+  double timeout = 600;  ///< seconds
+};
+
 enum class Precision : std::uint8_t { automatic, fp32, bf16, fp8 };
 
 /// What to capture. `automatic` is `step` where the backend and the packing allow it.
@@ -87,6 +91,7 @@ struct Deck {
   ModelConfig model;
   DataKeys data;
   PackingKeys packing;
+  ParallelKeys parallel;
   std::string backend = "auto";
   Precision precision = Precision::automatic;
   GraphKeys graphs;

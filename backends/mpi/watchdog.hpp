@@ -1,0 +1,62 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <atomic>
+#include <chrono>
+#include <mutex>
+#include <optional>
+#include <thread>
+#include <vector>
+
+#include "backend/job.hpp"
+#include "mpi/wait.hpp"
+
+namespace sheaf::mpi {
+
+/// A thread on each rank that times the rank's waits. After a time-out it asks the others' watchdogs what
+/// their ranks are doing, since the rank that one waits for may itself be waiting.
+class Watchdog {
+ public:
+  /// All ranks make theirs together.
+  Watchdog(double timeout_seconds, TimeoutHandler on_timeout);
+
+  HostMark& host_mark() { return host_; }
+  /// Also times a GPU's waits; null ends that.
+  void watch_device(WaitMark* mark);
+
+  void set_timeout(double seconds) { timeout_ = seconds; }
+  /// As `Job::claim_failure`, from any thread.
+  void claim_failure();
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void run(const std::stop_token& stop);
+  void look_at_marks();
+  void read_notices();
+  void announce_start_up_work();
+  std::string call_the_roll();
+  void tell_others(MPI_Comm channel, int tag) const;
+
+  int rank_ = 0;
+  int size_ = 0;
+  MPI_Comm notices_ = MPI_COMM_NULL;
+  MPI_Comm claims_ = MPI_COMM_NULL;
+  std::atomic<double> timeout_;
+  TimeoutHandler on_timeout_;
+  HostMark host_;
+  std::mutex device_mutex_;
+  WaitMark* device_ = nullptr;
+
+  // These belong to the thread.
+  Wait waiting_in_ = Wait::nothing;
+  Clock::time_point last_progress_ = Clock::now();
+  Clock::time_point last_work_check_ = Clock::now();
+  double work_seconds_ = 0;
+  std::vector<std::optional<Wait>> answers_;
+
+  std::jthread thread_;
+};
+
+}  // namespace sheaf::mpi

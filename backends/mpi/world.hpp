@@ -1,0 +1,51 @@
+#pragma once
+
+#include <memory>
+
+#include "backend/job.hpp"
+#include "mpi/wait.hpp"
+
+namespace sheaf::mpi {
+
+class Watchdog;
+
+struct Launch {
+  int ranks = 0;  ///< as the launcher counts them
+  double timeout_seconds = 0;
+  TimeoutHandler on_timeout;
+  bool has_device = true;
+};
+
+/// Starts and ends MPI, and starts Kokkos on this rank's share of its node.
+class MpiWorld : public Job {
+ public:
+  explicit MpiWorld(const Launch& launch);
+  ~MpiWorld() override;
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  std::string name() const override { return "mpi"; }
+  bool can_capture() const override { return false; }
+  int ranks_on_device() const override { return Device::is_host() ? ranks_on_node_ : 1; }
+
+  std::unique_ptr<Communicator> group(const Device& device, const std::vector<int>& ranks) override;
+  std::vector<std::string> gather_text(const std::string& own) override;
+
+  void set_timeout(double seconds) override;
+  void claim_failure() override;
+  void abort(int status) override;
+
+ protected:
+  /// Copies host memory from the first of `ranks` to the others.
+  void broadcast(const std::vector<int>& ranks, void* data, Index bytes);
+  HostMark& host_mark();
+  void watch_device(WaitMark* mark);
+
+ private:
+  int rank_ = 0;
+  int size_ = 0;
+  int ranks_on_node_ = 0;
+  std::unique_ptr<Watchdog> watchdog_;
+};
+
+}  // namespace sheaf::mpi

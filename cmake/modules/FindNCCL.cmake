@@ -1,0 +1,2 @@
+include(SheafFind)
+sheaf_find(NCCL nccl.h nccl)
