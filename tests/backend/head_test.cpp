@@ -181,16 +181,17 @@ void check_forms(const Problem& problem) {
 
 /// Row `r` reads its logits, which bf16 holds exactly, from column `r` of the weight. Token 3 is the target.
 Problem with_logits(DType type, const std::vector<std::pair<float, float>>& target_and_rival, float rest) {
+  constexpr float input = 0x1p60F;
   const Index rows = std::ssize(target_and_rival);
   Problem problem({type, 700, round_up(rows, 8), rows});
   const Index hidden = problem.shape.hidden;
   std::ranges::fill(problem.x, 0.0F);
-  std::ranges::fill(problem.weight, rest);
+  std::ranges::fill(problem.weight, rest / input);
   std::ranges::fill(problem.targets, 3);
   for (Index row = 0; row < rows; ++row) {
-    problem.x[row * hidden + row] = 1;
-    problem.weight[3 * hidden + row] = target_and_rival[row].first;
-    problem.weight[(699 - 50 * row) * hidden + row] = target_and_rival[row].second;
+    problem.x[row * hidden + row] = input;
+    problem.weight[3 * hidden + row] = target_and_rival[row].first / input;
+    problem.weight[(699 - 50 * row) * hidden + row] = target_and_rival[row].second / input;
   }
   return problem;
 }
@@ -241,7 +242,8 @@ TEST_CASE("the head is right, row by row, for any finite logits") {
       CAPTURE(row, rest, got.losses[row], exact.losses[row]);
       CHECK(relative_error({&got.losses[row], 1}, {&exact.losses[row], 1}, 1) < 1e-5);
     }
-    // The weight's gradient is that of the logits here. The input's cancels terms of the logits' size.
+    // The weight's gradient is that of the logits here, scaled. The input's cancels terms of the logits'
+    // size.
     CHECK(relative_error(got.weight_grad, exact.weight_grad) < tolerance(type));
     CHECK(std::ranges::all_of(got.x_grad, [](float value) { return std::isfinite(value); }));
   });

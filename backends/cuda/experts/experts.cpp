@@ -23,9 +23,10 @@ struct Scratch {
 
   Scratch(Arena& arena, const ExpertsShape& shape) {
     const Index slots = slots_for(shape);
+    const Index bands = slots / gemm::tile_rows + shape.experts;
     plan = {.experts = shape.experts,
             .totals = arena.take<Plan::Totals>(1),
-            .bands = arena.take<SlotRange>(slots / Plan::band_slots + shape.experts),
+            .bands = {arena.take<SlotRange>(bands), arena.take<SlotRange>(bands)},
             .by_load = arena.take<SlotRange>(shape.experts)};
     activations = arena.matrix(DType::bf16, slots, shape.width);
     results = arena.matrix(DType::bf16, slots, shape.hidden);
@@ -99,7 +100,7 @@ class CudaExperts final : public Experts {
   }
 
   Projections projections(const ExpertsArgs& args) const {
-    return {args.workspace.saved, static_cast<int>(ceil_div(shape_.width, Projections::block_cols))};
+    return {args.workspace.saved, static_cast<int>(round_up(shape_.width, Projections::block_cols))};
   }
 
   gemm::Launch launch(const Plan& plan, int product, bool independent = false) const {

@@ -9,8 +9,6 @@
 
 namespace sheaf::cuda::experts {
 
-inline constexpr int slot_cluster = 1;
-
 /// Consecutive slots of one expert, padding included.
 struct alignas(16) SlotRange {
   std::int32_t expert;
@@ -21,18 +19,18 @@ struct alignas(16) SlotRange {
 /// The work of the products, made on the device from a `Dispatch`.
 struct Plan {
   static constexpr int products = 4;
-  static constexpr int band_slots = slot_cluster * gemm::tile_rows;
+  static constexpr int clusters = 2;  ///< there are bands for clusters of 1 block and of 2
 
   struct Totals {
-    std::int32_t bands;
+    std::int32_t bands[clusters];
     std::int32_t busy_experts;
     std::int32_t counters[products];  ///< zeros, one for each launch
   };
 
   Index experts = 0;
   Totals* totals = nullptr;
-  SlotRange* bands = nullptr;    ///< the experts' slots, cut into at most `band_slots`
-  SlotRange* by_load = nullptr;  ///< [experts], the busiest first
+  SlotRange* bands[clusters] = {};  ///< the experts' slots, cut into a tile's rows for each block
+  SlotRange* by_load = nullptr;     ///< [experts], the busiest first
 };
 
 /// gate · x and up · x of each slot, in the order of the registers that write and read them.
@@ -40,7 +38,7 @@ struct Projections {
   static constexpr int block_cols = 32;
 
   void* data = nullptr;
-  int blocks = 0;  ///< across the width
+  int cols = 0;  ///< the width, in whole blocks
 
   static Index bytes(Index slots, Index width) { return slots * round_up(width, block_cols) * 2 * 2; }
 };

@@ -25,9 +25,9 @@ template <Halves halves>
 inline constexpr int tile_span = halves == Halves::side_by_side ? gemm::tile_cols / 2 : gemm::tile_cols;
 
 /// Slots times their expert's weights.
-template <bool Gathers, Order RightOrder, Halves halves>
+template <int Cluster, bool Gathers, Order RightOrder, Halves halves>
 struct SlotOperands {
-  static constexpr int cluster = slot_cluster;
+  static constexpr int cluster = Cluster;
   static constexpr bool gathers = Gathers;
   static constexpr Order left_order = Order::k_major;
   static constexpr Order right_order = RightOrder;
@@ -48,8 +48,8 @@ struct SlotOperands {
         steps(count_of(depth, panel) * (halves == Halves::in_turn ? 2 : 1)) {}
 
   __device__ __forceinline__ Tile tile(int index, int rank) const {
-    if (index / tiles_across >= plan.totals->bands) return {};
-    const SlotRange band = plan.bands[index / tiles_across];
+    if (index / tiles_across >= plan.totals->bands[cluster - 1]) return {};
+    const SlotRange band = plan.bands[cluster - 1][index / tiles_across];
     const int share = (band.slots / panel + cluster - 1) / cluster * panel;
     return {.group = band.expert,
             .row = band.first + rank * share,

@@ -6,36 +6,45 @@ namespace {
 
 constexpr int block_warps = 4;
 
-/// A warp for each expert. It counts what comes before its expert in both lists, and writes its entries.
+/// Sums `count(other, its slots)` over all experts, in every lane.
+template <class Count>
+__device__ __forceinline__ int count_experts(const std::int32_t* first_slot, int experts, Count count) {
+  int total = 0;
+#pragma unroll 8
+  for (int other = lane_index(); other < experts; other += warp_size) {
+    total += count(other, first_slot[other + 1] - first_slot[other]);
+  }
+  return __reduce_add_sync(all_lanes, total);
+}
+
+/// A warp for each expert. It counts what comes before its expert in each list, and writes its entries.
 __global__ void plan_kernel(const std::int32_t* first_slot, Plan plan) {
   cudaTriggerProgrammaticLaunchCompletion();
   const int experts = static_cast<int>(plan.experts);
   const int expert = static_cast<int>(blockIdx.x) * block_warps + warp_index();
   if (expert >= experts) return;
-  const auto bands_in = [](int slots) { return (slots + Plan::band_slots - 1) / Plan::band_slots; };
   const int first = first_slot[expert];
   const int slots = first_slot[expert + 1] - first;
+  Plan::Totals totals{};
 
-  int earlier_bands = 0;
-  int busier = 0;
-  int busy = 0;
-  for (int other = lane_index(); other < experts; other += warp_size) {
-    const int others = first_slot[other + 1] - first_slot[other];
-    earlier_bands += other < expert ? bands_in(others) : 0;
-    busier += others > slots || (others == slots && other < expert);
-    busy += others > 0;
+#pragma unroll
+  for (int list = 0; list < Plan::clusters; ++list) {
+    const int most = (list + 1) * gemm::tile_rows;
+    const auto bands_in = [&](int count) { return (count + most - 1) / most; };
+    const int earlier = count_experts(first_slot, expert, [&](int, int others) { return bands_in(others); });
+    for (int band = lane_index(); band < bands_in(slots); band += warp_size) {
+      plan.bands[list][earlier + band] = {expert, first + band * most, min(slots - band * most, most)};
+    }
+    totals.bands[list] = earlier + bands_in(slots);
   }
-  earlier_bands = __reduce_add_sync(all_lanes, earlier_bands);
-  busier = __reduce_add_sync(all_lanes, busier);
-  busy = __reduce_add_sync(all_lanes, busy);
 
-  for (int band = lane_index(); band < bands_in(slots); band += warp_size) {
-    const int done = band * Plan::band_slots;
-    plan.bands[earlier_bands + band] = {expert, first + done, min(slots - done, Plan::band_slots)};
-  }
+  const int busier = count_experts(first_slot, experts, [&](int other, int others) {
+    return others > slots || (others == slots && other < expert);
+  });
+  totals.busy_experts = count_experts(first_slot, experts, [](int, int others) { return others > 0; });
   if (lane_index() != 0) return;
   plan.by_load[busier] = {expert, first, slots};
-  if (expert == experts - 1) *plan.totals = {earlier_bands + bands_in(slots), busy, {}};
+  if (expert == experts - 1) *plan.totals = totals;
 }
 
 }  // namespace

@@ -53,22 +53,25 @@ struct Multiplier {
     ++n;
   }
 
-  /// Runs all pieces of `finish`, and later `prepare`, while the tensor cores work.
-  template <class Finish, class Prepare>
-  __device__ __forceinline__ void multiply_async(Sums& sums, int steps, Finish finish, Prepare prepare) {
-    constexpr unsigned notice = 2;  // steps for the loads of `prepare` to arrive
-    const unsigned end = n + steps;
+  __device__ __forceinline__ void start_steps_until(Sums& sums, unsigned end) {
+#pragma unroll 1
+    while (static_cast<int>(end - n) > 0) start_step(sums);
+  }
+
+  /// Spreads the pieces of `finish` evenly between the steps, so that the other warpgroup's products cover
+  /// each. The last few steps come after `prepare`, and give its loads time to arrive.
+  template <int Pieces, class Finish, class Prepare>
+  __device__ __forceinline__ void multiply_async(Sums& sums, unsigned steps, Finish finish, Prepare prepare) {
+    const unsigned first = n;
+    const unsigned spread = steps - min(steps / 4, 4U);
     start_step<true>(sums);
 #pragma unroll
-    for (int piece = 0; piece < pieces; ++piece) {
+    for (int piece = 0; piece < Pieces; ++piece) {
       finish(piece);
-      if (n != end) start_step(sums);
+      start_steps_until(sums, first + min(1 + (piece + 1) * spread / Pieces, spread));
     }
-#pragma unroll 1
-    while (end - n > notice) start_step(sums);
     prepare();
-#pragma unroll 1
-    while (n != end) start_step(sums);
+    start_steps_until(sums, first + steps);
     wait_products<0>(sums);
     release(n - 1);
   }
@@ -112,14 +115,14 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
     const bool used = warp / 4 * panel < uniform(tile.rows);
     const auto prepare = [&]() __attribute__((always_inline)) {
       place = {uniform(tile.group), uniform(tile.row) + warp * warp_rows, uniform(tile.col)};
-      epilogue.prepare(held, place);
+      epilogue.prepare(held, place, outbox);
     };
     if (instruction == Instruction::wgmma && used) {
       if constexpr (instruction == Instruction::wgmma)
-        multiplier.multiply_async(sums, steps, finish, prepare);
+        multiplier.template multiply_async<Epilogue::pieces>(sums, steps, finish, prepare);
     } else {
 #pragma unroll
-      for (int piece = 0; piece < pieces; ++piece) finish(piece);
+      for (int piece = 0; piece < Epilogue::pieces; ++piece) finish(piece);
       if (steps == 0) break;
       if (used) {
         prepare();

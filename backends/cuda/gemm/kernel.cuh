@@ -12,9 +12,9 @@
 //   empty `Tile` from some index on left_corner, right_corner   (tile, step, index): where each panel starts
 //
 // `Epilogue` says what becomes of the sums, in three stages. Tensor cores idle during `hold` alone:
-//   prepare(held, place)                 starts the loads that it needs, before the tile's last steps
+//   prepare(held, place, outbox)         starts the loads that it needs, before the tile's last steps
 //   hold(held, sums, place, outbox)      moves them into a `Held` of about 64 registers
-//   finish(piece, held, place, outbox)   does the rest, between the steps of the warp's next tile
+//   finish(piece, held, place, outbox)   does the rest in `pieces` calls, spread over the next tile
 
 namespace sheaf::cuda::gemm {
 
@@ -33,6 +33,7 @@ __global__ __launch_bounds__(block_threads, 1) void product_kernel(const __grid_
     if (threadIdx.x == 0) {
       pipeline.ring().init(1 + (Operands::gathers ? gather_warps * warp_size : 0), consumer_warps * cluster);
       pipeline.queue().init();
+      pipeline.lists().ring().init(1, gather_warps);
       publish_barriers();
     }
     cluster == 1 ? __syncthreads() : sync_cluster();
@@ -46,7 +47,7 @@ __global__ __launch_bounds__(block_threads, 1) void product_kernel(const __grid_
       if (warp == 0) {
         if (cute::elect_one_sync()) load_panels(operands, pipeline, rank);
       } else if (warp == 1) {
-        if (rank == 0) schedule_tiles(operands, pipeline.queue(), counter);
+        schedule_tiles(operands, pipeline, counter, rank);
         // Later kernels wait for this one alone, so it must not end before the one that it overlaps.
         if (independent && blockIdx.x == 0) cudaGridDependencySynchronize();
       } else if constexpr (Operands::gathers) {

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
-#include <cute/arch/copy_sm90_tma.hpp>
 
 #include "cuda/gemm/pipeline.cuh"
 
@@ -11,9 +10,6 @@ namespace sheaf::cuda::gemm {
 
 /// A warp's part of a tile.
 using Sums = Accumulator<tile_cols>;
-
-/// An epilogue's deferred work comes in this many pieces, one after each step of the next tile.
-inline constexpr int pieces = 8;
 
 /// Where a warp's sums belong.
 struct Place {
@@ -66,11 +62,9 @@ struct Outbox {
 
 inline CUtensorMap rows_map(const Matrix& out) { return grouped_map(out, 1, warp_rows, panel); }
 
-/// Stores one panel's width of a bf16 output. Every piece must follow the one before it.
-__device__ __forceinline__ void store_piece(int piece, const Rounded& values, const CUtensorMap& out,
+/// Stores the columns of panel `index` of a bf16 output. Each panel must follow the one before it.
+__device__ __forceinline__ void store_panel(int index, const Rounded& values, const CUtensorMap& out,
                                             Place place, Outbox outbox) {
-  if (piece % 2 == 0) return;
-  const int index = piece / 2;
   const SharedTile<warp_rows, panel> box{outbox.base + index % 2 * Outbox::half};
   outbox.make_room<1>();
 #pragma unroll

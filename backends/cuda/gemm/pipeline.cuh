@@ -37,8 +37,8 @@ __device__ __forceinline__ Corner corner(int outer, int k, int group) {
 
 /// One of the block's warps asks for a tile, and the scheduler sends it to all warps of the cluster.
 struct TileQueue {
-  /// No warp is more tiles behind than the pipeline has stages, so an entry has been read when it is reused.
-  static constexpr unsigned length = 8;
+  /// More than any warp can be behind, so an entry has been read by the time that it is reused.
+  static constexpr unsigned length = 16;
   static constexpr int bytes = length * (sizeof(Tile) + Barrier::bytes) + Barrier::bytes;
 
   std::uint32_t base;
@@ -80,6 +80,19 @@ struct TileQueue {
   __device__ __forceinline__ Barrier barriers() const { return {base + length * unsigned{sizeof(Tile)}}; }
 };
 
+/// Lists of rows to gather. Each serves two steps: as the tile's rows, or as two panels along the sum.
+struct ListQueue {
+  static constexpr unsigned length = 4;
+  static constexpr int steps = 2;
+  static constexpr int list_bytes = steps * panel * sizeof(std::int32_t);
+  static constexpr int bytes = length * list_bytes + Ring<length>::bytes;
+
+  std::uint32_t base;
+
+  __device__ __forceinline__ std::uint32_t list(unsigned n) const { return base + n % length * list_bytes; }
+  __device__ __forceinline__ Ring<length> ring() const { return {{base + length * list_bytes}}; }
+};
+
 struct Pipeline {
   static constexpr unsigned stages = 4;
   static constexpr int stage_bytes = (tile_rows + tile_cols) / panel * panel_bytes;
@@ -87,9 +100,10 @@ struct Pipeline {
   static constexpr int outbox_bytes = 4096;
   static constexpr int outboxes_at = stages * stage_bytes;
   static constexpr int ring_at = outboxes_at + consumer_warps * outbox_bytes;
-  static constexpr int queue_at = ring_at + Ring<stages>::bytes;
+  static constexpr int lists_at = ring_at + Ring<stages>::bytes;
+  static constexpr int queue_at = lists_at + ListQueue::bytes;
   static constexpr int bytes = queue_at + TileQueue::bytes;
-  static_assert(TileQueue::length > stages + 1 && queue_at % alignof(Tile) == 0);
+  static_assert(TileQueue::length > stages + ListQueue::length + 1 && queue_at % alignof(Tile) == 0);
 
   std::uint32_t base;
 
@@ -105,6 +119,7 @@ struct Pipeline {
     return base + outboxes_at + warp * outbox_bytes;
   }
   __device__ __forceinline__ Ring<stages> ring() const { return {{base + ring_at}}; }
+  __device__ __forceinline__ ListQueue lists() const { return {base + lists_at}; }
   __device__ __forceinline__ TileQueue queue() const { return {base + queue_at}; }
 };
 

@@ -4,7 +4,7 @@
 
 #include "cuda/gemm/pipeline.cuh"
 
-// The warps that feed the product kernel: one schedules, one loads panels, and two gather rows.
+// The warps that feed the product kernel: one schedules tiles, one loads panels, and two gather rows.
 
 namespace sheaf::cuda::gemm {
 
@@ -21,16 +21,57 @@ inline GatheredRows gathered_rows(const Matrix& matrix, const std::int32_t* list
           static_cast<int>(matrix.stride * size_of(matrix.type))};
 }
 
+/// Whether the list of gathered rows runs along the sum, and not down the tile.
+template <class Operands>
+inline constexpr bool gathers_along_sum = Operands::left_order == Order::k_minor;
+
+/// Passes a tile's lists on through shared memory, some steps early. A load by the warps that gather would
+/// queue behind their copies. `n` counts the lists.
+template <class Operands>
+__device__ __forceinline__ void send_lists(const Operands& operands, const Tile& tile, ListQueue lists,
+                                           unsigned& n) {
+  constexpr bool along_sum = gathers_along_sum<Operands>;
+  const int first = along_sum ? tile.first : tile.row;
+  const int count = first < 0 ? 0 : along_sum ? tile.steps * panel : tile.rows;
+  const auto load = [&](int step) {
+    const int own = step * panel + lane_index() * 4;
+    return own < count ? *reinterpret_cast<const int4*>(operands.left.list + first + own)
+                       : int4{-1, -1, -1, -1};
+  };
+  int4 next = load(0);
+#pragma unroll 1
+  for (int step = 0; step < tile.steps; step += ListQueue::steps, ++n) {
+    const int4 rows = next;
+    if (along_sum) next = load(step + ListQueue::steps);
+    lists.ring().wait_empty(n);
+    shared_at<int4>(lists.list(n) + lane_index() * sizeof(int4)) = rows;
+    __syncwarp();
+    if (lane_index() == 0) lists.ring().full(n).arrive();
+    __syncwarp();
+  }
+}
+
 /// Takes tiles as late as it can, so that blocks finish together. No result depends on who takes which.
 template <class Operands>
-__device__ __forceinline__ void schedule_tiles(const Operands& operands, TileQueue queue, int* counter) {
+__device__ __forceinline__ void schedule_tiles(const Operands& operands, Pipeline pipeline, int* counter,
+                                               int rank) {
+  const TileQueue queue = pipeline.queue();
   const int lane = lane_index();
+  unsigned lists = 0;
   for (unsigned n = 0;; ++n) {
-    const int index = __shfl_sync(all_lanes, lane == 0 ? atomicAdd(counter, 1) : 0, 0);
-    const Tile tile = operands.tile(index, lane % Operands::cluster);
-    if (lane < Operands::cluster) queue.send<Operands::cluster>(n, lane, tile);
+    if (rank == 0) {
+      const int index = __shfl_sync(all_lanes, lane == 0 ? atomicAdd(counter, 1) : 0, 0);
+      if (lane < Operands::cluster) queue.send<Operands::cluster>(n, lane, operands.tile(index, lane));
+      __syncwarp();
+    }
+    const Tile tile = queue.receive(n);
     if (tile.steps == 0) return;
-    queue.wanted().wait(n % 2);
+    if constexpr (Operands::gathers) {
+      send_lists(operands, tile, pipeline.lists(), lists);
+    } else {
+      if (rank != 0) return;
+      queue.wanted().wait(n % 2);
+    }
   }
 }
 
@@ -66,69 +107,61 @@ __device__ __forceinline__ void load_panels(const Operands& operands, Pipeline p
           broadcast_box<Operands::cluster>(pipeline.right(n, index), operands.right, at.x, at.y, at.z, full);
         }
       }
-      if (rank == 0 && step == max(tile.steps - notice, 0)) pipeline.queue().wanted().arrive();
+      if (!Operands::gathers && rank == 0 && step == max(tile.steps - notice, 0))
+        pipeline.queue().wanted().arrive();
     }
   }
 }
 
-/// The rows that a lane copies: eight lanes share 16 rows of a panel.
-struct RowList {
-  static constexpr int size = 16;
-
-  int row[size];
-
-  /// A negative `first` gives rows of zeros.
-  __device__ __forceinline__ void load(const std::int32_t* list, int first) {
-    const auto* from = reinterpret_cast<const int4*>(list + first + lane_index() / 8 * size);
-#pragma unroll
-    for (int i = 0; i < size; i += 4) {
-      const int4 four = first < 0 ? int4{-1, -1, -1, -1} : from[i / 4];
-      row[i] = four.x, row[i + 1] = four.y, row[i + 2] = four.z, row[i + 3] = four.w;
-    }
-  }
-
-  __device__ __forceinline__ void copy(std::uint32_t to, const GatheredRows& source, int first_col) const {
-    const int piece = lane_index() % 8;
-    const int col = first_col + piece * 8;
-    const auto* from = reinterpret_cast<const char*>(source.data + col);
-    const unsigned limit = col < source.cols ? 0x80000000U : 0U;  // one comparison tests row and column
-    const std::uint32_t own = to + lane_index() / 8 * size * 128 + piece * 16;
-#pragma unroll
-    for (int i = 0; i < size; ++i) {
-      asm volatile(
-          "{ .reg .pred absent; setp.ge.u32 absent, %2, %3;"
-          "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"((own ^ (i % 8 * 16)) +
-                                                                               i * 128),
-          "l"(from + Index{row[i]} * source.row_bytes), "r"(row[i]), "r"(limit)
-          : "memory");
-    }
-  }
+/// Eight lanes share 16 rows of a panel, and each copies 16 bytes of them.
+struct alignas(16) LaneRows {
+  int row[16];
 };
 
-/// One warp fills panel `index` of the left operand. Its list runs along the tile's rows if the operand is
-/// `k_major`, and along the sum otherwise.
+/// Starts to fill a panel from column `first_col` on.
+__device__ __forceinline__ void copy_rows(std::uint32_t to, const GatheredRows& source, const LaneRows& rows,
+                                          int first_col) {
+  const int piece = lane_index() % 8;
+  const int col = first_col + piece * 8;
+  const auto* from = reinterpret_cast<const char*>(source.data + col);
+  const unsigned limit = col < source.cols ? 0x80000000U : 0U;  // one comparison tests row and column
+  const std::uint32_t own = to + lane_index() / 8 * 16 * 128 + piece * 16;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    const int row = rows.row[i];
+    asm volatile(
+        "{ .reg .pred absent; setp.ge.u32 absent, %2, %3;"
+        "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, absent; }" ::"r"((own ^ (i % 8 * 16)) + i * 128),
+        "l"(from + Index{row} * source.row_bytes), "r"(row), "r"(limit)
+        : "memory");
+  }
+}
+
+/// One warp fills panel `index` of the left operand.
 template <class Operands>
 __device__ __forceinline__ void gather_panel(const Operands& operands, Pipeline pipeline, int index) {
-  constexpr bool along_sum = Operands::left_order == Order::k_minor;
-  const GatheredRows& source = operands.left;
+  constexpr bool along_sum = gathers_along_sum<Operands>;
+  const ListQueue lists = pipeline.lists();
   unsigned n = 0;
+  unsigned list = 0;
   for (unsigned turn = 0;; ++turn) {
+    __syncwarp();
     const Tile tile = pipeline.queue().receive(turn);
     if (tile.steps == 0) break;
     const bool used = index * panel < tile.rows;
-    const int outer = tile.row + index * panel;
-    RowList rows;
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, ++n) {
-      if (used && (along_sum || step == 0)) {
-        const int first = along_sum ? tile.first + step * panel : outer;
-        rows.load(source.list, first);
-        if (along_sum && step + 1 < tile.steps) {
-          asm volatile("prefetch.global.L1 [%0];" ::"l"(source.list + first + panel + lane_index() * 2));
-        }
-      }
+      const int half = step % ListQueue::steps;
+      if (half == 0) lists.ring().wait_full(list);
+      const auto rows = shared_at<LaneRows>(
+          lists.list(list) + ((along_sum ? half : index) * 4 + lane_index() / 8) * sizeof(LaneRows));
+      if (half == 1 || step + 1 == tile.steps) lists.ring().release(list++);
+      __syncwarp();
       pipeline.ring().wait_empty(n);
-      if (used) rows.copy(pipeline.left(n, index), source, along_sum ? outer : step * panel);
+      if (used)
+        copy_rows(pipeline.left(n, index), operands.left, rows,
+                  along_sum ? tile.row + index * panel : step * panel);
+      // Arrives once the copies have landed.
       asm volatile(
           "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(pipeline.ring().full(n).address)
           : "memory");

@@ -13,7 +13,9 @@ using namespace head;
 /// Equal chunks of whole tiles, as few as the memory allows: each reads and writes the weight's gradient.
 Index chunk_rows_for(const HeadShape& shape, Index chunk_bytes) {
   constexpr Index unit = 2 * gemm::tile_rows;
-  const Index most = std::max(chunk_bytes / (shape.vocabulary * size_of(shape.type)) / unit, Index{1}) * unit;
+  constexpr Index enough = 16384;
+  const Index most =
+      std::clamp(chunk_bytes / (shape.vocabulary * size_of(shape.type)) / unit * unit, unit, enough);
   const Index rows = std::max(shape.rows, Index{1});
   return round_up(ceil_div(rows, ceil_div(rows, most)), unit);
 }

@@ -39,6 +39,8 @@ struct Rows {
 };
 
 struct Exponentiate {
+  static constexpr int pieces = 2 * tile_cols / gemm::panel;
+
   struct Held {
     /// First logit − reference in fp16, which is finer than a logit in bf16; then the powers in bf16.
     gemm::Rounded values;
@@ -52,7 +54,7 @@ struct Exponentiate {
   const float* references;
   bool keep_powers;
 
-  __device__ __forceinline__ void prepare(Held& held, Place place) const {
+  __device__ __forceinline__ void prepare(Held& held, Place place, Outbox) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       held.target[half] = rows.targets[rows.index(place, half)];
@@ -91,7 +93,7 @@ struct Exponentiate {
   }
 
   __device__ __forceinline__ void finish(int piece, Held& held, Place place, Outbox outbox) const {
-    constexpr int count = Sums::size / gemm::pieces;
+    constexpr int count = Sums::size / pieces;
     if (piece == 0) leave_out(held, place);
 #pragma unroll
     for (int i = piece * count; i < (piece + 1) * count; i += 2) {
@@ -101,8 +103,8 @@ struct Exponentiate {
       held.sum[i / 2 % 2] += low + high;
       word_at(held, i) = pack_bf16(low, high);
     }
-    if (keep_powers) gemm::store_piece(piece, held.values, powers, place, outbox);
-    if (piece + 1 < gemm::pieces) return;
+    if (keep_powers && piece % 2 == 1) gemm::store_panel(piece / 2, held.values, powers, place, outbox);
+    if (piece + 1 < pieces) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) rows.write(place, half, lane_sum<4>(held.sum[half]));
   }
@@ -110,11 +112,12 @@ struct Exponentiate {
 
 /// Exact, so that the largest power of the next product is 1.
 struct Maximise {
+  static constexpr int pieces = 1;
   struct Held {};
 
   Rows rows;
 
-  __device__ __forceinline__ void prepare(Held&, Place) const {}
+  __device__ __forceinline__ void prepare(Held&, Place, Outbox) const {}
 
   __device__ __forceinline__ void hold(Held&, const Sums& sums, Place place, Outbox) const {
 #pragma unroll

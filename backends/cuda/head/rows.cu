@@ -4,7 +4,7 @@
 namespace sheaf::cuda::head {
 namespace {
 
-/// Leaves 2^47 of room for the sums of the gradient's products, and for small inputs divided by the sum.
+/// Leaves room in the gradient's products for weights up to 2^47, and for scaled inputs down to 2^-46.
 constexpr float largest_sum = 0x1p80F;
 constexpr int row_warps = 8;
 constexpr int part_warps = 32;
