@@ -232,6 +232,19 @@ TEST_CASE("MPI adds in the group's order, and rounds bf16 once") {
   });
 }
 
+// Hidden, since it takes 4 GiB on each of two ranks.
+TEST_CASE("a sum of more than 2^31 elements", "[.large]") {
+  if (!sub_world(2)) return;
+  constexpr Index count = (Index{1} << 31) + 7;
+  Rig rig;
+  auto* data = static_cast<Bf16*>(rig.poisoned(2 * count));
+  device().fill(data, 0x40, 2 * count);  // 3 in every element
+  world().group(device(), {0, 1})->all_reduce(data, count, Element::bf16);
+  for (const Index first : {Index{0}, count / 2 - 10, count - 20}) {
+    CHECK(first_wrong(data + first, 20, [](Index) { return 6; }) == -1);
+  }
+}
+
 TEST_CASE("every rank gets every rank's text") {
   const auto check_gather = [](World& ranks) {
     const auto text_of = [](int rank) { return std::string(rank % 3 * 500, static_cast<char>(rank)); };
