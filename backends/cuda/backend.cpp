@@ -3,6 +3,8 @@
 #include "cuda/attention/attention.hpp"
 #include "cuda/delta/delta.hpp"
 #include "cuda/experts/experts.hpp"
+#include "cuda/fp8/head.hpp"
+#include "cuda/fp8/linear.hpp"
 #include "cuda/head/head.hpp"
 #include "cuda/product.hpp"
 #include "cuda/stream.hpp"
@@ -24,7 +26,8 @@ class CudaBackend final : public Backend {
     cudaDeviceProp gpu{};
     check(cudaGetDevice(&ordinal), "finding the GPU");
     check(cudaGetDeviceProperties(&gpu, ordinal), "describing the GPU");
-    return {gpu.name, static_cast<Index>(gpu.totalGlobalMem), context_.compute_capability >= 80};
+    return {gpu.name, static_cast<Index>(gpu.totalGlobalMem), context_.compute_capability >= 80,
+            fp8::is_available(context_)};
   }
 
   void multiply(const Product& product) override { products_.multiply(product); }
@@ -38,8 +41,15 @@ class CudaBackend final : public Backend {
   Offer<Experts> experts(const ExpertsShape& shape) override { return make_experts(context_, shape); }
 
   Offer<Head> head(const HeadShape& shape) override {
-    Offer<Head> fused = make_head(context_, products_, shape, {gemm::best_instruction(context_)});
+    const bool in_fp8 = shape.fp8 && fp8::gains(shape.rows, shape.hidden, shape.vocabulary);
+    Offer<Head> fused =
+        (in_fp8 ? fp8::make_head : make_head)(context_, products_, shape, {gemm::best_instruction(context_)});
     return {fused.operation ? std::move(fused.operation) : make_chunked_head(*this, shape), {}};
+  }
+
+  Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {
+    if (!fp8::gains(shape.rows, shape.inputs, shape.outputs)) return {nullptr, "it is too small to gain"};
+    return fp8::make_linear(context_, products_, shape);
   }
 
   std::unique_ptr<Marker> marker() override { return make_marker(context_); }

@@ -16,22 +16,55 @@ void check(cublasStatus_t status, const char* what) {
   if (status != CUBLAS_STATUS_SUCCESS) fail("cuBLASLt, {}: {}", what, cublasLtGetStatusString(status));
 }
 
-std::uint32_t alignment_of(const Matrix& matrix) {
-  const auto address = reinterpret_cast<std::uintptr_t>(matrix.data) | 256U;
-  return static_cast<std::uint32_t>(address & -address);
+struct Operand {
+  void* data;
+  cudaDataType type;
+  Index rows;
+  Index cols;
+  Index stride;
+  const float* scale = nullptr;
+
+  std::uint32_t alignment() const {
+    const auto address = reinterpret_cast<std::uintptr_t>(data) | 256U;
+    return static_cast<std::uint32_t>(address & -address);
+  }
+};
+
+Operand operand(const Matrix& m) {
+  return {m.data, m.type == DType::f32 ? CUDA_R_32F : CUDA_R_16BF, m.rows, m.cols, m.stride};
 }
 
-const Matrix& addend_or_out(const Product& product) { return product.addend ? product.addend : product.out; }
+Operand operand(const fp8::Codes& m) {
+  const cudaDataType type = m.format == fp8::Format::e4m3 ? CUDA_R_8F_E4M3 : CUDA_R_8F_E5M2;
+  return {m.data, type, m.rows, m.cols, m.stride, m.scale != nullptr ? &m.scale->value : nullptr};
+}
+
+/// A product of either kind.
+struct Call {
+  std::array<Operand, 4> operands;  // b, a, the addend and out
+  bool has_addend;
+  bool transpose_a = false;
+  bool transpose_b = true;
+  bool fast_sum = false;
+
+  template <class AnyProduct>
+  explicit Call(const AnyProduct& product)
+      : operands{operand(product.b), operand(product.a),
+                 operand(product.addend ? product.addend : product.out), operand(product.out)},
+        has_addend(static_cast<bool>(product.addend)) {}
+
+  const Operand& out() const { return operands[3]; }
+  Index inner() const { return transpose_a ? operands[1].rows : operands[1].cols; }
+};
 
 /// Everything that the choice of an algorithm depends on.
-using Key = std::array<Index, 22>;
+using Key = std::array<Index, 24>;
 
-Key key_of(const Product& product) {
-  Key key{product.transpose_a,
-          product.transpose_b + 2 * static_cast<Index>(static_cast<bool>(product.addend))};
-  auto next = key.begin() + 2;
-  for (const Matrix& m : {product.a, product.b, addend_or_out(product), product.out}) {
-    for (const Index field : {static_cast<Index>(m.type), m.rows, m.cols, m.stride, Index{alignment_of(m)}}) {
+Key key_of(const Call& call) {
+  Key key{call.transpose_a, call.transpose_b, call.has_addend, call.fast_sum};
+  auto next = key.begin() + 4;
+  for (const Operand& m : call.operands) {
+    for (const Index field : {static_cast<Index>(m.type), m.rows, m.cols, m.stride, Index{m.alignment()}}) {
       *next++ = field;
     }
   }
@@ -44,10 +77,12 @@ struct Plan {
   std::array<cublasLtMatrixLayoutOpaque_t, 4> layouts{};  // of b, a, the addend and out
   cublasLtMatmulAlgo_t algorithm{};
 
-  Plan(cublasLtHandle_t handle, const Product& product) {
+  Plan(cublasLtHandle_t handle, const Call& call) {
     check(cublasLtMatmulDescInit(&operation, CUBLAS_COMPUTE_32F, CUDA_R_32F), "describing a product");
-    transpose(CUBLASLT_MATMUL_DESC_TRANSA, product.transpose_b);
-    transpose(CUBLASLT_MATMUL_DESC_TRANSB, product.transpose_a);
+    set(CUBLASLT_MATMUL_DESC_TRANSA, call.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
+    set(CUBLASLT_MATMUL_DESC_TRANSB, call.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (call.fast_sum) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+    set_scales(call);
 
     cublasLtMatmulPreferenceOpaque_t preference{};
     check(cublasLtMatmulPreferenceInit(&preference), "making a preference");
@@ -59,16 +94,13 @@ struct Plan {
     // Split sums stay in fp32 and are added in a fixed order.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
 
-    const std::array matrices{product.b, product.a, addend_or_out(product), product.out};
     constexpr std::array alignments{
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
         CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES};
-    for (std::size_t i = 0; i < matrices.size(); ++i) {
-      const Matrix& m = matrices[i];
-      check(cublasLtMatrixLayoutInit(&layouts[i], m.type == DType::f32 ? CUDA_R_32F : CUDA_R_16BF, m.cols,
-                                     m.rows, m.stride),
-            "describing a matrix");
-      prefer(alignments[i], alignment_of(m));
+    for (std::size_t i = 0; i < layouts.size(); ++i) {
+      const Operand& m = call.operands[i];
+      check(cublasLtMatrixLayoutInit(&layouts[i], m.type, m.cols, m.rows, m.stride), "describing a matrix");
+      prefer(alignments[i], m.alignment());
     }
 
     cublasLtMatmulHeuristicResult_t result{};
@@ -77,16 +109,22 @@ struct Plan {
                                          &layouts[3], &preference, 1, &result, &found),
           "choosing an algorithm");
     if (found == 0) {
-      fail("cuBLASLt has no algorithm for a {} × {} × {} product", product.out.rows, product.out.cols,
-           product.inner());
+      fail("cuBLASLt has no algorithm for a {} × {} × {} product", call.out().rows, call.out().cols,
+           call.inner());
     }
     algorithm = result.algo;
   }
 
-  void transpose(cublasLtMatmulDescAttributes_t attribute, bool transposed) {
-    const cublasOperation_t value = transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
-    check(cublasLtMatmulDescSetAttribute(&operation, attribute, &value, sizeof value),
-          "describing a product");
+  template <class Value>
+  void set(cublasLtMatmulDescAttributes_t attribute, Value value) {
+    check(
+        cublasLtMatmulDescSetAttribute(&operation, attribute, static_cast<const void*>(&value), sizeof value),
+        "describing a product");
+  }
+
+  void set_scales(const Call& call) {
+    set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, call.operands[0].scale);
+    set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, call.operands[1].scale);
   }
 };
 
@@ -97,6 +135,19 @@ struct Products::State {
   Device::Block workspace;
   cublasLtHandle_t handle = nullptr;
   std::map<Key, Plan> plans;
+
+  void run(const Call& call) {
+    if (call.out().rows == 0 || call.out().cols == 0) return;
+    Plan& plan = plans.try_emplace(key_of(call), handle, call).first->second;
+    plan.set_scales(call);
+    const auto& [b, a, addend, out] = call.operands;
+    const float alpha = 1;
+    const float beta = call.has_addend ? 1 : 0;
+    check(cublasLtMatmul(handle, &plan.operation, &alpha, b.data, &plan.layouts[0], a.data, &plan.layouts[1],
+                         &beta, addend.data, &plan.layouts[2], out.data, &plan.layouts[3], &plan.algorithm,
+                         workspace.get(), workspace_bytes, stream),
+          "multiplying");
+  }
 };
 
 Products::Products(const Device& device, const Context& context) : state_(std::make_unique<State>()) {
@@ -108,15 +159,16 @@ Products::Products(const Device& device, const Context& context) : state_(std::m
 Products::~Products() { cublasLtDestroy(state_->handle); }
 
 void Products::multiply(const Product& product) {
-  if (product.out.rows == 0 || product.out.cols == 0) return;
-  Plan& plan = state_->plans.try_emplace(key_of(product), state_->handle, product).first->second;
-  const float alpha = 1;
-  const float beta = product.addend ? 1 : 0;
-  check(cublasLtMatmul(state_->handle, &plan.operation, &alpha, product.b.data, &plan.layouts[0],
-                       product.a.data, &plan.layouts[1], &beta, addend_or_out(product).data, &plan.layouts[2],
-                       product.out.data, &plan.layouts[3], &plan.algorithm, state_->workspace.get(),
-                       workspace_bytes, state_->stream),
-        "multiplying");
+  Call call(product);
+  call.transpose_a = product.transpose_a;
+  call.transpose_b = product.transpose_b;
+  state_->run(call);
+}
+
+void Products::multiply(const fp8::Product& product) {
+  Call call(product);
+  call.fast_sum = product.summation == fp8::Summation::fast;
+  state_->run(call);
 }
 
 }  // namespace sheaf::cuda

@@ -5,6 +5,7 @@
 #include "backend/product.hpp"
 #include "core/device.hpp"
 #include "cuda/context.hpp"
+#include "cuda/fp8/codes.hpp"
 
 namespace sheaf::cuda {
 
@@ -16,6 +17,7 @@ class Products {
   ~Products();
 
   void multiply(const Product& product);
+  void multiply(const fp8::Product& product);
 
  private:
   struct State;

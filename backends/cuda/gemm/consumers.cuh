@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "cuda/device/hopper_wgmma.cuh"
+#include "cuda/gemm/factors.cuh"
 #include "cuda/gemm/outbox.cuh"
 
 // The warps of the product kernel that multiply, and run the epilogue.
@@ -43,7 +43,8 @@ struct Multiplier {
     }
 #pragma unroll
     for (int k = 0; k < panel; k += 16) {
-      wgmma(sums, describe<left_order>(left(), 0, k), describe<right_order>(right(), 0, k), !First || k > 0);
+      start_product<factors_of<Operands>>(sums, describe<left_order>(left(), 0, k),
+                                          describe<right_order>(right(), 0, k), !First || k > 0);
     }
     commit_products();
     if constexpr (!First) {
@@ -76,13 +77,20 @@ struct Multiplier {
     release(n - 1);
   }
 
+  template <Instruction instruction>
   __device__ __forceinline__ void multiply_sync(Sums& sums, int steps) {
     sums = {};
+    [[maybe_unused]] Accumulator<tile_cols / 2> part{};
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
+    for (int step = 0; step < steps; ++step, ++n) {
       pipeline.ring().wait_full(n);
-      multiply_tiles<left_order, right_order>(sums, left(), warp % 4 * warp_rows, right(), 0);
-      release(n++);
+      if constexpr (instruction == Instruction::mma_sync) {
+        add_product<factors_of<Operands>, left_order, right_order>(sums, left(), warp % 4 * warp_rows,
+                                                                   right());
+        release(n);
+      } else {
+        add_promoted(sums, part, left(), right(), [&] { release(n); });
+      }
     }
   }
 
@@ -98,6 +106,8 @@ struct Multiplier {
 template <Instruction instruction, class Operands, class Epilogue>
 __device__ __forceinline__ void consume_tiles(const Operands& operands, const Epilogue& epilogue,
                                               Pipeline pipeline, int warp) {
+  constexpr bool overlaps =
+      instruction == Instruction::wgmma && factors_of<Operands> != Factors::e5m2_by_e4m3_promoted;
   const Outbox outbox{pipeline.outbox(warp)};
   Multiplier<Operands> multiplier{pipeline, warp};
   Sums sums;
@@ -106,6 +116,11 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
   bool holding = false;
   const auto finish = [&](int piece) __attribute__((always_inline)) {
     if (holding) epilogue.finish(piece, held, place, outbox);
+  };
+  const auto finish_all = [&]() __attribute__((always_inline)) {
+#pragma unroll
+    for (int piece = 0; piece < Epilogue::pieces; ++piece) finish(piece);
+    holding = false;
   };
 
   for (unsigned turn = 0;; ++turn) {
@@ -117,22 +132,21 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
       place = {uniform(tile.group), uniform(tile.row) + warp * warp_rows, uniform(tile.col)};
       epilogue.prepare(held, place, outbox);
     };
-    if (instruction == Instruction::wgmma && used) {
-      if constexpr (instruction == Instruction::wgmma)
+    if (used) {
+      if constexpr (overlaps) {
         multiplier.template multiply_async<Epilogue::pieces>(sums, steps, finish, prepare);
-    } else {
-#pragma unroll
-      for (int piece = 0; piece < Epilogue::pieces; ++piece) finish(piece);
-      if (steps == 0) break;
-      if (used) {
-        prepare();
-        multiplier.multiply_sync(sums, steps);
       } else {
-        multiplier.skip(steps);
+        prepare();
+        multiplier.template multiply_sync<instruction>(sums, steps);
       }
+      epilogue.hold(held, sums, place, outbox);
+      holding = true;
+      if constexpr (!overlaps) finish_all();
+    } else {
+      if constexpr (overlaps) finish_all();
+      if (steps == 0) break;
+      multiplier.skip(steps);
     }
-    holding = used;
-    if (used) epilogue.hold(held, sums, place, outbox);
   }
   outbox.make_room<0>();
 }

@@ -8,9 +8,10 @@ namespace sheaf::cuda::gemm {
 
 /// The operands of one plain product. Tiles run down a band of rows before they move right, so that a band
 /// of the left operand stays in the cache while the right one streams past.
-template <Order LeftOrder, Order RightOrder>
+template <Order LeftOrder, Order RightOrder, Factors Types = Factors::bf16>
 struct DenseOperands {
   static constexpr int cluster = 2;
+  static constexpr Factors factors = Types;
   static constexpr bool gathers = false;
   static constexpr Order left_order = LeftOrder;
   static constexpr Order right_order = RightOrder;

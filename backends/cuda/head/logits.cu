@@ -6,6 +6,7 @@
 namespace sheaf::cuda::head {
 namespace {
 
+using gemm::Factors;
 using gemm::Outbox;
 using gemm::Place;
 using gemm::Sums;
@@ -16,11 +17,19 @@ struct Rows {
   const std::int32_t* targets;
   MatrixOf<float> parts;
   int vocabulary;
+  const fp8::Scale* scales[2];
 
   explicit Rows(const Chunk& chunk)
       : targets(chunk.targets),
         parts(chunk.parts.as<float>()),
-        vocabulary(static_cast<int>(chunk.weight.rows)) {}
+        vocabulary(static_cast<int>(chunk.weight.rows)),
+        scales{chunk.x_codes.scale, chunk.weight_codes.scale} {}
+
+  /// The logit that a sum of 1 stands for.
+  template <Factors factors>
+  __device__ __forceinline__ float unit() const {
+    return factors == Factors::bf16 ? 1 : scales[0]->value * scales[1]->value;
+  }
 
   /// Rows past the end stand in for the last one, and write nothing.
   __device__ __forceinline__ int index(Place place, int half) const {
@@ -38,6 +47,7 @@ struct Rows {
   }
 };
 
+template <Factors factors>
 struct Exponentiate {
   static constexpr int pieces = 2 * tile_cols / gemm::panel;
 
@@ -47,12 +57,14 @@ struct Exponentiate {
     int target[2];
     float reference[2];
     float sum[2];
+    float unit;
   };
 
   CUtensorMap powers;
   Rows rows;
   const float* references;
   bool keep_powers;
+  float* target_logits;  ///< optional: see `note_targets`
 
   __device__ __forceinline__ void prepare(Held& held, Place place, Outbox) const {
 #pragma unroll
@@ -60,6 +72,7 @@ struct Exponentiate {
       held.target[half] = rows.targets[rows.index(place, half)];
       held.reference[half] = references[rows.index(place, half)];
     }
+    held.unit = rows.unit<factors>();
   }
 
   __device__ __forceinline__ static std::uint32_t& word_at(Held& held, int i) {
@@ -69,12 +82,32 @@ struct Exponentiate {
   __device__ __forceinline__ void hold(Held& held, const Sums& sums, Place, Outbox) const {
 #pragma unroll
     for (int i = 0; i < Sums::size; i += 2) {
-      const float reference = held.reference[i / 2 % 2];
+      const auto shifted = [&](float sum) {
+        return (factors == Factors::bf16 ? sum : sum * held.unit) - held.reference[i / 2 % 2];
+      };
       asm("cvt.rn.f16x2.f32 %0, %1, %2;"
           : "=r"(word_at(held, i))
-          : "f"(sums.value[i + 1] - reference), "f"(sums.value[i] - reference));
+          : "f"(shifted(sums.value[i + 1])), "f"(shifted(sums.value[i])));
     }
     held.sum[0] = held.sum[1] = 0;
+  }
+
+  /// In fp8 the target's logit must come from this product too. The errors that all logits of a row share
+  /// then cancel; with the exact logit they would bias the loss.
+  __device__ __forceinline__ void note_targets(Held& held, Place place) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int col = held.target[half] - place.col;
+      std::uint32_t pair = 0;
+#pragma unroll
+      for (int i = 2 * half; i < Sums::size; i += 4) pair = i / 4 == col >> 3 ? word_at(held, i) : pair;
+      const float2 shifted = __half22float2(reinterpret_cast<const __half2&>(pair));
+      const int row = place.row + Sums::row(2 * half);
+      if (col >= 0 && col < tile_cols && col / 2 % 4 == lane_index() % 4 && row < rows.parts.cols) {
+        target_logits[row] = held.reference[half] + (col % 2 == 0 ? shifted.x : shifted.y);
+      }
+    }
+    __syncwarp();
   }
 
   /// Few tiles hold a target or the vocabulary's end.
@@ -83,6 +116,7 @@ struct Exponentiate {
     if (!__any_sync(all_lanes, inside(held.target[0]) || inside(held.target[1]) || inside(rows.vocabulary))) {
       return;
     }
+    if (factors != Factors::bf16 && target_logits != nullptr) note_targets(held, place);
     constexpr std::uint32_t minus_infinity = 0xfc00;
 #pragma unroll
     for (int i = 0; i < Sums::size; ++i) {
@@ -111,6 +145,7 @@ struct Exponentiate {
 };
 
 /// Exact, so that the largest power of the next product is 1.
+template <Factors factors>
 struct Maximise {
   static constexpr int pieces = 1;
   struct Held {};
@@ -131,32 +166,46 @@ struct Maximise {
         }
       }
       largest = fmaxf(largest, __shfl_xor_sync(all_lanes, largest, 1));
-      rows.write(place, half, fmaxf(largest, __shfl_xor_sync(all_lanes, largest, 2)));
+      rows.write(place, half, fmaxf(largest, __shfl_xor_sync(all_lanes, largest, 2)) * rows.unit<factors>());
     }
   }
 
   __device__ __forceinline__ void finish(int, Held&, Place, Outbox) const {}
 };
 
-gemm::DenseOperands<Order::k_major, Order::k_major> operands_of(const Chunk& chunk, Round round) {
+template <Factors factors>
+auto operands_of(const Chunk& chunk, Round round) {
   constexpr Index band_bytes = Index{16} << 20;  // of x, which stays in the cache
-  gemm::DenseOperands<Order::k_major, Order::k_major> operands(chunk.x, chunk.weight,
-                                                               ceil_div(band_bytes, chunk.x.cols * 2));
+  const Matrix x = factors == Factors::bf16 ? chunk.x : chunk.x_codes.pairs();
+  const Matrix weight = factors == Factors::bf16 ? chunk.weight : chunk.weight_codes.pairs();
+  gemm::DenseOperands<Order::k_major, Order::k_major, factors> operands(x, weight,
+                                                                        ceil_div(band_bytes, x.cols * 2));
   if (round == Round::repair) operands.wanted = &chunk.control->overflowed;
   return operands;
+}
+
+template <Factors factors>
+void launch_powers(const gemm::Launch& launch, const Chunk& chunk, Round round) {
+  const bool keep = static_cast<bool>(chunk.powers);
+  gemm::launch_product(
+      launch, operands_of<factors>(chunk, round),
+      Exponentiate<factors>{keep ? gemm::rows_map(chunk.powers) : CUtensorMap{}, Rows(chunk),
+                            chunk.references, keep, round == Round::first ? chunk.target_logits : nullptr});
+}
+
+template <Factors factors>
+void launch_maxima(const gemm::Launch& launch, const Chunk& chunk) {
+  gemm::launch_product(launch, operands_of<factors>(chunk, Round::repair), Maximise<factors>{Rows(chunk)});
 }
 
 }  // namespace
 
 void exponentiate(const gemm::Launch& launch, const Chunk& chunk, Round round) {
-  const bool keep = static_cast<bool>(chunk.powers);
-  gemm::launch_product(
-      launch, operands_of(chunk, round),
-      Exponentiate{keep ? gemm::rows_map(chunk.powers) : CUtensorMap{}, Rows(chunk), chunk.references, keep});
+  (chunk.x_codes ? launch_powers<Factors::e4m3> : launch_powers<Factors::bf16>)(launch, chunk, round);
 }
 
 void find_maxima(const gemm::Launch& launch, const Chunk& chunk) {
-  gemm::launch_product(launch, operands_of(chunk, Round::repair), Maximise{Rows(chunk)});
+  (chunk.x_codes ? launch_maxima<Factors::e4m3> : launch_maxima<Factors::bf16>)(launch, chunk);
 }
 
 }  // namespace sheaf::cuda::head
