@@ -11,9 +11,9 @@
 namespace sheaf {
 namespace {
 
-constexpr int calls = 31;
+constexpr int calls = 100;
 
-double median_milliseconds(const Device& device, const std::function<void()>& call) {
+double least_milliseconds(const Device& device, const std::function<void()>& call) {
   std::vector<double> times(calls);
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
@@ -21,8 +21,7 @@ double median_milliseconds(const Device& device, const std::function<void()>& ca
     device.fence();
     time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   }
-  std::ranges::sort(times);
-  return times[calls / 2];
+  return std::ranges::min(times);
 }
 
 void time_collectives(World& world) {
@@ -31,7 +30,7 @@ void time_collectives(World& world) {
   std::iota(ranks.begin(), ranks.end(), 0);
   const std::unique_ptr<Communicator> group = world.group(device, ranks);
   if (world.rank() == 0) {
-    fmt::print("{} on {} ranks of {} threads; fp32; median ms of {} calls\n", world.name(), world.size(),
+    fmt::print("{} on {} ranks of {} threads; fp32; least ms of {} calls\n", world.name(), world.size(),
                device.concurrency(), calls);
     fmt::print("{:>10} {:>12} {:>16} {:>12}\n", "KiB", "all_reduce", "reduce_scatter", "all_gather");
   }
@@ -42,10 +41,10 @@ void time_collectives(World& world) {
     auto* const all = static_cast<float*>(block.get());
     float* const own = all + count * world.rank();
     const double reduce =
-        median_milliseconds(device, [&] { group->all_reduce(all, kib * 256, Element::f32); });
+        least_milliseconds(device, [&] { group->all_reduce(all, kib * 256, Element::f32); });
     const double scatter =
-        median_milliseconds(device, [&] { group->reduce_scatter(all, own, count, Element::f32); });
-    const double gather = median_milliseconds(device, [&] { group->all_gather(own, all, 4 * count); });
+        least_milliseconds(device, [&] { group->reduce_scatter(all, own, count, Element::f32); });
+    const double gather = least_milliseconds(device, [&] { group->all_gather(own, all, 4 * count); });
     if (world.rank() == 0) fmt::print("{:>10} {:>12.3f} {:>16.3f} {:>12.3f}\n", kib, reduce, scatter, gather);
   }
 }

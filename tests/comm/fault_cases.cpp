@@ -1,8 +1,11 @@
-// Hidden cases that go wrong on purpose. tests/faults starts each on three ranks, and checks how the job
+// Hidden cases; most go wrong on purpose. tests/faults starts each on three ranks, and checks how the job
 // ends.
+#include <sched.h>
+
 #include <catch2/catch_test_macros.hpp>
 #include <chrono>
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 
 #include "backend/job.hpp"
@@ -50,6 +53,14 @@ void sum_around(void (*fault)()) {
 }
 
 }  // namespace
+
+TEST_CASE("threads", "[.]") {
+  const char* const chosen = std::getenv("OMP_NUM_THREADS");
+  cpu_set_t cores;
+  REQUIRE(sched_getaffinity(0, sizeof cores, &cores) == 0);
+  CHECK(device().concurrency() ==
+        (chosen != nullptr ? std::atoi(chosen) : std::max(1, CPU_COUNT(&cores) / 3)));
+}
 
 TEST_CASE("assertion", "[.]") {
   sum_around([] { REQUIRE(world().rank() == 41); });

@@ -62,12 +62,12 @@ Ending launch(const std::string& command, const TempDir& folder = {}) {
 }
 
 /// One of tests/comm/fault_cases.cpp, which must end the job with one report.
-std::string report_of(const std::string& fault) {
+void check_report(const std::string& fault, const Catch::Matchers::MatcherBase<std::string>& expected) {
   const Ending ending = launch(fmt::format("test_comm '{}'", fault));
   INFO(ending.output);
   CHECK(ending.status == 1);
   CHECK(ending.count("FAILED on rank") == 1);
-  return ending.output;
+  CHECK_THAT(ending.output, expected);
 }
 
 }  // namespace
@@ -131,23 +131,35 @@ TEST_CASE("one rank never starts MPI") {
   CHECK(ending.status == 0);
 }
 
-TEST_CASE("a failed assertion on one rank fails a test program") {
-  CHECK_THAT(report_of("assertion"), ContainsSubstring("on rank 1") && ContainsSubstring("1 == 41"));
+TEST_CASE("ranks share the cores unless the user sets their threads") {
+  if (!Device::is_host()) SKIP("the kernels run on a GPU");
+  for (const char* setting : {"-u OMP_NUM_THREADS", "OMP_NUM_THREADS=5"}) {
+    const Ending ending = launch(fmt::format("env {} test_comm threads", setting));
+    INFO(ending.output);
+    CHECK(ending.status == 0);
+  }
 }
 
-TEST_CASE("a killed rank ends the job") { CHECK(launch("test_comm killed").status != 0); }
+TEST_CASE("a failed assertion on one rank fails a test program") {
+  check_report("assertion", ContainsSubstring("on rank 1") && ContainsSubstring("1 == 41"));
+}
+
+TEST_CASE("a killed rank ends the job") {
+  const Ending ending = launch("test_comm killed");
+  CHECK(ending.status != 0);
+}
 
 TEST_CASE("a time-out names the stopped rank") {
-  CHECK_THAT(report_of("stopped"), ContainsSubstring("in all_reduce; no answer from rank 1 "));
+  check_report("stopped", ContainsSubstring("in all_reduce; no answer from rank 1 "));
 }
 
 TEST_CASE("a time-out names the rank that never arrives") {
-  CHECK_THAT(report_of("endless loop"), ContainsSubstring("in all_reduce; rank 1 did not arrive"));
-  CHECK_THAT(report_of("blocked start"), ContainsSubstring("in the start of the run; rank 1 did not arrive"));
+  check_report("endless loop", ContainsSubstring("in all_reduce; rank 1 did not arrive"));
+  check_report("blocked start", ContainsSubstring("in the start of the run; rank 1 did not arrive"));
 }
 
 TEST_CASE("a time-out ends a deadlock") {
-  CHECK_THAT(report_of("deadlock"), ContainsSubstring("in exchange; all ranks wait there"));
+  check_report("deadlock", ContainsSubstring("in exchange; all ranks wait there"));
 }
 
 TEST_CASE("work at the start may outlast the time-out") {
