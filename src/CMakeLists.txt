@@ -15,7 +15,8 @@ sheaf_folder(data PUBLIC sheaf_deck
 sheaf_folder(pack PUBLIC sheaf_data)
 sheaf_folder(backend PUBLIC sheaf_core)
 sheaf_folder(kernels KOKKOS PUBLIC sheaf_backend PRIVATE Kokkos::kokkoskernels)
-sheaf_folder(model PUBLIC sheaf_pack sheaf_kernels sheaf_registry)
+sheaf_folder(parallel PUBLIC sheaf_deck sheaf_kernels)
+sheaf_folder(model PUBLIC sheaf_pack sheaf_parallel sheaf_registry)
 sheaf_folder(checkpoint PUBLIC sheaf_base PRIVATE sheaf_data ${json} simdjson::simdjson xxHash::xxHash)
 sheaf_folder(train PUBLIC sheaf_model sheaf_checkpoint PRIVATE ${json} xxHash::xxHash)
 

@@ -77,16 +77,15 @@ int run(Job& job, int argc, char** argv) {
 
   const Deck deck = load_deck(deck_file, overrides, eval->parsed() ? DeckUse::eval : DeckUse::train);
   job.set_timeout(deck.parallel.timeout);
-  if (job.gather_text({}).size() > 1)
-    reject_input("Sheaf trains on one rank, and {} were started", job.size());
+
   if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
   const Device device;
   const Log out = lines_to(stdout, job);
   const Log err = lines_to(stderr, job);
   // Standard output holds a command's result, which for training is its log.
-  if (train->parsed()) train_deck(device, deck, out);
-  if (eval->parsed()) out(to_json(evaluate_deck(device, deck, err)));
-  if (bench->parsed()) bench_deck(device, deck, options, out, err);
+  if (train->parsed()) train_deck(job, device, deck, out);
+  if (eval->parsed()) out(to_json(evaluate_deck(job, device, deck, err)));
+  if (bench->parsed()) bench_deck(job, device, deck, options, out, err);
   return 0;
 }
 

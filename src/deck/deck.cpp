@@ -90,13 +90,24 @@ void declare_packing(KeyTable& keys, PackingKeys& packing) {
            "If false, run only the rows in use, without graphs.");
 }
 
-void declare_device(KeyTable& keys, Deck& deck) {
-  for (const char* axis : {"context", "expert", "pipeline", "tensor"}) {
-    keys.add_fixed(dotted_key("parallel", axis), integer(1), "1", "Sheaf runs on one rank.");
-  }
+void declare_parallel(KeyTable& keys, ParallelKeys& parallel) {
+  const auto size = integer(1, 65536);
+  keys.add("parallel.context", parallel.context, size, "1", "Ranks that share each pack's rows.");
+  keys.add("parallel.expert", parallel.expert, size, "1",
+           "Ranks that share the experts; it divides data × context.");
+  keys.add("parallel.pipeline", parallel.pipeline, size, "1", "Stages that share the layers.");
+  keys.add("parallel.tensor", parallel.tensor, size, "1", "Ranks that share each layer's heads and widths.");
+  keys.add_optional("parallel.stage_layers", parallel.stage_layers, list_of(size), "an even split",
+                    "The layers in each pipeline stage.");
   keys.add(
-      "parallel.timeout", deck.parallel.timeout, number(closed, 1), "600",
+      "parallel.expert_capacity", parallel.expert_capacity, number(open, 0, 65536, closed), "1.5",
+      "The buffers between the experts' ranks, over an even load. A step that overflows them is redone.");
+  keys.add(
+      "parallel.timeout", parallel.timeout, number(closed, 1), "600",
       "Seconds that a rank waits for others before it ends the job. Tokenizing and loading do not count.");
+}
+
+void declare_device(KeyTable& keys, Deck& deck) {
   keys.add("backend", deck.backend, one_of({"auto", "cuda", "cpu", "portable"}), "auto",
            "What computes the large operations; `auto` is the fastest in this build.");
   keys.add("precision", deck.precision, precision(), "auto", "`auto` is bf16 where the hardware has it.");
@@ -149,6 +160,7 @@ KeyTable declare_keys(Deck& deck, SyntheticKeys& synthetic) {
             [&deck](const Value& value) { read_model_section(value, deck); }});
   declare_data(keys, deck.data, synthetic);
   declare_packing(keys, deck.packing);
+  declare_parallel(keys, deck.parallel);
   declare_device(keys, deck);
   declare_optimizer(keys, deck.optimizer);
   declare_run(keys, deck.train, deck.output);
@@ -252,6 +264,7 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   declare_keys(deck, synthetic).read(root);
   if (root.find("model") == nullptr) reject_value(root, "no model; give model.from or model.model_type");
 
+  deck.values += root.flatten();
   finish_packing(root, deck);
   if (const Value* section = root.find("data.synthetic")) finish_synthetic(*section, synthetic, deck);
   finish_paths(root, file, deck);

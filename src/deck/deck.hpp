@@ -39,7 +39,14 @@ struct PackingKeys {
   bool is_static = true;
 };
 
+/// Data parallelism takes the ranks that the other kinds leave.
 struct ParallelKeys {
+  Index context = 1;
+  Index expert = 1;
+  Index pipeline = 1;
+  Index tensor = 1;
+  std::vector<Index> stage_layers;  ///< empty for an even split
+  double expert_capacity = 1.5;
   double timeout = 600;  ///< seconds
 };
 
@@ -98,6 +105,7 @@ struct Deck {
   OptimizerKeys optimizer;
   TrainKeys train;
   OutputKeys output;
+  std::string values;  ///< every key given and its value, those of config.json too: for comparing decks
 };
 
 /// Evaluating needs no training data, run length or learning rate.

@@ -10,7 +10,7 @@
 namespace sheaf {
 
 enum class MixerKind : std::uint8_t { attention, delta };
-enum class BalanceLoss : std::uint8_t { aux_loss, seq_aux_loss };
+enum class BalanceLoss : std::uint8_t { aux_loss, seq_aux_loss, global_aux_loss };
 
 struct LayerKind {
   MixerKind mixer = MixerKind::attention;

@@ -169,6 +169,7 @@ void read_model_section(const Value& section, Deck& deck) {
   read_router_keys(section, config);
   deck.model = finish_model(std::move(config));
   deck.model_folder = folder.folder;
+  deck.values = file.flatten();
 }
 
 std::string model_key_reference() {

@@ -74,8 +74,10 @@ void prepare_update(const Device& device, const AdamwSettings& settings, const S
                     StepTotals* totals) {
   for_each(
       device, "Sheaf::Adamw::prepare", 1, KOKKOS_LAMBDA(Index) {
-        const double norm = Kokkos::sqrt(totals->gradient_squares);
-        const bool applied = scalars->rehearsal == 0 && Kokkos::isfinite(norm + totals->loss);
+        const double norm = Kokkos::sqrt(totals->sums.gradient_squares);
+        if (totals->sums.overflow != 0) totals->held = 1;
+        const bool applied =
+            scalars->rehearsal == 0 && totals->held == 0 && Kokkos::isfinite(norm + totals->sums.loss);
         totals->applied = applied ? 1 : 0;
         if (!applied) return;
         const auto updates = static_cast<double>(++totals->updates);

@@ -23,7 +23,7 @@ struct AdamwGroup {
 
 inline constexpr Index adamw_granule = 128;
 
-/// Decides from `totals->gradient_squares` whether the update goes ahead, and with which factors.
+/// Decides from the step's sums whether the update goes ahead, and with which factors.
 void prepare_update(const Device& device, const AdamwSettings& settings, const StepScalars* scalars,
                     StepTotals* totals);
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/share.hpp"
 #include "kernels/cross_entropy.hpp"
 
 namespace sheaf {
@@ -22,15 +23,20 @@ Index rows_at_a_time(const HeadShape& shape) {
 
 class ChunkedHead final : public Head {
  public:
-  ChunkedHead(Backend& backend, const HeadShape& shape)
-      : backend_(backend), shape_(shape), chunk_(rows_at_a_time(shape)) {}
+  ChunkedHead(Backend& backend, const HeadShape& shape, Communicator* ranks)
+      : backend_(backend),
+        shape_(shape),
+        ranks_(ranks),
+        tokens_(ranks ? share_of(shape.vocabulary, ranks->size(), ranks->rank())
+                      : Share{0, shape.vocabulary}),
+        chunk_(rows_at_a_time(shape)) {}
 
   std::string name() const override { return backend_.name(); }
   Index saved_bytes() const override { return 0; }
 
   Index scratch_bytes() const override {
     Arena scratch;
-    scratch.matrix(shape_.type, chunk_, shape_.vocabulary);
+    lay_out(scratch, chunk_);
     return scratch.used();
   }
 
@@ -49,24 +55,40 @@ class ChunkedHead final : public Head {
   }
 
  private:
+  std::pair<Matrix, SoftmaxPart*> lay_out(Arena& scratch, Index rows) const {
+    return {scratch.matrix(shape_.type, rows, tokens_.count),
+            scratch.take<SoftmaxPart>(ranks_ ? ranks_->size() * rows : 0)};
+  }
+
   /// Writes the losses of the chunk that starts at row `first`. With a scale, returns its logits' gradient.
   Matrix score(const HeadArgs& args, Index first, const float* scale) const {
     const Index rows = std::min(chunk_, args.x.rows - first);
-    const Matrix logits = Arena(args.workspace.scratch).matrix(shape_.type, rows, shape_.vocabulary);
+    Arena scratch(args.workspace.scratch);
+    const auto [logits, parts] = lay_out(scratch, rows);
     backend_.multiply(linear(args.x.row_range(first, rows), args.weight, logits));
-    cross_entropy(backend_.device(), {logits, args.targets + first, args.losses + first, scale});
+    const CrossEntropy loss{logits, args.targets + first, args.losses + first, scale};
+    if (ranks_) {
+      SoftmaxPart* const own = parts + ranks_->rank() * rows;
+      measure_softmax(backend_.device(), loss, tokens_.first, own);
+      ranks_->all_gather(own, parts, rows * Index{sizeof(SoftmaxPart)});
+      cross_entropy(backend_.device(), loss, tokens_.first, parts, ranks_->size());
+    } else {
+      cross_entropy(backend_.device(), loss);
+    }
     return logits;
   }
 
   Backend& backend_;
   HeadShape shape_;
+  Communicator* ranks_;
+  Share tokens_;
   Index chunk_;
 };
 
 }  // namespace
 
-std::unique_ptr<Head> make_chunked_head(Backend& backend, const HeadShape& shape) {
-  return std::make_unique<ChunkedHead>(backend, shape);
+std::unique_ptr<Head> make_chunked_head(Backend& backend, const HeadShape& shape, Communicator* ranks) {
+  return std::make_unique<ChunkedHead>(backend, shape, ranks);
 }
 
 }  // namespace sheaf

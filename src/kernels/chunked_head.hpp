@@ -3,10 +3,15 @@
 #include <memory>
 
 #include "backend/backend.hpp"
+#include "backend/communicator.hpp"
 
 namespace sheaf {
 
 /// A head made of the backend's products and one cross-entropy kernel. The backend must outlive it.
-std::unique_ptr<Head> make_chunked_head(Backend& backend, const HeadShape& shape);
+///
+/// With `ranks`, each of them passes its `share_of` the vocabulary's rows as the weight. All get the whole
+/// losses, and their gradients of `x` add up to the whole.
+std::unique_ptr<Head> make_chunked_head(Backend& backend, const HeadShape& shape,
+                                        Communicator* ranks = nullptr);
 
 }  // namespace sheaf

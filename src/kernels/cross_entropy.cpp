@@ -25,24 +25,30 @@ struct ScoreRow {
   float* losses;
   const float* scale;
 
-  struct Softmax {
-    float peak;
-    float total;
-  };
+  int first_token = 0;
+  SoftmaxPart* own_part = nullptr;     ///< if given, only this is written
+  const SoftmaxPart* parts = nullptr;  ///< if given, the row is not measured again
+  int ranks = 1;
 
   KOKKOS_FUNCTION void operator()(const Team& team) const {
     const Index index = team.league_rank();
     T* const row = logits.row(index);
-    const int target = targets[index];
-    if (target < 0) {
+    if (targets[index] < 0) {
+      if (own_part) return;
       if (team.team_rank() == 0) losses[index] = 0.0F;
       if (!scale) return;
       for (int col = first_col(team); col < cols(); col += step(team)) store(row + col, Packet{});
       return;
     }
-    const float target_logit = load<float>(row + target);
-    const Softmax softmax = measure(team, row);
-    if (team.team_rank() == 0) losses[index] = logf(softmax.total) + (softmax.peak - target_logit);
+    const int target = targets[index] - first_token;
+    const bool holds_target = target >= 0 && target < cols();
+    const SoftmaxPart softmax =
+        parts ? combine(index) : measure(team, row, holds_target ? load<float>(row + target) : 0.0F);
+    if (own_part) {
+      if (team.team_rank() == 0) own_part[index] = softmax;
+      return;
+    }
+    if (team.team_rank() == 0) losses[index] = logf(softmax.total) + (softmax.peak - softmax.target_logit);
     if (!scale) return;
 
     const float factor = *scale / softmax.total;
@@ -55,8 +61,8 @@ struct ScoreRow {
       }
     }
     // By the thread that has just stored there.
-    if (target / packet_size % team.team_size() == team.team_rank()) {
-      store(row + target, exp_of(target_logit - softmax.peak) * factor - *scale);
+    if (holds_target && target / packet_size % team.team_size() == team.team_rank()) {
+      store(row + target, exp_of(softmax.target_logit - softmax.peak) * factor - *scale);
     }
   }
 
@@ -73,7 +79,18 @@ struct ScoreRow {
     return values;
   }
 
-  SHEAF_INLINE Softmax measure(const Team& team, const T* row) const {
+  SHEAF_INLINE SoftmaxPart combine(Index index) const {
+    SoftmaxPart all = parts[index];
+    for (int rank = 1; rank < ranks; ++rank) {
+      const SoftmaxPart part = parts[rank * logits.rows + index];
+      const float peak = part.peak > all.peak ? part.peak : all.peak;
+      all = {peak, all.total * exp_of(all.peak - peak) + part.total * exp_of(part.peak - peak),
+             all.target_logit + part.target_logit};
+    }
+    return all;
+  }
+
+  SHEAF_INLINE SoftmaxPart measure(const Team& team, const T* row, float target_logit) const {
     Packet peaks = Packet{} - FLT_MAX;
     Packet totals{};
     for (int first = first_col(team); first < cols(); first += batch * step(team)) {
@@ -86,7 +103,7 @@ struct ScoreRow {
       peaks = raised;
     }
     const auto threads = Kokkos::TeamThreadRange(team, team.team_size());
-    Softmax softmax{};
+    SoftmaxPart softmax{0, 0, target_logit};
     Kokkos::parallel_reduce(
         threads,
         [&](int, float& peak) {
@@ -100,9 +117,8 @@ struct ScoreRow {
   }
 };
 
-}  // namespace
-
-void cross_entropy(const Device& device, const CrossEntropy& args) {
+void score_rows(const Device& device, const CrossEntropy& args, Index first_token, SoftmaxPart* own,
+                const SoftmaxPart* parts, int ranks) {
   const auto wanted = static_cast<unsigned>(ceil_div(args.logits.cols, Index{batch} * packet_size));
   const int threads =
       exec_is_host ? 1 : std::clamp(static_cast<int>(std::bit_ceil(wanted)), 64, most_threads);
@@ -110,8 +126,24 @@ void cross_entropy(const Device& device, const CrossEntropy& args) {
       exec_of(device), static_cast<int>(args.logits.rows), threads);
   with_scalar(args.logits.type, [&]<class T>(T) {
     Kokkos::parallel_for("Sheaf::Head::cross_entropy", rows,
-                         ScoreRow<T>{args.logits.as<T>(), args.targets, args.losses, args.scale});
+                         ScoreRow<T>{args.logits.as<T>(), args.targets, args.losses, args.scale,
+                                     static_cast<int>(first_token), own, parts, ranks});
   });
+}
+
+}  // namespace
+
+void cross_entropy(const Device& device, const CrossEntropy& args) {
+  score_rows(device, args, 0, nullptr, nullptr, 1);
+}
+
+void measure_softmax(const Device& device, const CrossEntropy& args, Index first_token, SoftmaxPart* own) {
+  score_rows(device, args, first_token, own, nullptr, 1);
+}
+
+void cross_entropy(const Device& device, const CrossEntropy& args, Index first_token,
+                   const SoftmaxPart* parts, int ranks) {
+  score_rows(device, args, first_token, nullptr, parts, ranks);
 }
 
 }  // namespace sheaf

@@ -2,17 +2,25 @@
 
 #include "core/device.hpp"
 #include "core/matrix.hpp"
-#include "core/pieces.hpp"
+#include "kernels/zigzag.hpp"
 
 namespace sheaf {
 
-/// Looks each row's token up in `weight`; unused rows get zeros.
-void embed(const Device& device, const PieceTable& table, const std::int32_t* tokens, const Matrix& weight,
-           const Matrix& out);
+/// The tokens of a pass, of which this rank handles its own rows and its part of the vocabulary.
+struct EmbeddingArgs {
+  Zigzag rows;
+  const std::int32_t* tokens = nullptr;  ///< for the rows of `rows.whole`
+  /// Those rows, if in use, sorted by token, and then -1: one thread sums all rows of a token, so the
+  /// gradient needs no atomics.
+  const std::int32_t* by_token = nullptr;
+  Index first_token = 0;  ///< that of the weight's first row
+};
 
-/// Adds each row of `d_out` to its token's row of the fp32 `d_weight`. `by_token` lists the rows in use,
-/// sorted by token, and then -1: one thread sums all rows of a token, so no atomics are needed.
-void embed_backward(const Device& device, const std::int32_t* tokens, const std::int32_t* by_token,
-                    const Matrix& d_out, const Matrix& d_weight);
+/// Unused rows, and tokens that `weight` does not hold, get zeros.
+void embed(const Device& device, const EmbeddingArgs& args, const Matrix& weight, const Matrix& out);
+
+/// Adds each row of `d_out` to its token's row of the fp32 `d_weight`.
+void embed_backward(const Device& device, const EmbeddingArgs& args, const Matrix& d_out,
+                    const Matrix& d_weight);
 
 }  // namespace sheaf

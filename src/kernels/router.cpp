@@ -49,11 +49,9 @@ void backward(T, const Device& device, const RouterArgs& args, const RouterLoss&
         if (piece < 0) return;
 
         const float* const p = scores.row(row);
-        const Index group = piece - piece % static_cast<int>(loss.group_slots);
-        const std::int32_t* before = loss.tally.before + loss.tally.at(0, args.table.first_chunk[group]);
-        const std::int32_t* after =
-            loss.tally.before + loss.tally.at(0, args.table.first_chunk[group + loss.group_slots]);
-        const auto load_of = [&](int e) { return static_cast<float>(after[e] - before[e]); };
+        const std::int32_t* const loads =
+            loss.loads + Index{piece / static_cast<int>(loss.group_slots)} * experts;
+        const auto load_of = [&](int e) { return static_cast<float>(loads[e]); };
         float choices = 0;
         float expected_load = 0;
         SHEAF_UNROLL(4)
@@ -62,8 +60,9 @@ void backward(T, const Device& device, const RouterArgs& args, const RouterLoss&
           expected_load += p[e] * load_of(e);
         }
         expected_load = lanes.sum(expected_load);
-        const float per_load =
-            loss.balance * static_cast<float>(experts) / lanes.sum(choices) * *loss.inverse_tokens;
+        choices = lanes.sum(choices);
+        const float balance = loss.balance * *loss.inverse_tokens;
+        const float per_load = choices > 0 ? balance * static_cast<float>(experts) / choices : 0;
         const float z_weight = loss.z * *loss.inverse_tokens;
         const float log_normalizer = args.log_normalizer[row];
 
@@ -89,7 +88,8 @@ void backward(T, const Device& device, const RouterArgs& args, const RouterLoss&
         }
 
         if (lanes.index() != 0) return;
-        loss.row_losses[row] += per_load * expected_load + z_weight * log_normalizer * log_normalizer;
+        loss.row_losses[row] +=
+            (choices > 0 ? per_load * expected_load : balance) + z_weight * log_normalizer * log_normalizer;
         if (args.shared_scale == nullptr) return;
         const float open = args.shared_scale[row];
         store(out + experts, grads.shared_scale[row] * open * (1 - open));
@@ -129,6 +129,20 @@ void route(const Device& device, const RouterArgs& args) {
         if (!writes) return;
         args.log_normalizer[row] = log_normalizer;
         for (int j = 0; args.renormalize && j < top_k; ++j) shares[j] /= total;
+      });
+}
+
+void count_loads(const Device& device, const PieceTable& table, const ExpertTally& tally, Index group_slots,
+                 std::int32_t* loads, std::int32_t* step_loads, bool accumulate) {
+  for_values<float>(
+      device, "Sheaf::Router::loads", table.slots / group_slots, tally.experts,
+      KOKKOS_LAMBDA(Index group, Index expert) {
+        const auto before = [&](Index slot) {
+          return tally.before[tally.at(expert, table.first_chunk[slot])];
+        };
+        loads[group * tally.experts + expert] =
+            before((group + 1) * group_slots) - before(group * group_slots);
+        if (group == 0) step_loads[expert] = before(table.slots) + (accumulate ? step_loads[expert] : 0);
       });
 }
 

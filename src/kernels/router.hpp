@@ -20,12 +20,18 @@ struct RouterArgs {
 /// Softmax and top-k for each row in use. Ties go to the lower expert.
 void route(const Device& device, const RouterArgs& args);
 
-/// With n rows in a group, c[e] of which chose expert e, a row adds to the step's loss
-///   (balance × experts / top_k × Σ p[e] c[e] / n + z × log_normalizer²) / tokens in the step.
-/// That is Megatron's formula for each group, averaged with the groups' tokens as weights.
+/// Writes `loads` [groups, experts]: how many rows chose each expert in each run of `group_slots` slots.
+/// Adds the pass's loads to `step_loads` [experts], or starts them.
+void count_loads(const Device& device, const PieceTable& table, const ExpertTally& tally, Index group_slots,
+                 std::int32_t* loads, std::int32_t* step_loads, bool accumulate);
+
+/// If expert e has the share f[e] of its group's load, a row adds to the step's loss
+///   (balance × experts × Σ p[e] f[e] + z × log_normalizer²) / tokens in the step.
+/// That is Megatron's formula for each group, averaged with the groups' tokens as weights. A group without
+/// any load counts as balanced.
 struct RouterLoss {
-  ExpertTally tally;
-  Index group_slots = 1;  ///< consecutive slots of the table that are balanced together
+  const std::int32_t* loads = nullptr;  ///< [groups, experts]
+  Index group_slots = 1;                ///< consecutive slots of the table that are balanced together
   float balance = 0;
   float z = 0;
   const float* inverse_tokens = nullptr;  ///< one value on the device

@@ -5,14 +5,27 @@
 
 namespace sheaf {
 
-void add_pass_losses(const Device& device, const float* token_losses, const float* router_losses, Index rows,
-                     bool accumulate, StepTotals* totals) {
-  sum_values(device, token_losses, rows, &totals->pass_loss);
-  sum_values(device, router_losses, rows, &totals->pass_router_loss);
+void start_step(const Device& device, StepScalars* scalars, StepTotals* totals) {
   for_each(
-      device, "Sheaf::Step::add_losses", 1, KOKKOS_LAMBDA(Index) {
-        totals->loss = totals->pass_loss + (accumulate ? totals->loss : 0);
-        totals->router_loss = totals->pass_router_loss + (accumulate ? totals->router_loss : 0);
+      device, "Sheaf::Step::start", 1, KOKKOS_LAMBDA(Index) {
+        scalars->inverse_targets = scalars->targets > 0 ? static_cast<float>(1 / scalars->targets) : 0;
+        totals->targets = scalars->targets;
+        totals->sums = {};
+        if (scalars->redo != 0) totals->held = 0;
+      });
+}
+
+void add_sum(const Device& device, const float* values, Index count, Terms terms, StepTotals* totals,
+             double* sum) {
+  (terms == Terms::values ? sum_values : sum_squares)(device, values, count, &totals->partial);
+  for_each(device, "Sheaf::Step::add", 1, KOKKOS_LAMBDA(Index) { *sum += totals->partial; });
+}
+
+void keep_loads(const Device& device, const StepTotals* totals, const std::int32_t* loads, Index count,
+                std::int32_t* previous) {
+  for_each(
+      device, "Sheaf::Step::keep_loads", count, KOKKOS_LAMBDA(Index i) {
+        if (totals->applied != 0) previous[i] = loads[i];
       });
 }
 

@@ -8,21 +8,31 @@ namespace sheaf {
 
 /// What the host tells the device before a step. Graphs read it from device memory.
 struct StepScalars {
-  float inverse_targets = 0;
+  double targets = 0;  ///< in this rank's packs, until the ranks add theirs up
   float inverse_tokens = 0;
   float learning_rate = 0;
   std::int32_t rehearsal = 0;  ///< a warm-up: run every kernel, and change nothing
+  std::int32_t redo = 0;       ///< the step that overflowed, again
+  float inverse_targets = 0;   ///< written by `start_step`
 };
 
-/// What a step has found so far, on the device. The host gets a copy a little later.
-struct StepTotals {
-  double loss = 0;  ///< summed over the targets
+/// What each rank adds up during a step, and all ranks at its end.
+struct StepSums {
+  double loss = 0;  ///< over the targets
   double router_loss = 0;
   double gradient_squares = 0;
-  double pass_loss = 0;
-  double pass_router_loss = 0;
+  double overflow = 0;  ///< not 0 if rows did not fit the buffers between the experts' ranks
+};
+
+/// A step's state on the device. The host gets a copy a little later.
+struct StepTotals {
+  StepSums sums;
+  double targets = 0;
+  double partial = 0;        ///< of `add_sum`
   std::int64_t updates = 0;  ///< applied in the whole run
-  std::int64_t applied = 0;  ///< whether this step's update was
+  std::int32_t applied = 0;  ///< whether this step's update was
+  /// Set by an overflow. The host is a step ahead by then, so it stops later updates too, until the redo.
+  std::int32_t held = 0;
   // For the optimizer's kernel.
   float gradient_scale = 0;
   float step_size = 0;
@@ -30,8 +40,17 @@ struct StepTotals {
   float learning_rate = 0;
 };
 
-/// Adds a pass's per-row losses to the totals; the first pass of a step starts them.
-void add_pass_losses(const Device& device, const float* token_losses, const float* router_losses, Index rows,
-                     bool accumulate, StepTotals* totals);
+/// Clears the sums, and finds the loss's divisor.
+void start_step(const Device& device, StepScalars* scalars, StepTotals* totals);
+
+enum class Terms : std::uint8_t { values, squares };
+
+/// Adds to `*sum`, one of `totals->sums`. Squares are of a gradient's whole granules.
+void add_sum(const Device& device, const float* values, Index count, Terms terms, StepTotals* totals,
+             double* sum);
+
+/// Keeps the step's expert loads for the next, if its update was applied.
+void keep_loads(const Device& device, const StepTotals* totals, const std::int32_t* loads, Index count,
+                std::int32_t* previous);
 
 }  // namespace sheaf

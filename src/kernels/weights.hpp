@@ -5,6 +5,7 @@
 #include "core/device.hpp"
 #include "core/matrix.hpp"
 #include "core/random.hpp"
+#include "core/share.hpp"
 
 namespace sheaf {
 
@@ -12,10 +13,15 @@ namespace sheaf {
 /// upper half, rounded, and `remainder` holds the 16 bits that restore the master exactly.
 struct MasterWeights {
   Matrix value;
-  std::int16_t* remainder = nullptr;  ///< laid out as `value`; null in fp32, or if nothing is trained
+  /// For the elements in `own`; null in fp32, or if nothing is trained.
+  std::int16_t* remainder = nullptr;
+  /// What this rank updates, in elements from `value.data`. It may reach past either end.
+  Share own{0, INT64_MAX};
 
-  MasterWeights row_range(Index first, Index count) const {
-    return {value.row_range(first, count), remainder != nullptr ? remainder + first * value.stride : nullptr};
+  MasterWeights block(Share rows, Share cols) const {
+    return {value.row_range(rows.first, rows.count).col_range(cols.first, cols.count),
+            remainder,
+            {own.first - rows.first * value.stride - cols.first, own.count}};
   }
 };
 
@@ -38,10 +44,14 @@ struct Init {
   float second = 0;
 };
 
-void initialize_weights(const Device& device, const MasterWeights& weights, const Init& init, Random random);
+/// An element's value depends on its place in the whole tensor alone, which for `(row, col)` is
+/// `first + row × stride + col`.
+void initialize_weights(const Device& device, const MasterWeights& weights, const Init& init, Random random,
+                        Index first, Index stride);
 
-// `dense` is [rows, cols] without padding, in staging or device memory.
-void set_weights(const Device& device, const MasterWeights& weights, const float* dense);
-void get_weights(const Device& device, const MasterWeights& weights, float* dense);
+// `values` has rows `stride` apart, in staging or device memory.
+void set_weights(const Device& device, const MasterWeights& weights, const float* values, Index stride);
+/// Writes only what this rank owns.
+void get_weights(const Device& device, const MasterWeights& weights, float* values, Index stride);
 
 }  // namespace sheaf

@@ -3,7 +3,8 @@
 #include "kernels/gate.hpp"
 #include "kernels/rotary.hpp"
 #include "model/blocks.hpp"
-#include "model/layers.hpp"
+#include "model/residual.hpp"
+#include "parallel/row_exchange.hpp"
 
 namespace sheaf {
 namespace {
@@ -16,9 +17,10 @@ struct Projected {
   Matrix k;
   Matrix v;
 
-  Projected(const Matrix& matrix, const AttentionConfig& config) : all(matrix) {
-    const Index queries = config.query_heads * config.head_size;
-    const Index keys = config.kv_heads * config.head_size;
+  Projected(const Matrix& matrix, const ModelContext& context) : all(matrix) {
+    const AttentionConfig& config = context.config.attention;
+    const Index queries = context.tensor_share(config.query_heads).count * config.head_size;
+    const Index keys = context.tensor_share(config.kv_heads).count * config.head_size;
     q = all.col_range(0, queries);
     gate = all.col_range(queries, config.output_gate ? queries : 0);
     k = all.col_range(all.cols - 2 * keys, keys);
@@ -28,21 +30,21 @@ struct Projected {
 
 const Parameter& declare_projection(const ModelContext& context, const std::string& prefix) {
   const AttentionConfig& config = context.config.attention;
-  const Index queries = config.query_heads * config.head_size;
-  const Index keys = config.kv_heads * config.head_size;
-  Parameter& weight =
-      context.parameters.matrix({{prefix + "q_proj.weight", (config.output_gate ? 2 : 1) * queries},
-                                 {prefix + "k_proj.weight", keys},
-                                 {prefix + "v_proj.weight", keys}},
-                                context.config.hidden);
-  if (config.output_gate) {
-    // The stored tensor has each head's gate after its query. We keep all queries together.
-    std::vector<NamedTensor::Run>& runs = weight.tensors.front().runs;
-    runs.clear();
-    for (Index row = 0; row < queries; row += config.head_size) {
-      runs.push_back({row, config.head_size});
-      runs.push_back({queries + row, config.head_size});
+  const Index hidden = context.config.hidden;
+  const Index size = config.head_size;
+  Parameter& weight = context.parameters.matrix();
+  // The stored tensor has each head's gate after its query. We keep all queries together.
+  const Index parts = config.output_gate ? 2 : 1;
+  const Share heads = context.tensor_share(config.query_heads);
+  for (Index part = 0; part < parts; ++part) {
+    for (Index head = heads.first; head < heads.end(); ++head) {
+      weight.add_rows(prefix + "q_proj.weight", {parts * config.query_heads * size, hidden},
+                      {(parts * head + part) * size, size});
     }
+  }
+  for (const char* name : {"k_proj.weight", "v_proj.weight"}) {
+    weight.add_rows(prefix + name, {config.kv_heads * size, hidden},
+                    context.tensor_share(config.kv_heads).times(size));
   }
   return weight;
 }
@@ -85,41 +87,49 @@ class AttentionBlock final : public Block {
         config_(context.config.attention),
         attention_(context.operations.attention()),
         layer_(layer),
-        norm_(context, layer_prefix(layer) + "input_layernorm"),
+        residual_(context, layer_prefix(layer) + "input_layernorm"),
         project_(context, declare_projection(context, prefix)),
         queries_(context, prefix + "q_norm"),
         keys_(context, prefix + "k_norm"),
-        output_(context, context.parameters.matrix({{prefix + "o_proj.weight", context.config.hidden}},
-                                                   config_.query_heads * config_.head_size)) {}
+        output_(context, declare_output(context, prefix + "o_proj", config_.query_heads * config_.head_size,
+                                        context.tensor_share(config_.query_heads).times(config_.head_size))) {
+  }
 
-  void plan(Arenas& arenas, const PieceTable& table) const override { lay_out(arenas, table); }
+  void plan(Arenas& arenas, const Pass& pass) const override { lay_out(arenas, pass); }
 
   std::vector<Region> regions() const override { return both_ways(Scope::attn, layer_); }
 
   void forward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& out) const override {
-    const Buffers b = lay_out(arenas, pass.table);
+    const Buffers b = lay_out(arenas, pass);
     const AttentionArgs& core = b.core;
+    const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::attn, layer_, [&] {
-      norm_.forward(pass, b.norm, x);
-      project_.forward(pass, b.norm.out, b.projected.all);
+      residual_.enter(pass, b.edge, x);
+      project_.forward(pass, b.edge.normed, b.projected.all);
       queries_.forward(pass, b.projected.q, core.q);
-      keys_.forward(pass, b.projected.k, core.k);
+      keys_.forward(pass, b.projected.k, b.k);
+      if (b.gather) {
+        b.gather->gather(b.k, b.projected.v, b.whole_kv);
+        pass.enqueued(Part::exchange, {b.whole_kv});
+      }
       attention_.forward(core);
       pass.enqueued(Part::attention, {core.q, core.k, core.v, core.out});
       if (config_.output_gate) {
         sigmoid_gate(context_.device(), core.out, b.projected.gate, b.gated);
         pass.enqueued(Part::gates, {core.out, b.projected.gate, b.gated});
       }
-      output_.forward(pass, b.gated, out, x);
+      output_.forward(pass, b.gated, sum.target, sum.addend);
+      residual_.leave(pass, b.edge, x, out);
     });
   }
 
   void backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const override {
-    const Buffers b = lay_out(arenas, pass.table);
+    const Buffers b = lay_out(arenas, pass);
     const AttentionArgs& core = b.core;
     const AttentionGrads& d_core = b.d_core;
     pass.backward_region(Scope::attn, layer_, [&] {
-      output_.backward(pass, b.gated, grad, d_core.out);
+      residual_.enter_backward(pass, b.edge, grad);
+      output_.backward(pass, b.gated, Residual::d_branch(b.edge, grad), d_core.out);
       if (config_.output_gate) {
         sigmoid_gate_backward(context_.device(), core.out, b.projected.gate, d_core.out, b.d_projected.gate);
         pass.enqueued(Part::gates, {core.out, b.projected.gate, d_core.out, d_core.out, b.d_projected.gate});
@@ -127,46 +137,68 @@ class AttentionBlock final : public Block {
       attention_.backward(core, d_core);
       pass.enqueued(Part::attention,
                     {core.q, core.k, core.v, core.out, d_core.out, d_core.q, d_core.k, d_core.v});
+      if (b.gather) {
+        b.gather->scatter(b.d_whole_kv, b.d_k, b.d_projected.v);
+        pass.enqueued(Part::exchange, {b.d_whole_kv});
+      }
       queries_.backward(pass, b.projected.q, d_core.q, b.d_projected.q, b.head_partials);
-      keys_.backward(pass, b.projected.k, d_core.k, b.d_projected.k, b.head_partials);
-      project_.backward(pass, b.norm.out, b.d_projected.all, b.norm.d_out);
-      norm_.backward(pass, b.norm, x, grad);
+      keys_.backward(pass, b.projected.k, b.d_k, b.d_projected.k, b.head_partials);
+      project_.backward(pass, b.edge.normed, b.d_projected.all, b.edge.d_normed);
+      residual_.leave_backward(pass, b.edge, x, grad);
     });
   }
 
  private:
   struct Buffers {
-    PreNorm::Buffers norm;
+    Residual::Buffers edge;
     Projected projected;
     Projected d_projected;
+    Matrix k;  ///< own rows, after the norm and RoPE
+    Matrix d_k;
     AttentionArgs core;
     AttentionGrads d_core;
     Matrix gated;
-    float* head_partials;
+    float* head_partials = nullptr;
+    // With several context ranks, the core reads the keys and values of all.
+    std::optional<KeyGather> gather;
+    Matrix whole_kv;
+    Matrix d_whole_kv;
   };
 
-  Buffers lay_out(Arenas& arenas, const PieceTable& table) const {
+  Buffers lay_out(Arenas& arenas, const Pass& pass) const {
+    const PieceTable& table = pass.table();
     const auto saved = [&](Index cols) { return arenas.saved.matrix(context_.type, table.rows, cols); };
     const auto scratch = [&](Index cols) { return arenas.scratch.matrix(context_.type, table.rows, cols); };
-    const Projected projected(saved(project_.outputs()), config_);
-    const Projected d_projected(scratch(project_.outputs()), config_);
-    const Index queries = projected.q.cols;
-    const Index keys = projected.k.cols;
-    const Matrix mixed = saved(queries);
-    return {norm_.lay_out(arenas, table.rows),
-            projected,
-            d_projected,
-            {table, table, saved(queries), saved(keys), projected.v, mixed, arenas.workspace(attention_)},
-            {scratch(queries), scratch(queries), scratch(keys), d_projected.v},
-            config_.output_gate ? saved(queries) : mixed,
-            queries_.take_partials(arenas.scratch)};
+    Buffers b{residual_.lay_out(arenas, pass),
+              {saved(project_.outputs()), context_},
+              {scratch(project_.outputs()), context_}};
+    const Index queries = b.projected.q.cols;
+    const Index keys = b.projected.k.cols;
+    const bool gathered = pass.rows.ranks > 1;
+    b.k = gathered ? scratch(keys) : saved(keys);
+    b.d_k = scratch(keys);
+    b.core = {table, table, saved(queries), b.k, b.projected.v, saved(queries), arenas.workspace(attention_)};
+    b.d_core = {scratch(queries), scratch(queries), b.d_k, b.d_projected.v};
+    b.gated = config_.output_gate ? saved(queries) : b.core.out;
+    b.head_partials = queries_.take_partials(arenas.scratch);
+    if (!gathered) return b;
+
+    b.gather.emplace(context_.mesh, pass.rows, context_.type, keys, arenas.scratch);
+    b.whole_kv = arenas.saved.matrix(context_.type, pass.rows.whole.rows, 2 * keys);
+    b.d_whole_kv = arenas.scratch.matrix(context_.type, pass.rows.whole.rows, 2 * keys);
+    b.core.keys = pass.rows.whole;
+    b.core.k = b.whole_kv.col_range(0, keys);
+    b.core.v = b.whole_kv.col_range(keys, keys);
+    b.d_core.k = b.d_whole_kv.col_range(0, keys);
+    b.d_core.v = b.d_whole_kv.col_range(keys, keys);
+    return b;
   }
 
   const ModelContext& context_;
   const AttentionConfig& config_;
   Attention& attention_;
   Index layer_;
-  PreNorm norm_;
+  Residual residual_;
   Linear project_;
   HeadTransform queries_;
   HeadTransform keys_;

@@ -9,16 +9,27 @@
 
 namespace sheaf {
 
+/// How many rows chose each expert, on the device: [layers, experts], over this stage's ranks.
+struct ExpertLoads {
+  std::int32_t* step = nullptr;  ///< summed over the ranks by the update
+  std::int32_t* previous = nullptr;
+  Index count = 0;
+};
+
 /// What all layers of a model share.
 struct ModelContext {
   const ModelConfig& config;
   DType type;
   PassShape shape;
   Backend& backend;
+  const Mesh& mesh;
   const Operations& operations;
   Parameters& parameters;
+  const ExpertLoads& loads;
 
   const Device& device() const { return backend.device(); }
+  /// This tensor rank's part of some heads or of a width.
+  Share tensor_share(Index items) const { return mesh.share(items, Group::tensor); }
 };
 
 /// A block's memory: what its backward pass needs from the forward pass, and what lasts for one call.
@@ -33,14 +44,14 @@ struct Arenas {
 };
 
 /// Half a layer: out = x + f(norm(x)). It declares its parameters when it is made, and lays its buffers out
-/// from `Arenas` in every call, in the same way.
+/// from `Arenas` in every call, in the same way. `x` and `out` hold this tensor rank's part of the rows.
 class Block {
  public:
   virtual ~Block() = default;
 
-  /// Takes what a call on `table` would take.
-  virtual void plan(Arenas& arenas, const PieceTable& table) const = 0;
-  /// The regions that a pass runs, with `later_backward` left out.
+  /// Takes what a call with `pass` would take.
+  virtual void plan(Arenas& arenas, const Pass& pass) const = 0;
+  /// The regions that a pass runs, by scope, phase and layer.
   virtual std::vector<Region> regions() const = 0;
 
   virtual void forward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& out) const = 0;
@@ -52,7 +63,7 @@ class Block {
 inline std::string layer_prefix(Index layer) { return "model.layers." + std::to_string(layer) + "."; }
 
 inline std::vector<Region> both_ways(Scope scope, Index layer) {
-  return {{scope, Region::Phase::forward, layer}, {scope, Region::Phase::first_backward, layer}};
+  return {{scope, Region::Phase::forward, layer}, {scope, Region::Phase::backward, layer}};
 }
 
 }  // namespace sheaf

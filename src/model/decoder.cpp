@@ -1,108 +1,124 @@
 #include "model/decoder.hpp"
 
-#include "kernels/embedding.hpp"
 #include "model/blocks.hpp"
 
 namespace sheaf {
 
-Decoder::Decoder(const ModelConfig& config, DType type, const PassShape& shape, Keep keep, Backend& backend)
+Decoder::Decoder(const ModelConfig& config, DType type, const PassShape& shape, Keep keep, Backend& backend,
+                 const Mesh& mesh)
     : keep_(keep),
-      operations_(backend, config, type, shape),
-      parameters_(type, config.init_std),
-      context_{config, type, shape, backend, operations_, parameters_},
-      embedding_(parameters_.matrix({{"model.embed_tokens.weight", config.vocabulary}}, config.hidden)),
-      head_(config.tied_head ? embedding_
-                             : parameters_.matrix({{"lm_head.weight", config.vocabulary}}, config.hidden)),
-      final_norm_(context_, "model.norm") {
-  for (Index layer = 0; const LayerKind& kind : config.layers) {
-    stages_.push_back({.block = (kind.mixer == MixerKind::attention ? make_attention_block
-                                                                    : make_delta_block)(context_, layer)});
-    stages_.push_back({.block = (kind.routed ? make_moe_block : make_mlp_block)(context_, layer)});
-    ++layer;
+      layers_(layers_of_stage(mesh.keys(), std::ssize(config.layers), mesh.rank(Group::pipeline))),
+      operations_(backend, mesh, config, type, shape),
+      parameters_(config.init_std),
+      context_{config, type, shape, backend, mesh, operations_, parameters_, loads_} {
+  if (mesh.is_first_stage()) {
+    embedding_.emplace(context_);
+  } else {
+    parameters_.leave_to_others("model.embed_tokens.weight");
   }
+  for (Index layer = 0; layer < std::ssize(config.layers); ++layer) {
+    if (!layers_.contains(layer)) {
+      parameters_.leave_to_others(layer_prefix(layer));
+      continue;
+    }
+    const LayerKind& kind = config.layers[layer];
+    parameters_.begin_layer(layer);
+    blocks_.push_back(
+        (kind.mixer == MixerKind::attention ? make_attention_block : make_delta_block)(context_, layer));
+    blocks_.push_back((kind.routed ? make_moe_block : make_mlp_block)(context_, layer));
+  }
+  if (mesh.is_last_stage()) {
+    parameters_.begin_layer(layers_.end());
+    scorer_.emplace(context_, embedding_ ? &*embedding_ : nullptr);
+  } else {
+    parameters_.leave_to_others("model.norm.weight");
+    parameters_.leave_to_others("lm_head.weight");
+  }
+  buckets_.emplace(parameters_, mesh, type);
 }
 
-void Decoder::bind(Arenas& arenas, const PieceTable& table) {
-  const auto stream = [&] { return arenas.saved.matrix(context_.type, table.rows, context_.config.hidden); };
-  for (std::size_t i = 0; i < stages_.size(); ++i) {
-    const bool kept = keep_ == Keep::everything || (keep_ == Keep::layer_inputs && i % stages_per_layer == 0);
-    stages_[i].input = kept || i < stages_per_layer ? stream() : stages_[i - stages_per_layer].input;
+void Decoder::bind(Arenas& arenas, Arena& state, const std::vector<Pass>& frames) {
+  loads_.count = std::ssize(context_.config.layers) * context_.config.moe.experts;
+  loads_.step = state.take<std::int32_t>(loads_.count);
+  loads_.previous = state.take<std::int32_t>(loads_.count);
+
+  const Pass& largest = frames.front();
+  const auto take_stream = [&] {
+    return arenas.saved.matrix(context_.type, largest.table().rows / context_.shape.tensor,
+                               context_.config.hidden);
+  };
+  grad_ = keep_ == Keep::nothing ? Matrix{} : take_stream();
+  frames_.assign(frames.size(), {});
+  for (Frame& frame : frames_) {
+    for (std::size_t i = 0; i <= blocks_.size(); ++i) {
+      const bool kept =
+          keep_ == Keep::everything || (keep_ == Keep::layer_inputs && i % blocks_per_layer == 0);
+      frame.stream.push_back(kept || i < blocks_per_layer ? take_stream()
+                                                          : frame.stream[i - blocks_per_layer]);
+    }
   }
-  output_ = stream();
-  grad_ = keep_ == Keep::nothing ? Matrix{} : stream();
 
   const Index saved_start = arenas.saved.used();
   const Index scratch_start = arenas.scratch.used();
-  for (std::size_t i = 0; i < stages_.size(); ++i) {
-    if (keep_ != Keep::everything && i % stages_per_layer == 0) arenas.saved.rewind(saved_start);
-    stages_[i].arenas = arenas;
-    stages_[i].block->plan(arenas, table);
-    arenas.scratch.rewind(scratch_start);
+  for (Frame& frame : frames_) {
+    for (std::size_t i = 0; i < blocks_.size(); ++i) {
+      if (keep_ != Keep::everything && i % blocks_per_layer == 0) arenas.saved.rewind(saved_start);
+      frame.arenas.push_back(arenas);
+      blocks_[i]->plan(arenas, largest);
+      arenas.scratch.rewind(scratch_start);
+    }
   }
-  head_arenas_ = arenas;
-  lay_out_head(arenas, table.rows);
+  end_arenas_ = arenas;
+  if (embedding_) embedding_->plan(arenas, largest);
+  arenas.scratch.rewind(scratch_start);
+  if (scorer_) scorer_->plan(arenas, largest);
 }
 
 std::vector<Region> Decoder::regions() const {
   std::vector<Region> regions;
-  for (const Stage& stage : stages_) std::ranges::copy(stage.block->regions(), std::back_inserter(regions));
+  for (const auto& block : blocks_) std::ranges::copy(block->regions(), std::back_inserter(regions));
   return regions;
 }
 
-Decoder::HeadBuffers Decoder::lay_out_head(Arenas& arenas, Index rows) const {
-  return {final_norm_.lay_out(arenas, rows), arenas.workspace(operations_.head())};
-}
-
-void Decoder::run_stage(const Pass& pass, std::size_t stage) const {
-  const Matrix& out = stage + 1 < stages_.size() ? stages_[stage + 1].input : output_;
-  const Index rows = pass.table.rows;
-  stages_[stage].block->forward(pass, stages_[stage].arenas, stages_[stage].input.row_range(0, rows),
-                                out.row_range(0, rows));
-}
-
-HeadArgs Decoder::run_layers(const Pass& pass, const HeadBuffers& head) const {
-  const Matrix embedded = stages_.front().input.row_range(0, pass.table.rows);
-  embed(context_.device(), pass.table, pass.tokens, embedding_.value(), embedded);
-  pass.enqueued(Part::embedding, {embedded, embedded});
-  for (std::size_t stage = 0; stage < stages_.size(); ++stage) run_stage(pass, stage);
-  final_norm_.forward(pass, head.norm, output_.row_range(0, pass.table.rows));
-  return {head.norm.out, head_.value(), pass.targets, pass.token_losses, head.workspace};
+void Decoder::run_block(const Pass& pass, std::size_t block) const {
+  blocks_[block]->forward(pass, frames_.at(pass.frame).arenas[block], stream(pass, block),
+                          stream(pass, block + 1));
 }
 
 void Decoder::forward(const Pass& pass) const {
-  Arenas arenas = head_arenas_;
-  operations_.head().forward(run_layers(pass, lay_out_head(arenas, pass.table.rows)));
+  if (embedding_) embedding_->forward(pass, end_arenas_, input(pass));
+  for (std::size_t block = 0; block < blocks_.size(); ++block) run_block(pass, block);
 }
 
-void Decoder::forward_backward(const Pass& pass) const {
-  const Index rows = pass.table.rows;
-  const Matrix grad = grad_.row_range(0, rows);
-  Arenas arenas = head_arenas_;
-  const HeadBuffers head = lay_out_head(arenas, rows);
-  operations_.head().forward_backward(
-      run_layers(pass, head), {&pass.scalars->inverse_targets, head.norm.d_out, head_.grad, pass.accumulate});
-  pass.enqueued(Part::head, {head.norm.out, head.norm.d_out, head_.value(), head_.grad});
-  final_norm_.backward(pass, head.norm, output_.row_range(0, rows), grad, false);
+void Decoder::score(const Pass& pass) const {
+  if (scorer_) scorer_->forward(pass, end_arenas_, output(pass));
+}
 
-  for (std::size_t end = stages_.size(); end > 0; end -= stages_per_layer) {
-    const std::size_t first = end - stages_per_layer;
-    // The last layer's buffers are still in place.
-    if (keep_ == Keep::layer_inputs && end < stages_.size()) {
-      for (std::size_t stage = first; stage < end; ++stage) run_stage(pass, stage);
+void Decoder::backward(const Pass& pass) const {
+  const Matrix grad = gradient(pass);
+  const auto completed = [&](Index layer) {
+    if (pass.reduce) buckets_->start_reducing(layer);
+  };
+  if (scorer_) scorer_->forward_backward(pass, end_arenas_, output(pass), grad);
+  completed(layers_.end());
+
+  for (Index layer = layers_.end() - 1; layer >= layers_.first; --layer) {
+    const std::size_t first = (layer - layers_.first) * blocks_per_layer;
+    // On the last stage no other pass has come since the last layer ran, so its buffers are in place.
+    const bool in_place = keep_ == Keep::everything || (scorer_ && layer == layers_.end() - 1);
+    for (std::size_t block = first; !in_place && block < first + blocks_per_layer; ++block)
+      run_block(pass, block);
+    for (std::size_t block = first + blocks_per_layer; block-- > first;) {
+      blocks_[block]->backward(pass, frames_.at(pass.frame).arenas[block], stream(pass, block), grad);
     }
-    for (std::size_t stage = end; stage-- > first;) {
-      stages_[stage].block->backward(pass, stages_[stage].arenas, stages_[stage].input.row_range(0, rows),
-                                     grad);
-    }
+    completed(layer);
   }
 
-  // A tied head has already started this gradient.
-  const Matrix& d_embedding = embedding_.grad;
-  const bool starts = !pass.accumulate && !context_.config.tied_head;
-  if (starts)
-    context_.device().fill(d_embedding.data, 0, d_embedding.rows * d_embedding.stride * size_of(DType::f32));
-  embed_backward(context_.device(), pass.tokens, pass.by_token, grad, d_embedding);
-  pass.enqueued(Part::embedding, {grad, grad, grad, starts ? d_embedding : Matrix{}});
+  if (embedding_) embedding_->backward(pass, end_arenas_, grad, scorer_ && context_.config.tied_head);
+  completed(Parameters::no_layer);
+  if (!pass.reduce) return;
+  buckets_->finish_reducing();
+  pass.enqueued(Part::exchange, {});
 }
 
 }  // namespace sheaf

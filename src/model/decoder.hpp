@@ -1,9 +1,11 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
-#include "model/layers.hpp"
+#include "model/buckets.hpp"
+#include "model/vocabulary.hpp"
 
 namespace sheaf {
 
@@ -14,60 +16,71 @@ enum class Keep : std::uint8_t {
   nothing,       ///< there is no backward pass
 };
 
-/// The embedding, the layers and the head with its loss.
+/// This pipeline stage's layers, with the embedding on the first stage and the head on the last.
 class Decoder {
  public:
-  /// `config` and `backend` must outlive the decoder.
-  Decoder(const ModelConfig& config, DType type, const PassShape& shape, Keep keep, Backend& backend);
+  /// `config`, `backend` and `mesh` must outlive the decoder.
+  Decoder(const ModelConfig& config, DType type, const PassShape& shape, Keep keep, Backend& backend,
+          const Mesh& mesh);
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
-  Parameters& parameters() { return parameters_; }
   const Parameters& parameters() const { return parameters_; }
   const Operations& operations() const { return operations_; }
+  Buckets& buckets() { return *buckets_; }
+  const Buckets& buckets() const { return *buckets_; }
+  const ExpertLoads& loads() const { return loads_; }
 
-  /// Takes the memory of a pass on `table`, the largest that will come.
-  void bind(Arenas& arenas, const PieceTable& table);
+  /// Takes the memory for `frames`: the passes that can be in flight, each at its largest. What has to
+  /// outlast a step comes from `state`.
+  void bind(Arenas& arenas, Arena& state, const std::vector<Pass>& frames);
 
-  /// The per-layer regions of a training pass, with `later_backward` left out.
+  /// The per-layer regions of a training pass, by scope, phase and layer.
   std::vector<Region> regions() const;
 
-  /// Writes `pass.token_losses`.
+  // The residual stream between stages; see `Stage`.
+  Matrix input(const Pass& pass) const { return stream(pass, 0); }
+  Matrix output(const Pass& pass) const { return stream(pass, blocks_.size()); }
+  Matrix gradient(const Pass& pass) const { return rows_of(pass, grad_); }
+
+  /// Up to the stage's output.
   void forward(const Pass& pass) const;
-  /// Also the router losses and all gradients.
-  void forward_backward(const Pass& pass) const;
+  /// Instead of `backward`: writes `pass.token_losses` on the last stage.
+  void score(const Pass& pass) const;
+  /// Writes the token losses on the last stage, the router losses, and all gradients.
+  void backward(const Pass& pass) const;
 
  private:
-  /// A block with its input and its memory.
-  struct Stage {
-    std::unique_ptr<Block> block;
-    Matrix input;
-    Arenas arenas;
+  /// One pass's memory.
+  struct Frame {
+    std::vector<Matrix> stream;  ///< each block's input, and the last one's output
+    std::vector<Arenas> arenas;  ///< each block's
   };
 
-  struct HeadBuffers {
-    PreNorm::Buffers norm;
-    Workspace workspace;
-  };
+  static constexpr std::size_t blocks_per_layer = 2;
 
-  static constexpr std::size_t stages_per_layer = 2;
-
-  HeadBuffers lay_out_head(Arenas& arenas, Index rows) const;
-  void run_stage(const Pass& pass, std::size_t stage) const;
-  /// Everything up to the head's input.
-  HeadArgs run_layers(const Pass& pass, const HeadBuffers& head) const;
+  Matrix rows_of(const Pass& pass, const Matrix& stream) const {
+    return stream.row_range(0, pass.table().rows / context_.shape.tensor);
+  }
+  Matrix stream(const Pass& pass, std::size_t block) const {
+    return rows_of(pass, frames_.at(pass.frame).stream.at(block));
+  }
+  void run_block(const Pass& pass, std::size_t block) const;
 
   Keep keep_;
+  Share layers_;
   Operations operations_;
   Parameters parameters_;
+  ExpertLoads loads_;
   ModelContext context_;
-  const Parameter& embedding_;
-  const Parameter& head_;
-  PreNorm final_norm_;
-  std::vector<Stage> stages_;
-  Matrix output_;  ///< of the last layer
-  Matrix grad_;    ///< of the residual stream
-  Arenas head_arenas_;
+  std::optional<Embedding> embedding_;
+  std::vector<std::unique_ptr<Block>> blocks_;
+  std::optional<Scorer> scorer_;
+  std::optional<Buckets> buckets_;
+
+  std::vector<Frame> frames_;
+  Arenas end_arenas_;  ///< the embedding's and the scorer's, which keep nothing from call to call
+  Matrix grad_;
 };
 
 }  // namespace sheaf

@@ -12,7 +12,7 @@ ModelFlops::ModelFlops(const ModelConfig& config, double tokens, double length_s
   const Index hidden = config.hidden;
   const AttentionConfig& attention = config.attention;
   const Index queries = attention.query_heads * attention.head_size;
-  const DeltaShape delta = delta_shape(config, DType::f32, {});
+  const DeltaShape delta = delta_shape(config, config.delta.key_heads);
   const MoeConfig& moe = config.moe;
 
   for (const LayerKind& layer : config.layers) {

@@ -9,22 +9,22 @@ void Linear::multiply(const Pass& pass, const Product& product) const {
   pass.enqueued(Part::products, {product.a, product.b, product.out, product.addend});
 }
 
-void Linear::forward(const Pass& pass, const Matrix& x, const Matrix& y, const Matrix& addend,
-                     Index first_output) const {
-  multiply(pass, linear(x, weight_.value().row_range(first_output, y.cols), y, addend));
+void Linear::forward(const Pass& pass, const Matrix& x, const Matrix& y, const Matrix& addend) const {
+  multiply(pass, linear(x, weight_.value(), y, addend));
 }
 
 void Linear::backward(const Pass& pass, const Matrix& x, const Matrix& dy, const Matrix& dx,
                       const Matrix& addend) const {
-  multiply(pass, linear_weight_grad(dy, x, weight_.grad.row_range(0, dy.cols), pass.accumulate));
-  multiply(pass, linear_input_grad(dy, weight_.value().row_range(0, dy.cols), dx, addend));
+  multiply(pass, linear_weight_grad(dy, x, weight_.grad, pass.accumulate));
+  multiply(pass, linear_input_grad(dy, weight_.value(), dx, addend));
 }
 
 Norm::Norm(const ModelContext& context, const std::string& name, Index size)
     : device_(context.device()),
       offset_(context.config.zero_centered_norms ? 1 : 0),
       eps_(context.config.norm_eps),
-      weight_(context.parameters.vector(name + ".weight", {size}, {Init::Kind::constant, 1 - offset_})) {}
+      weight_(context.parameters.vector(Group::stage, {Init::Kind::constant, 1 - offset_})
+                  .add_values(name + ".weight", {size}, {0, size})) {}
 
 void Norm::forward(const Pass& pass, const Matrix& x, const Matrix& out, const Matrix& angles) const {
   rms_norm(device_, args(x, angles), out);
@@ -38,29 +38,42 @@ void Norm::backward(const Pass& pass, const Matrix& x, NormGrads grads, const Ma
   pass.enqueued(Part::norms, {x, grads.out, grads.x, grads.add_to_x ? grads.x : Matrix{}});
 }
 
-GatedDown::GatedDown(const ModelContext& context, const std::string& name, Index width)
-    : context_(context),
-      width_(width),
-      down_(context, context.parameters.matrix({{name + ".weight", context.config.hidden}}, width)) {}
-
-GatedDown::Buffers GatedDown::lay_out(Arenas& arenas, Index rows) const {
-  return {arenas.saved.matrix(context_.type, rows, 2 * width_),
-          arenas.saved.matrix(context_.type, rows, width_),
-          arenas.scratch.matrix(context_.type, rows, width_)};
+const Parameter& declare_output(const ModelContext& context, const std::string& name, Index all_inputs,
+                                Share inputs) {
+  const Index hidden = context.config.hidden;
+  return context.parameters.matrix().add_rows(name + ".weight", {hidden, all_inputs}, {0, hidden}, inputs);
 }
 
-void GatedDown::forward(const Pass& pass, const Buffers& buffers, const float* scale, const Matrix& addend,
-                        const Matrix& out) const {
-  swiglu(context_.device(), {buffers.gate_up, scale}, buffers.activation);
+Mlp::Mlp(const ModelContext& context, const std::string& prefix, Index width)
+    : context_(context),
+      width_(context.tensor_share(width)),
+      gate_up_(context, context.parameters.matrix()
+                            .add_rows(prefix + "gate_proj.weight", {width, context.config.hidden}, width_)
+                            .add_rows(prefix + "up_proj.weight", {width, context.config.hidden}, width_)),
+      down_(context, declare_output(context, prefix + "down_proj", width, width_)) {}
+
+Mlp::Buffers Mlp::lay_out(Arenas& arenas, const Pass& pass) const {
+  const auto take = [&](Arena& arena, Index parts) {
+    return arena.matrix(context_.type, pass.table().rows, parts * width_.count);
+  };
+  return {take(arenas.saved, 2), take(arenas.saved, 1), take(arenas.scratch, 2), take(arenas.scratch, 1)};
+}
+
+void Mlp::forward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out,
+                  const Matrix& addend) const {
+  gate_up_.forward(pass, x, buffers.gate_up);
+  swiglu(context_.device(), {buffers.gate_up, buffers.scale}, buffers.activation);
   pass.enqueued(Part::gates, {buffers.gate_up, buffers.activation});
   down_.forward(pass, buffers.activation, out, addend);
 }
 
-void GatedDown::backward(const Pass& pass, const Buffers& buffers, const float* scale, const Matrix& d_out,
-                         const Matrix& d_gate_up, float* d_scale) const {
+void Mlp::backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& d_out,
+                   const Matrix& d_x, const Matrix& addend) const {
   down_.backward(pass, buffers.activation, d_out, buffers.d_activation);
-  swiglu_backward(context_.device(), {buffers.gate_up, scale}, {buffers.d_activation, d_gate_up, d_scale});
-  pass.enqueued(Part::gates, {buffers.gate_up, buffers.d_activation, d_gate_up});
+  swiglu_backward(context_.device(), {buffers.gate_up, buffers.scale},
+                  {buffers.d_activation, buffers.d_gate_up, buffers.d_scale});
+  pass.enqueued(Part::gates, {buffers.gate_up, buffers.d_activation, buffers.d_gate_up});
+  gate_up_.backward(pass, x, buffers.d_gate_up, d_x, addend);
 }
 
 }  // namespace sheaf

@@ -11,11 +11,11 @@ class Linear {
  public:
   Linear(const ModelContext& context, const Parameter& weight) : backend_(context.backend), weight_(weight) {}
 
+  Index inputs() const { return weight_.cols; }
   Index outputs() const { return weight_.rows; }
 
-  /// y = x · weightᵀ + addend, with the weight's rows from `first_output` on.
-  void forward(const Pass& pass, const Matrix& x, const Matrix& y, const Matrix& addend = {},
-               Index first_output = 0) const;
+  /// y = x · weightᵀ + addend.
+  void forward(const Pass& pass, const Matrix& x, const Matrix& y, const Matrix& addend = {}) const;
   /// The weight's gradient, and dx = dy · weight + addend.
   void backward(const Pass& pass, const Matrix& x, const Matrix& dy, const Matrix& dx,
                 const Matrix& addend = {}) const;
@@ -51,58 +51,35 @@ class Norm {
   const Parameter& weight_;
 };
 
-/// The norm at the start of a block, whose gradient joins the residual stream's.
-class PreNorm {
- public:
-  struct Buffers {
-    Matrix out;
-    Matrix d_out;
-    float* partials = nullptr;
-  };
+/// The weight that takes this tensor rank's `inputs`, of `all_inputs`, back to the residual stream.
+const Parameter& declare_output(const ModelContext& context, const std::string& name, Index all_inputs,
+                                Share inputs);
 
-  PreNorm(const ModelContext& context, const std::string& name)
-      : norm_(context, name, context.config.hidden), type_(context.type), hidden_(context.config.hidden) {}
-
-  Buffers lay_out(Arenas& arenas, Index rows) const {
-    return {arenas.saved.matrix(type_, rows, hidden_), arenas.scratch.matrix(type_, rows, hidden_),
-            norm_.take_partials(arenas.scratch)};
-  }
-
-  void forward(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
-    norm_.forward(pass, x, buffers.out);
-  }
-
-  void backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& grad,
-                bool add = true) const {
-    norm_.backward(pass, x, {.out = buffers.d_out, .x = grad, .add_to_x = add, .partials = buffers.partials});
-  }
-
- private:
-  Norm norm_;
-  DType type_;
-  Index hidden_;
-};
-
-/// The end of an MLP, from its gate and up values on: out = addend + down · (SiLU(gate) ⊙ up × scale).
-class GatedDown {
+/// out = addend + down · (SiLU(gate · x) ⊙ up · x × scale), over this tensor rank's part of the width.
+class Mlp {
  public:
   struct Buffers {
     Matrix gate_up;
     Matrix activation;
+    Matrix d_gate_up;
     Matrix d_activation;
+    // For each row, if the caller sets them.
+    const float* scale = nullptr;
+    float* d_scale = nullptr;
   };
 
-  GatedDown(const ModelContext& context, const std::string& name, Index width);
+  Mlp(const ModelContext& context, const std::string& prefix, Index width);
 
-  Buffers lay_out(Arenas& arenas, Index rows) const;
-  void forward(const Pass& pass, const Buffers& buffers, const float* scale, const Matrix& addend,
-               const Matrix& out) const;
-  void backward(const Pass& pass, const Buffers& buffers, const float* scale, const Matrix& d_out,
-                const Matrix& d_gate_up, float* d_scale) const;
+  Buffers lay_out(Arenas& arenas, const Pass& pass) const;
+  void forward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out,
+               const Matrix& addend) const;
+  void backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& d_out,
+                const Matrix& d_x, const Matrix& addend = {}) const;
 
  private:
   const ModelContext& context_;
-  Index width_;
+  Share width_;
+  Linear gate_up_;
   Linear down_;
 };
 

@@ -2,61 +2,62 @@
 
 #include <optional>
 
-#include "kernels/router.hpp"
+#include "kernels/rows.hpp"
 #include "model/blocks.hpp"
-#include "model/layers.hpp"
+#include "model/residual.hpp"
+#include "model/router.hpp"
+#include "parallel/expert_exchange.hpp"
 
 namespace sheaf {
 namespace {
 
-/// Every matrix that all rows meet: the shared expert's gate and up, the router, and the shared expert's
-/// scalar gate. As one parameter they need one product each for the two gradients.
-const Parameter& declare_dense(const ModelContext& context, const std::string& mlp) {
-  const MoeConfig& moe = context.config.moe;
-  std::vector<std::pair<std::string, Index>> parts{{mlp + "gate.weight", moe.experts}};
-  if (moe.shared_width > 0) {
-    parts = {{mlp + "shared_expert.gate_proj.weight", moe.shared_width},
-             {mlp + "shared_expert.up_proj.weight", moe.shared_width},
-             parts.front(),
-             {mlp + "shared_expert_gate.weight", 1}};
-  }
-  return context.parameters.matrix(parts, context.config.hidden, 8);
-}
+/// One of an expert's matrices: its extents, and the part that this tensor rank holds.
+struct ExpertMatrix {
+  Index rows;
+  Index cols;
+  Share own_rows;
+  Share own_cols;
+};
 
-/// One matrix for all experts. Folders store it whole, or as `parts` of [rows, cols] for each expert.
-const Parameter& declare_experts(const ModelContext& context, const std::string& experts,
-                                 const std::string& fused, const std::vector<std::string>& parts, Index rows,
-                                 Index cols) {
+/// One parameter for this rank's experts. Folders store all experts in `fused`, or each one's `parts` apart.
+const Parameter& declare_experts(const ModelContext& context, const std::string& prefix,
+                                 const std::string& fused, const std::vector<std::string>& parts,
+                                 const ExpertMatrix& matrix) {
   const Index count = context.config.moe.experts;
-  Parameter weight{.cols = cols, .init = context.parameters.matrix_init()};
-  for (Index expert = 0; expert < count; ++expert) {
+  const Share own = context.mesh.share(count, Group::expert);
+  const std::vector<Index> fused_shape{count, std::ssize(parts) * matrix.rows, matrix.cols};
+  Parameter& weight = context.parameters.matrix(Group::expert_replicas);
+  for (Index expert = 0, first_row = 0; expert < count; ++expert) {
     for (const std::string& part : parts) {
-      weight.alternative.push_back(
-          {fmt::format("{}{}.{}.weight", experts, expert, part), {rows, cols}, {{weight.rows, rows}}});
-      weight.rows += rows;
+      NamedTensor& single = weight.alternative.emplace_back(
+          NamedTensor{fmt::format("{}{}.{}.weight", prefix, expert, part), {matrix.rows, matrix.cols}});
+      if (own.contains(expert)) {
+        single.place_rows(weight.rows, matrix.own_rows, matrix.own_cols);
+        weight.add_rows(prefix + fused, fused_shape, matrix.own_rows.times(1, first_row), matrix.own_cols);
+      }
+      first_row += matrix.rows;
     }
   }
-  weight.tensors = {{experts + fused, {count, weight.rows / count, cols}, {{0, weight.rows}}}};
-  return context.parameters.declare(std::move(weight));
+  return weight;
 }
 
 class MoeBlock final : public Block {
  public:
-  MoeBlock(const ModelContext& context, Index layer, const std::string& mlp)
+  MoeBlock(const ModelContext& context, Index layer, const std::string& mlp, Index hidden)
       : context_(context),
         moe_(context.config.moe),
         experts_(context.operations.experts()),
         layer_(layer),
-        norm_(context, layer_prefix(layer) + "post_attention_layernorm"),
-        dense_(context, declare_dense(context, mlp)),
+        residual_(context, layer_prefix(layer) + "post_attention_layernorm"),
+        router_(context, layer),
         gate_up_(declare_experts(context, mlp + "experts.", "gate_up_proj", {"gate_proj", "up_proj"},
-                                 moe_.width, context.config.hidden)),
-        down_(declare_experts(context, mlp + "experts.", "down_proj", {"down_proj"}, context.config.hidden,
-                              moe_.width)) {
-    if (moe_.shared_width > 0) shared_.emplace(context, mlp + "shared_expert.down_proj", moe_.shared_width);
+                                 {moe_.width, hidden, context.tensor_share(moe_.width), {0, hidden}})),
+        down_(declare_experts(context, mlp + "experts.", "down_proj", {"down_proj"},
+                              {hidden, moe_.width, {0, hidden}, context.tensor_share(moe_.width)})) {
+    if (moe_.shared_width > 0) shared_.emplace(context, mlp + "shared_expert.", moe_.shared_width);
   }
 
-  void plan(Arenas& arenas, const PieceTable& table) const override { lay_out(arenas, table); }
+  void plan(Arenas& arenas, const Pass& pass) const override { lay_out(arenas, pass); }
 
   std::vector<Region> regions() const override {
     std::vector<Region> regions = both_ways(Scope::moe_router, layer_);
@@ -66,96 +67,76 @@ class MoeBlock final : public Block {
 
   void forward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& out) const override {
     const Device& device = context_.device();
-    Buffers b = lay_out(arenas, pass.table);
+    Buffers b = lay_out(arenas, pass);
+    const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::moe_router, layer_, [&] {
-      norm_.forward(pass, b.norm, x);
-      dense_.forward(pass, b.norm.out, b.router.scores, {}, router_row());
-      route(device, b.router);
-      tally_experts(device, pass.table, b.router.choices, b.tally);
-      pass.enqueued(Part::routing, {b.router.scores, b.router.scores});
+      residual_.enter(pass, b.edge, x);
+      router_.forward(pass, b.router, b.edge.normed);
       if (shared_) {
-        dense_.forward(pass, b.norm.out, b.shared.gate_up);
-        shared_->forward(pass, b.shared, b.router.shared_scale, x, out);
+        shared_->forward(pass, b.shared, b.edge.normed, sum.target, sum.addend);
       } else {
-        device.copy_staged(out.data, x.data, x.rows * x.stride * size_of(x.type));
+        gather_rows(device, {.per_row = 0, .addend = sum.addend}, sum.target);
       }
     });
     pass.forward_region(Scope::moe_preprocess, layer_, [&] {
-      build_dispatch(device, pass.table, b.router.choices, b.tally, b.experts.dispatch);
+      build_dispatch(device, pass.table(), b.router.args.choices, b.router.tally, b.experts.dispatch);
       pass.enqueued(Part::routing, {});
     });
-    b.experts.out = out;
-    experts_.forward(b.experts);
-    pass.enqueued(Part::experts, {b.norm.out, gate_up_.value(), down_.value(), out, out});
+    b.experts.out = sum.target;
+    b.exchange ? b.exchange->forward(sum.target, pass.overflow) : experts_.forward(b.experts);
+    pass.enqueued(Part::experts, {b.edge.normed, gate_up_.value(), down_.value(), sum.target, sum.target});
+    residual_.leave(pass, b.edge, x, out);
   }
 
   void backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const override {
-    const Buffers b = lay_out(arenas, pass.table);
-    experts_.backward(b.experts, {grad, b.norm.d_out, b.d_share, gate_up_.grad, down_.grad, pass.accumulate});
-    pass.enqueued(Part::experts, {b.norm.out, grad, b.norm.d_out, gate_up_.value(), down_.value(),
-                                  gate_up_.grad, down_.grad});
+    const Buffers b = lay_out(arenas, pass);
+    const Matrix& normed = b.edge.normed;
+    const ExpertsGrads grads{Residual::d_branch(b.edge, grad),
+                             b.edge.d_normed,
+                             b.d_share,
+                             gate_up_.grad,
+                             down_.grad,
+                             pass.accumulate};
+    residual_.enter_backward(pass, b.edge, grad);
+    b.exchange ? b.exchange->backward(grads, pass.overflow == nullptr) : experts_.backward(b.experts, grads);
+    pass.enqueued(Part::experts,
+                  {normed, grads.out, grads.x, gate_up_.value(), down_.value(), gate_up_.grad, down_.grad});
     pass.backward_region(Scope::moe_router, layer_, [&] {
-      if (shared_) {
-        shared_->backward(pass, b.shared, b.router.shared_scale, grad, b.d_dense.col_range(0, router_row()),
-                          b.d_shared_scale);
-      }
-      const RouterLoss loss{
-          .tally = b.tally,
-          .group_slots = moe_.balance == BalanceLoss::seq_aux_loss ? 1 : context_.shape.pack_slots,
-          .balance = moe_.balance_coefficient,
-          .z = moe_.z_coefficient,
-          .inverse_tokens = &pass.scalars->inverse_tokens,
-          .row_losses = pass.router_losses};
-      const Matrix d_scores = b.d_dense.col_range(router_row(), b.router.scores.cols);
-      route_backward(context_.device(), b.router, loss,
-                     {b.experts.dispatch.slot_of, b.d_share, b.d_shared_scale, d_scores});
-      pass.enqueued(Part::routing, {b.router.scores, d_scores});
-      dense_.backward(pass, b.norm.out, b.d_dense, b.norm.d_out, b.norm.d_out);
-      norm_.backward(pass, b.norm, x, grad);
+      if (shared_) shared_->backward(pass, b.shared, normed, grads.out, grads.x, grads.x);
+      router_.backward(pass, b.router, normed, b.experts.dispatch, b.d_share, grads.x);
+      residual_.leave_backward(pass, b.edge, x, grad);
     });
   }
 
  private:
   struct Buffers {
-    PreNorm::Buffers norm;
-    RouterArgs router;
-    ExpertTally tally;
-    GatedDown::Buffers shared;
+    Residual::Buffers edge;
+    Router::Buffers router;
+    Mlp::Buffers shared;
     ExpertsArgs experts;
-    Matrix d_dense;
     float* d_share = nullptr;
-    float* d_shared_scale = nullptr;
+    std::optional<ExpertExchange> exchange;  ///< if the experts are spread over ranks
   };
 
-  Index router_row() const { return 2 * moe_.shared_width; }
-
-  Buffers lay_out(Arenas& arenas, const PieceTable& table) const {
-    Arena& saved = arenas.saved;
-    const Index rows = table.rows;
-    Buffers b;
-    b.norm = norm_.lay_out(arenas, rows);
-    b.router = {
-        .table = table,
-        .scores = saved.matrix(DType::f32, rows, dense_.outputs() - router_row()),
-        .experts = moe_.experts,
-        .top_k = moe_.top_k,
-        .renormalize = moe_.renormalize,
-        .choices = {saved.take<std::int32_t>(rows * moe_.top_k), saved.take<float>(rows * moe_.top_k)},
-        .log_normalizer = saved.take<float>(rows)};
-    b.tally = lay_out_tally(saved, table, moe_.experts, moe_.top_k);
+  Buffers lay_out(Arenas& arenas, const Pass& pass) const {
+    Buffers b{residual_.lay_out(arenas, pass), router_.lay_out(arenas, pass)};
     if (shared_) {
-      b.shared = shared_->lay_out(arenas, rows);
-      b.router.shared_scale = saved.take<float>(rows);
-      b.d_shared_scale = arenas.scratch.take<float>(rows);
+      b.shared = shared_->lay_out(arenas, pass);
+      b.shared.scale = b.router.args.shared_scale;
+      b.shared.d_scale = b.router.d_shared_scale;
     }
-    b.experts = {
-        .dispatch = lay_out_dispatch(saved, rows, moe_.experts, moe_.top_k, experts_.slot_alignment()),
-        .x = b.norm.out,
-        .gate_up = gate_up_.value(),
-        .down = down_.value(),
-        .workspace = arenas.workspace(experts_)};
-    b.d_dense = arenas.scratch.matrix(context_.type, rows, dense_.outputs());
+    const bool spread = context_.mesh.size(Group::expert) > 1;
+    b.experts = {.dispatch = lay_out_dispatch(arenas.saved, pass.table().rows, moe_.experts, moe_.top_k,
+                                              spread ? 1 : experts_.slot_alignment()),
+                 .x = b.edge.normed,
+                 .gate_up = gate_up_.value(),
+                 .down = down_.value(),
+                 .workspace = arenas.workspace(experts_)};
     b.d_share = arenas.scratch.take<float>(b.experts.dispatch.slots);
+    if (spread) {
+      b.exchange.emplace(context_.mesh, ExpertTraffic(context_.mesh, moe_, context_.shape.own_rows()),
+                         experts_, b.experts, b.router.args.choices, arenas.saved, arenas.scratch);
+    }
     return b;
   }
 
@@ -163,17 +144,17 @@ class MoeBlock final : public Block {
   const MoeConfig& moe_;
   Experts& experts_;
   Index layer_;
-  PreNorm norm_;
-  Linear dense_;
+  Residual residual_;
+  Router router_;
   const Parameter& gate_up_;
   const Parameter& down_;
-  std::optional<GatedDown> shared_;
+  std::optional<Mlp> shared_;
 };
 
 }  // namespace
 
 std::unique_ptr<Block> make_moe_block(const ModelContext& context, Index layer) {
-  return std::make_unique<MoeBlock>(context, layer, layer_prefix(layer) + "mlp.");
+  return std::make_unique<MoeBlock>(context, layer, layer_prefix(layer) + "mlp.", context.config.hidden);
 }
 
 }  // namespace sheaf

@@ -1,22 +1,57 @@
 #include "model/operations.hpp"
 
 #include <algorithm>
+#include <span>
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
+#include "kernels/chunked_head.hpp"
+#include "parallel/expert_exchange.hpp"
 
 namespace sheaf {
+namespace {
 
-DeltaShape delta_shape(const ModelConfig& config, DType type, const PassShape& shape) {
+AttentionShape attention_shape(const AttentionConfig& config, DType type, const PassShape& shape) {
   return {.type = type,
-          .key_heads = config.delta.key_heads,
-          .value_heads = config.delta.value_heads,
-          .key_size = config.delta.key_size,
-          .value_size = config.delta.value_size,
-          .conv_width = config.delta.conv_width,
+          .query_heads = config.query_heads / shape.tensor,
+          .kv_heads = config.kv_heads / shape.tensor,
+          .head_size = config.head_size,
+          .causal = true,
+          .query_rows = shape.own_rows(),
+          .key_rows = shape.rows(),
+          .query_slots = shape.slots() * shape.pieces_per_document(),
+          .key_slots = shape.slots(),
+          .longest = shape.pack_rows};
+}
+
+ExpertsShape experts_shape(const ModelConfig& config, const Mesh& mesh, DType type, const PassShape& shape) {
+  const MoeConfig& moe = config.moe;
+  const Index ranks = mesh.size(Group::expert);
+  const Index width = mesh.share(moe.width, Group::tensor).count;
+  if (ranks == 1) return {type, moe.experts, moe.top_k, config.hidden, width, shape.own_rows()};
+  return {type,  moe.experts / ranks,
+          1,     config.hidden,
+          width, ranks * ExpertTraffic(mesh, moe, shape.own_rows()).capacity};
+}
+
+}  // namespace
+
+DeltaShape delta_shape(const ModelConfig& config, Index key_heads, DType type, const PassShape& shape) {
+  const DeltaConfig& delta = config.delta;
+  return {.type = type,
+          .key_heads = key_heads,
+          .value_heads = key_heads > 0 ? key_heads * (delta.value_heads / delta.key_heads) : 0,
+          .key_size = delta.key_size,
+          .value_size = delta.value_size,
+          .conv_width = delta.conv_width,
           .norm_eps = config.norm_eps,
           .rows = shape.rows(),
           .slots = shape.slots()};
+}
+
+Share delta_heads(const ModelConfig& config, const Mesh& mesh, Index context_rank) {
+  const Share heads = mesh.share(config.delta.key_heads, Group::tensor);
+  return share_of(heads.count, mesh.size(Group::context), context_rank).times(1, heads.first);
 }
 
 template <class Op, class Shape>
@@ -33,32 +68,33 @@ std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
   return std::move(answer.operation);
 }
 
-Operations::Operations(Backend& backend, const ModelConfig& config, DType type, const PassShape& shape) {
+Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& config, DType type,
+                       const PassShape& shape) {
+  const Share own = layers_of_stage(mesh.keys(), std::ssize(config.layers), mesh.rank(Group::pipeline));
+  const auto layers = std::span(config.layers).subspan(own.first, own.count);
   const auto has_mixer = [&](MixerKind kind) {
-    return std::ranges::count(config.layers, kind, &LayerKind::mixer) > 0;
+    return std::ranges::count(layers, kind, &LayerKind::mixer) > 0;
   };
   if (has_mixer(MixerKind::attention)) {
-    attention_ = choose(backend, "attention", &Backend::attention,
-                        {.type = type,
-                         .query_heads = config.attention.query_heads,
-                         .kv_heads = config.attention.kv_heads,
-                         .head_size = config.attention.head_size,
-                         .causal = true,
-                         .query_rows = shape.rows(),
-                         .key_rows = shape.rows(),
-                         .query_slots = shape.slots(),
-                         .key_slots = shape.slots(),
-                         .longest = shape.pack_rows});
+    attention_ =
+        choose(backend, "attention", &Backend::attention, attention_shape(config.attention, type, shape));
   }
-  if (has_mixer(MixerKind::delta)) {
-    delta_mixer_ = choose(backend, "delta mixer", &Backend::delta_mixer, delta_shape(config, type, shape));
+  if (const Index heads = delta_heads(config, mesh, mesh.rank(Group::context)).count;
+      heads > 0 && has_mixer(MixerKind::delta)) {
+    delta_mixer_ =
+        choose(backend, "delta mixer", &Backend::delta_mixer, delta_shape(config, heads, type, shape));
   }
-  if (std::ranges::any_of(config.layers, &LayerKind::routed)) {
-    experts_ =
-        choose(backend, "experts", &Backend::experts,
-               {type, config.moe.experts, config.moe.top_k, config.hidden, config.moe.width, shape.rows()});
+  if (std::ranges::any_of(layers, &LayerKind::routed)) {
+    experts_ = choose(backend, "experts", &Backend::experts, experts_shape(config, mesh, type, shape));
   }
-  head_ = choose(backend, "head", &Backend::head, {type, config.vocabulary, config.hidden, shape.rows()});
+  if (!mesh.is_last_stage()) return;
+  const HeadShape head{type, config.vocabulary, config.hidden, shape.own_rows()};
+  if (shape.tensor == 1) {
+    head_ = choose(backend, "head", &Backend::head, head);
+  } else {
+    head_ = make_chunked_head(backend, head, &mesh[Group::tensor]);
+    choices_.push_back({"head", head_->name() + ", over a part of the vocabulary"});
+  }
 }
 
 }  // namespace sheaf

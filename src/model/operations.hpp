@@ -7,15 +7,22 @@
 #include "backend/backend.hpp"
 #include "deck/model_config.hpp"
 #include "model/pass.hpp"
+#include "parallel/mesh.hpp"
 
 namespace sheaf {
 
-DeltaShape delta_shape(const ModelConfig& config, DType type, const PassShape& shape);
+/// Of a mixer for `key_heads` of the model's key heads, with their value heads.
+DeltaShape delta_shape(const ModelConfig& config, Index key_heads, DType type = DType::f32,
+                       const PassShape& shape = {});
+
+/// The key heads whose mixer a context rank of this tensor rank runs. It may have none.
+Share delta_heads(const ModelConfig& config, const Mesh& mesh, Index context_rank);
 
 /// The seam's operations for one model and pass shape. `portable` stands in where the backend declines.
 class Operations {
  public:
-  Operations(Backend& backend, const ModelConfig& config, DType type, const PassShape& shape);
+  Operations(Backend& backend, const Mesh& mesh, const ModelConfig& config, DType type,
+             const PassShape& shape);
 
   struct Choice {
     std::string operation;
@@ -25,7 +32,7 @@ class Operations {
 
   const std::vector<Choice>& choices() const { return choices_; }
 
-  // Each exists if the model has such a layer.
+  // Each exists if this rank has such a layer.
   Attention& attention() const { return *attention_; }
   DeltaMixer& delta_mixer() const { return *delta_mixer_; }
   Experts& experts() const { return *experts_; }

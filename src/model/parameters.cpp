@@ -1,75 +1,76 @@
 #include "model/parameters.hpp"
 
+#include <algorithm>
 #include <functional>
 #include <numeric>
-
-#include "kernels/adamw.hpp"
 
 namespace sheaf {
 namespace {
 
-Index elements_of(const std::vector<Index>& shape) {
-  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
-}
-
-Index stride_of(const Parameter& parameter) { return round_up(parameter.cols, 8); }
-
-Index padded_size(const Parameter& parameter) {
-  return round_up(parameter.rows * stride_of(parameter), adamw_granule);
+NamedTensor& find_or_add(std::deque<NamedTensor>& tensors, const std::string& name,
+                         const std::vector<Index>& shape) {
+  const auto found = std::ranges::find(tensors, name, &NamedTensor::name);
+  return found != tensors.end() ? *found : tensors.emplace_back(NamedTensor{name, shape});
 }
 
 }  // namespace
 
-Parameter& Parameters::declare(Parameter parameter) { return all_.emplace_back(std::move(parameter)); }
-
-Parameter& Parameters::matrix(const std::vector<std::pair<std::string, Index>>& names_and_rows, Index cols,
-                              Index row_multiple) {
-  Parameter parameter{.cols = cols, .init = matrix_init()};
-  for (const auto& [name, rows] : names_and_rows) {
-    parameter.tensors.push_back({name, {rows, cols}, {{parameter.rows, rows}}});
-    parameter.rows += rows;
-  }
-  parameter.rows = round_up(parameter.rows, row_multiple);
-  return declare(std::move(parameter));
+Index NamedTensor::elements() const {
+  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
 }
 
-Parameter& Parameters::vector(const std::string& name, const std::vector<Index>& shape, Init init,
-                              Role role) {
-  return declare({.role = role,
-                  .rows = 1,
-                  .cols = elements_of(shape),
-                  .init = init,
-                  .tensors = {{name, shape, {{0, 1}}}}});
+void NamedTensor::place_rows(Index row, Share stored_rows, Share stored_cols) {
+  const Part part{{row, stored_rows.count},
+                  {0, stored_cols.count},
+                  stored_rows.first * shape.back() + stored_cols.first,
+                  shape.back()};
+  Part* const last = parts.empty() ? nullptr : &parts.back();
+  if (last != nullptr && last->rows.end() == row &&
+      last->first + last->rows.count * last->stride == part.first) {
+    last->rows.count += part.rows.count;
+  } else {
+    parts.push_back(part);
+  }
 }
 
-void Parameters::bind(Arena& weights, Arena& grads, bool trained) {
-  for (const Role role : roles) {
-    Index size = 0;
-    for (const Parameter& parameter : all_) size += parameter.role == role ? padded_size(parameter) : 0;
-    const DType type = role == Role::matrix ? type_ : DType::f32;
-    FlatRange& flat = flat_.at(static_cast<std::size_t>(role));
-    flat.weights.value = weights.matrix(type, 1, size);
-    flat.weights.remainder = trained && type == DType::bf16 ? weights.take<std::int16_t>(size) : nullptr;
-    flat.grad = trained ? grads.take<float>(size) : nullptr;
+Parameter& Parameter::add_rows(const std::string& name, const std::vector<Index>& shape, Share stored_rows) {
+  return add_rows(name, shape, stored_rows, {0, shape.back()});
+}
 
-    Index first = 0;
-    for (Parameter& parameter : all_) {
-      if (parameter.role != role) continue;
-      const auto at = [&](auto* flat_data) { return flat_data != nullptr ? flat_data + first : nullptr; };
-      const Index stride = stride_of(parameter);
-      parameter.weights = {
-          {flat.weights.value.col_range(first, 0).data, type, parameter.rows, parameter.cols, stride},
-          at(flat.weights.remainder)};
-      parameter.grad = {at(flat.grad), DType::f32, parameter.rows, parameter.cols, stride};
-      first += padded_size(parameter);
-    }
-  }
+Parameter& Parameter::add_rows(const std::string& name, const std::vector<Index>& shape, Share stored_rows,
+                               Share stored_cols) {
+  find_or_add(tensors, name, shape).place_rows(rows, stored_rows, stored_cols);
+  rows += stored_rows.count;
+  cols = stored_cols.count;
+  return *this;
+}
+
+Parameter& Parameter::add_values(const std::string& name, const std::vector<Index>& shape, Share values) {
+  find_or_add(tensors, name, shape)
+      .parts.push_back({{0, 1}, {cols, values.count}, values.first, values.count});
+  cols += values.count;
+  return *this;
+}
+
+Parameter& Parameters::matrix(Group holders) {
+  return all_.emplace_back(
+      Parameter{.holders = holders, .init = {Init::Kind::normal, 0, deviation_}, .layer = layer_});
+}
+
+Parameter& Parameters::vector(Group holders, Init init, Role role) {
+  // Too small to be worth a message for each layer.
+  return all_.emplace_back(
+      Parameter{.role = role, .holders = holders, .init = init, .rows = 1, .layer = no_layer});
+}
+
+bool Parameters::is_elsewhere(const std::string& name) const {
+  return std::ranges::any_of(elsewhere_, [&](const std::string& prefix) { return name.starts_with(prefix); });
 }
 
 Index Parameters::count() const {
   Index total = 0;
   for (const Parameter& parameter : all_) {
-    for (const NamedTensor& tensor : parameter.tensors) total += elements_of(tensor.shape);
+    for (const NamedTensor& tensor : parameter.tensors) total += tensor.elements();
   }
   return total;
 }

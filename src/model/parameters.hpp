@@ -1,88 +1,93 @@
 #pragma once
 
-#include <array>
 #include <deque>
 #include <string>
 #include <vector>
 
-#include "core/arena.hpp"
 #include "kernels/weights.hpp"
+#include "parallel/layout.hpp"
 
 namespace sheaf {
 
-/// A Hugging Face tensor, and the rows of a parameter that hold it. Parameters fuse several tensors, so
-/// that one product serves them all.
+/// A Hugging Face tensor, and the parts of it that a parameter holds on this rank.
 struct NamedTensor {
-  struct Run {
-    Index row = 0;  ///< in the parameter
-    Index count = 0;
+  /// A rectangle of the parameter, whose element (row, col) is the tensor's `first + row × stride + col`.
+  struct Part {
+    Share rows;
+    Share cols;
+    Index first = 0;
+    Index stride = 0;
   };
 
   std::string name;
   std::vector<Index> shape;
-  std::vector<Run> runs;  ///< in the tensor's own order
+  std::vector<Part> parts;
+
+  Index elements() const;
+  /// Puts `stored_rows` × `stored_cols` of the tensor, seen as rows of its last extent, at `row`.
+  void place_rows(Index row, Share stored_rows, Share stored_cols);
 };
 
-/// How the optimizer treats a parameter. Each role is one flat range of memory.
+/// How the optimizer treats a parameter.
 enum class Role : std::uint8_t {
   matrix,          ///< in the run's precision, with weight decay
   decayed_vector,  ///< fp32
   spared_vector,   ///< fp32, without weight decay
 };
 
+/// Parameters fuse several tensors, so that one product serves them all.
 struct Parameter {
   Role role = Role::matrix;
+  Group holders = Group::replicas;  ///< the ranks that hold the same values, and add up their gradients
+  Init init;
   Index rows = 0;  ///< those that no tensor fills stay zero
   Index cols = 0;
-  Init init;
-  std::vector<NamedTensor> tensors;
-  std::vector<NamedTensor> alternative;  ///< another way in which folders store it
+  Index layer = 0;  ///< its gradient is complete once the backward pass has left this layer
+  std::deque<NamedTensor> tensors;
+  std::deque<NamedTensor> alternative;  ///< another way in which folders store it
 
-  // Set by `Parameters::bind`.
+  // Set by `Buckets`.
   MasterWeights weights;
   Matrix grad;
+
+  /// Appends rows of a matrix, with all its columns or those in `stored_cols`.
+  Parameter& add_rows(const std::string& name, const std::vector<Index>& shape, Share stored_rows);
+  Parameter& add_rows(const std::string& name, const std::vector<Index>& shape, Share stored_rows,
+                      Share stored_cols);
+  /// Appends to a vector's one row.
+  Parameter& add_values(const std::string& name, const std::vector<Index>& shape, Share values);
 
   const Matrix& value() const { return weights.value; }
   float* floats() const { return static_cast<float*>(weights.value.data); }
   float* grad_floats() const { return static_cast<float*>(grad.data); }
 };
 
-/// All parameters of one role, as one row.
-struct FlatRange {
-  MasterWeights weights;
-  float* grad = nullptr;
-};
-
-/// The parameters that a model's layers declare, and their place in memory.
+/// The parameters that this rank's layers declare. References to them stay valid.
 class Parameters {
  public:
-  Parameters(DType type, float init_deviation) : type_(type), deviation_(init_deviation) {}
+  /// For `Parameter::layer`: before the first layer, so complete only at the end of the backward pass.
+  static constexpr Index no_layer = -1;
 
-  /// The reference stays valid.
-  Parameter& declare(Parameter parameter);
-  /// Tensors [rows, cols] on top of each other, and zero rows up to a multiple of `row_multiple`.
-  Parameter& matrix(const std::vector<std::pair<std::string, Index>>& names_and_rows, Index cols,
-                    Index row_multiple = 1);
-  Parameter& vector(const std::string& name, const std::vector<Index>& shape, Init init,
-                    Role role = Role::spared_vector);
-  Init matrix_init() const { return {Init::Kind::normal, 0, deviation_}; }
+  explicit Parameters(float init_deviation) : deviation_(init_deviation) {}
 
-  /// Takes weights from `weights`, and if `trained` their remainders too and gradients from `grads`.
-  /// The gradients of all roles are consecutive. Padding must be zeroed by the caller.
-  void bind(Arena& weights, Arena& grads, bool trained);
+  /// Matrices declared from now on belong to this layer.
+  void begin_layer(Index layer) { layer_ = layer; }
+  Parameter& matrix(Group holders = Group::replicas);
+  Parameter& vector(Group holders, Init init, Role role = Role::spared_vector);
+  /// Tensors whose names start so are another pipeline stage's.
+  void leave_to_others(std::string prefix) { elsewhere_.push_back(std::move(prefix)); }
 
+  std::deque<Parameter>& all() { return all_; }
   const std::deque<Parameter>& all() const { return all_; }
-  const FlatRange& flat(Role role) const { return flat_.at(static_cast<std::size_t>(role)); }
-  /// Without padding.
+  bool is_elsewhere(const std::string& name) const;
+  /// The elements of this stage's tensors, whichever ranks hold them.
   Index count() const;
 
-  static constexpr std::array roles{Role::matrix, Role::decayed_vector, Role::spared_vector};
-
  private:
-  DType type_;
   float deviation_;
+  Index layer_ = no_layer;
   std::deque<Parameter> all_;
-  std::array<FlatRange, roles.size()> flat_;
+  std::vector<std::string> elsewhere_;
 };
 
 }  // namespace sheaf

@@ -6,8 +6,8 @@
 #include <initializer_list>
 
 #include "core/matrix.hpp"
-#include "core/pieces.hpp"
 #include "kernels/step_state.hpp"
+#include "kernels/zigzag.hpp"
 
 namespace sheaf {
 
@@ -16,21 +16,33 @@ struct PassShape {
   Index packs = 0;
   Index pack_rows = 0;
   Index pack_slots = 0;
+  Index context = 1;
+  Index tensor = 1;
 
-  Index rows() const { return packs * pack_rows; }
+  // Over all context ranks.
+  Index rows() const { return round_up(packs * pack_rows, tensor); }
   Index slots() const { return packs * pack_slots; }
+
+  /// A context rank's part of `whole_rows`. Between blocks its tensor ranks split these again, evenly.
+  Index own_rows(Index whole_rows) const { return round_up(ceil_div(whole_rows, context), tensor); }
+  Index own_rows() const { return own_rows(rows()); }
+  /// A context rank has two pieces of each document.
+  Index pieces_per_document() const { return context > 1 ? 2 : 1; }
 };
 
 enum class Scope : std::uint8_t { step, attn, moe_router, moe_preprocess, mlp };
 
 /// A stretch of device work that can be a graph. Equal regions enqueue the same work on the same buffers.
 struct Region {
-  /// A step's first pass overwrites the gradients, which saves zeroing and reading them.
-  enum class Phase : std::uint8_t { forward, first_backward, later_backward, update };
+  enum class Phase : std::uint8_t { forward, backward, update };
 
   Scope scope = Scope::step;
   Phase phase = Phase::forward;
   Index layer = 0;
+  // What else the work depends on, as in `Pass`.
+  Index frame = 0;
+  bool accumulate = false;
+  bool reduce = false;
 
   auto operator<=>(const Region&) const = default;
 };
@@ -53,9 +65,10 @@ enum class Part : std::uint8_t {
   gates,
   routing,
   embedding,
+  exchange,
   optimizer
 };
-inline constexpr std::size_t part_count = 10;
+inline constexpr std::size_t part_count = 11;
 
 /// Hears of each part just after it has been enqueued.
 class PartListener {
@@ -67,27 +80,38 @@ class PartListener {
 
 /// One or more packs on their way through the layers. All pointers are to device memory.
 struct Pass {
-  PieceTable table;
+  Zigzag rows;
+  // For the rows of all context ranks; see `EmbeddingArgs`.
   const std::int32_t* tokens = nullptr;
-  const std::int32_t* targets = nullptr;
-  const std::int32_t* by_token = nullptr;  ///< see `embed_backward`
+  const std::int32_t* by_token = nullptr;
   const StepScalars* scalars = nullptr;
-  bool accumulate = false;  ///< false in the first pass of a step
 
+  // For this rank's rows.
+  std::int32_t* targets = nullptr;
   float* token_losses = nullptr;
   float* router_losses = nullptr;
   Matrix angles;  ///< for RoPE
 
+  Index frame = 0;             ///< which buffers it has, since a pipeline stage has several passes in flight
+  bool accumulate = false;     ///< a step's first pass overwrites the gradients, which saves zeroing them
+  bool reduce = false;         ///< a step's last pass sums the gradients over the ranks
+  double* overflow = nullptr;  ///< see `ExpertExchange`
+
   RegionRunner* regions = nullptr;   ///< optional
   PartListener* listener = nullptr;  ///< optional
 
+  const PieceTable& table() const { return rows.own; }
+
   void forward_region(Scope scope, Index layer, const std::function<void()>& enqueue) const {
-    regions != nullptr ? regions->run({scope, Region::Phase::forward, layer}, enqueue) : enqueue();
+    run({scope, Region::Phase::forward, layer, frame}, enqueue);
   }
 
   void backward_region(Scope scope, Index layer, const std::function<void()>& enqueue) const {
-    const auto phase = accumulate ? Region::Phase::later_backward : Region::Phase::first_backward;
-    regions != nullptr ? regions->run({scope, phase, layer}, enqueue) : enqueue();
+    run({scope, Region::Phase::backward, layer, frame, accumulate, reduce && scope == Scope::step}, enqueue);
+  }
+
+  void run(const Region& region, const std::function<void()>& enqueue) const {
+    regions != nullptr ? regions->run(region, enqueue) : enqueue();
   }
 
   /// `moved` lists each matrix once for a read and once for a write.

@@ -20,21 +20,29 @@ void sort_rows_by_token(const PassInput& input, std::span<std::int32_t> by_token
 
 }  // namespace
 
-PassData::PassData(const PassShape& shape) : pieces(shape.slots()), rows(3 * shape.rows(), -1) {}
+PassData::PassData(const PassShape& shape) : pieces(shape.slots()), rows(arrays * shape.rows(), -1) {}
 
 Batch make_batch(const Corpus& corpus, const PackingKeys& keys, const PassShape& shape,
-                 std::span<const Pack> packs) {
+                 std::span<const Pack> packs, const Communicator& data_ranks) {
   Batch batch{.packs = std::ssize(packs)};
-  for (Index first = 0; first < batch.packs; first += shape.packs) {
+  for (const Pack& pack : packs) {
+    for (const Segment& segment : pack.segments) {
+      batch.tokens += segment.length;
+      batch.length_squares += static_cast<double>(segment.length * segment.length);
+    }
+  }
+  const Index per_round = shape.packs * data_ranks.size();
+  for (Index first = 0; first < batch.packs; first += per_round) {
+    std::vector<Pack> own;
+    for (Index i = first + data_ranks.rank(); i < std::min(first + per_round, batch.packs);
+         i += data_ranks.size())
+      own.push_back(packs[i]);
     PassData& pass = batch.passes.emplace_back(shape);
     const auto part = [&](Index i) { return std::span(pass.rows).subspan(i * shape.rows(), shape.rows()); };
     const PassInput input{pass.pieces, part(0), part(1)};
-    pass.counts =
-        lay_out(corpus, keys, packs.subspan(first, std::min(shape.packs, batch.packs - first)), input);
+    pass.counts = lay_out(corpus, keys, own, input);
     sort_rows_by_token(input, part(2));
-    batch.tokens += pass.counts.tokens;
-    batch.targets += pass.counts.targets;
-    batch.length_squares += pass.counts.length_squares;
+    batch.own_targets += pass.counts.targets;
   }
   return batch;
 }

@@ -3,6 +3,7 @@
 #include <span>
 #include <vector>
 
+#include "backend/communicator.hpp"
 #include "model/pass.hpp"
 #include "pack/pass_input.hpp"
 
@@ -13,21 +14,24 @@ struct PassData {
   /// A pass without any document.
   explicit PassData(const PassShape& shape);
 
+  static constexpr Index arrays = 3;
+
   std::vector<Piece> pieces;
   std::vector<std::int32_t> rows;  ///< the tokens, then the targets, then the rows sorted by token
   PassCounts counts;
 };
 
-/// The packs of one step.
+/// One step: this data rank's passes, and the counts of all packs.
 struct Batch {
   std::vector<PassData> passes;
+  Index own_targets = 0;
   Index packs = 0;
   Index tokens = 0;
-  Index targets = 0;
   double length_squares = 0;
 };
 
+/// Data ranks take the packs in turn, and read no others. All get as many passes, empty ones if need be.
 Batch make_batch(const Corpus& corpus, const PackingKeys& keys, const PassShape& shape,
-                 std::span<const Pack> packs);
+                 std::span<const Pack> packs, const Communicator& data_ranks);
 
 }  // namespace sheaf

@@ -5,6 +5,7 @@
 #include "backend/registry.hpp"
 #include "core/error.hpp"
 #include "model/flops.hpp"
+#include "train/inputs.hpp"
 #include "train/loop.hpp"
 #include "train/part_profile.hpp"
 
@@ -46,16 +47,17 @@ struct Timing {
   double tokens = 0;
   double flops = 0;
   double fill = 0;
+  double imbalance = 0;  ///< of the last step
 };
 
 class Bench {
  public:
   Bench(const Deck& deck, const BenchOptions& options, const Corpus& corpus, Backend& backend,
-        const Log& print, const Log& log)
-      : deck_(deck), corpus_(corpus), backend_(backend), print_(print), log_(log) {
+        const Mesh& mesh, const Log& print, const Log& log)
+      : deck_(deck), corpus_(corpus), backend_(backend), mesh_(mesh), print_(print), log_(log) {
     deck_.train.steps = options.steps;
     deck_.train.epochs = deck_.train.tokens = std::nullopt;
-    const std::unique_ptr<Plan> plan = plan_run(deck_, DeckUse::train, backend_);
+    const std::unique_ptr<Plan> plan = plan_run(deck_, DeckUse::train, backend_, mesh_);
     plan->describe(log_);
     for (const Operations::Choice& choice : plan->decoder.operations().choices()) {
       if (choice.declined.empty()) continue;
@@ -76,9 +78,10 @@ class Bench {
     for (const Variant& variant : rows) timings.push_back(run(variant, steps_, nullptr));
 
     const Timing& base = timings.at(deck_only ? 0 : baseline);
-    print_(fmt::format("\n{} in {} on {}: means over steps {} to {}, packs {:.1f}% full\n", backend_.name(),
-                       name_of(type_), backend_.hardware().name, untimed(steps_) + 1, steps_,
-                       100 * base.fill));
+    print_(fmt::format(
+        "\n{} in {} on {}: means over steps {} to {}, packs {:.1f}% full{}\n", backend_.name(),
+        name_of(type_), backend_.hardware().name, untimed(steps_) + 1, steps_, 100 * base.fill,
+        base.imbalance > 0 ? fmt::format(", busiest expert {:.2f} × the mean", base.imbalance) : ""));
     print_(fmt::format("| {:<40} |  ms/step |  tokens/s | TFLOP/s | time vs eager | loss vs eager |", ""));
     print_("|---|--:|--:|--:|--:|--:|");
     for (std::size_t i = 0; i < rows.size(); ++i) {
@@ -94,8 +97,8 @@ class Bench {
 
   void print_parts() const {
     constexpr std::array<const char*, part_count> names{
-        "dense products", "attention", "delta mixer", "experts",   "head and loss",
-        "norms and RoPE", "gates",     "routing",     "embedding", "optimizer"};
+        "dense products", "attention", "delta mixer", "experts",   "head and loss", "norms and RoPE",
+        "gates",          "routing",   "embedding",   "exchanges", "optimizer"};
     const Index steps = std::min<Index>(steps_, 8);
     PartProfile profile(backend_);
     const Timing timing = run({"", deck_.packing.is_static, eager}, steps, &profile);
@@ -103,7 +106,7 @@ class Bench {
     const auto timed = static_cast<double>(steps - untimed(steps));
     const PeakRates peak = measure_peak_rates(backend_, type_);
     // Attention alone grows with the squares of the lengths.
-    ModelFlops flops(deck_.model, timing.tokens, 0);
+    ModelFlops flops(deck_.model, timing.tokens / static_cast<double>(mesh_.size(Group::world)), 0);
     flops.parts.at(static_cast<std::size_t>(Part::attention)) = timing.flops - flops.total();
 
     print_(
@@ -140,7 +143,8 @@ class Bench {
     deck.graphs = variant.graphs;
     deck.train.steps = steps;
     Engine engine(
-        plan_run(deck, DeckUse::train, backend_), listener == nullptr ? log_ : [](std::string_view) {});
+        plan_run(deck, DeckUse::train, backend_, mesh_),
+        listener == nullptr ? log_ : [](std::string_view) {});
     Timing timing;
     const double weight = 1 / static_cast<double>(steps - untimed(steps));
     const auto on_step = [&](const StepMetrics& metrics) {
@@ -154,12 +158,14 @@ class Bench {
       timing.fill += weight * metrics.fill;
     };
     run_steps(engine, corpus_, {.on_step = on_step, .listener = listener}, log_);
+    timing.imbalance = engine.expert_imbalance();
     return timing;
   }
 
   Deck deck_;
   const Corpus& corpus_;
   Backend& backend_;
+  const Mesh& mesh_;
   const Log& print_;
   const Log& log_;
   DType type_ = DType::f32;
@@ -168,12 +174,14 @@ class Bench {
 
 }  // namespace
 
-void bench_deck(const Device& device, const Deck& deck, const BenchOptions& options, const Log& print,
-                const Log& log) {
-  const std::unique_ptr<Corpus> corpus = open_training_data(deck, log);
+void bench_deck(World& world, const Device& device, const Deck& deck, const BenchOptions& options,
+                const Log& print, const Log& log) {
+  check_same_deck(world, deck);
+  const Mesh mesh(world, device, deck);
+  const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
   for (const std::string& name : options.backends.empty() ? std::vector{deck.backend} : options.backends) {
     const std::unique_ptr<Backend> backend = make_backend(name, device);
-    const Bench bench(deck, options, *corpus, *backend, print, log);
+    const Bench bench(deck, options, *corpus, *backend, mesh, print, log);
     bench.print_steps(options.deck_only);
     bench.print_parts();
   }

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "core/device.hpp"
+#include "backend/communicator.hpp"
 #include "core/log.hpp"
 #include "deck/deck.hpp"
 
@@ -17,7 +17,7 @@ struct BenchOptions {
 
 /// Prints a table of step times by graph scope, and one of the step's parts beside their floors.
 /// Throws if the backend declines an operation, since the figures would then be another backend's.
-void bench_deck(const Device& device, const Deck& deck, const BenchOptions& options, const Log& print,
-                const Log& log);
+void bench_deck(World& world, const Device& device, const Deck& deck, const BenchOptions& options,
+                const Log& print, const Log& log);
 
 }  // namespace sheaf

@@ -2,22 +2,24 @@
 
 #include <array>
 
-#include "train/batch.hpp"
 #include "train/graphs.hpp"
-#include "train/plan.hpp"
+#include "train/step.hpp"
 
 namespace sheaf {
 
+/// Over all ranks.
 struct StepResult {
-  double loss_sum = 0;  ///< over the targets
+  double loss_sum = 0;
+  Index targets = 0;
   double router_loss = 0;
   double gradient_norm = 0;
   bool applied = false;
-  double seconds = 0;  ///< since the step before ended, or since `restart_clock`
+  bool redone = false;  ///< after the buffers between the experts' ranks overflowed
+  double seconds = 0;   ///< since the step before ended, or since `restart_clock`
 };
 
 /// Runs steps on the device. The host stays a step ahead, so the device never waits for it: `submit` only
-/// enqueues, and `collect` waits for the oldest step in flight.
+/// enqueues, and `collect` waits for the oldest step in flight. All ranks make the same calls.
 class Engine {
  public:
   /// Allocates the plan's memory, draws or loads the weights, and captures the graphs.
@@ -32,41 +34,30 @@ class Engine {
   StepResult collect();
 
   Index in_flight() const { return submitted_ - collected_; }
-  /// Whether `collect` has to come before the next `submit`. A host has done its work when that returns.
+  /// Whether to `collect` before the next `submit`. A host has done its work when that returns.
   bool is_full() const { return in_flight() >= (Device::is_host() ? 1 : depth); }
   /// Leaves the time until now out of the next step's. Nothing may be in flight.
   void restart_clock();
 
   const Plan& plan() const { return *plan_; }
   const Graphs& graphs() const { return graphs_; }
-  /// Of the last pass.
+  /// Of this rank's rows in the last pass, on the last stage.
   std::vector<float> token_losses() const;
+  /// The busiest expert's rows over its layer's mean in the last step, on this stage; 0 without experts.
+  double expert_imbalance() const;
 
  private:
   static constexpr Index depth = 2;
 
-  /// Host memory that the device reads a step's input from and writes its totals to.
-  struct Slot {
-    StepScalars* scalars = nullptr;
-    StepTotals* totals = nullptr;
-    Piece* pieces = nullptr;
-    std::int32_t* rows = nullptr;
-  };
-
-  void lay_out_slots(Arena& arena);
-  void begin_step(const StepScalars& scalars);
-  Pass load_pass(const PassData& data, Index index);
-  void run_pass(const Pass& pass, bool backward) const;
-  void update(PartListener* listener) const;
-  void enqueue_step(const Batch& batch, const StepScalars& scalars, PartListener* listener);
-  void end_step();
+  void start(const Batch& batch, StepScalars scalars, bool trains, PartListener* listener);
+  void enqueue(Index step, PartListener* listener);
+  void rehearse();
   Marker& end_of(Index step) const { return *ends_.at((step + std::ssize(ends_)) % std::ssize(ends_)); }
 
   std::unique_ptr<Plan> plan_;
   const Device& device_;
   StepBuffers buffers_;
-  Device::Block staging_;
-  std::array<Slot, depth> slots_;
+  std::array<StagedStep, depth> staged_;
   std::array<std::unique_ptr<Marker>, depth + 1> ends_;
   Graphs graphs_;
   Index submitted_ = 0;

@@ -4,8 +4,8 @@
 
 namespace sheaf {
 
-Feeder::Feeder(const Corpus& corpus, const PackingKeys& keys, const PassShape& shape, const FeedOrder& order)
-    : corpus_(corpus), keys_(keys), shape_(shape), order_(order) {
+Feeder::Feeder(const Corpus& corpus, const Plan& plan, const FeedOrder& order)
+    : corpus_(corpus), plan_(plan), order_(order) {
   read_ahead();
 }
 
@@ -23,7 +23,7 @@ std::optional<Batch> Feeder::produce() {
   std::vector<Pack> packs;
   while (packs.empty() && (!order_.epochs || epoch_ < *order_.epochs)) {
     const bool starts_epoch = !stream_;
-    if (!stream_) stream_.emplace(corpus_, keys_, order_.shuffle, order_.seed, epoch_);
+    if (!stream_) stream_.emplace(corpus_, plan_.deck.packing, order_.shuffle, order_.seed, epoch_);
     while (stream_ && std::ssize(packs) < order_.packs_per_batch) {
       if (std::optional<Pack> pack = stream_->next()) {
         packs.push_back(std::move(*pack));
@@ -35,7 +35,7 @@ std::optional<Batch> Feeder::produce() {
     if (starts_epoch && packs.empty()) reject_input("the data holds no token");
   }
   if (packs.empty()) return std::nullopt;
-  return make_batch(corpus_, keys_, shape_, packs);
+  return make_batch(corpus_, plan_.deck.packing, plan_.shape, packs, plan_.mesh[Group::data]);
 }
 
 }  // namespace sheaf

@@ -5,6 +5,7 @@
 
 #include "pack/pack_stream.hpp"
 #include "train/batch.hpp"
+#include "train/plan.hpp"
 
 namespace sheaf {
 
@@ -20,7 +21,7 @@ struct FeedOrder {
 /// epochs.
 class Feeder {
  public:
-  Feeder(const Corpus& corpus, const PackingKeys& keys, const PassShape& shape, const FeedOrder& order);
+  Feeder(const Corpus& corpus, const Plan& plan, const FeedOrder& order);
   Feeder(const Feeder&) = delete;
   Feeder& operator=(const Feeder&) = delete;
 
@@ -32,8 +33,7 @@ class Feeder {
   void read_ahead();
 
   const Corpus& corpus_;
-  PackingKeys keys_;
-  PassShape shape_;
+  const Plan& plan_;
   FeedOrder order_;
   Index epoch_ = 0;
   std::optional<PackStream> stream_;

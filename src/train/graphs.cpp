@@ -32,19 +32,27 @@ std::set<Scope> scopes_asked_for(const GraphKeys& keys) {
 
 }  // namespace
 
-std::set<Scope> scopes_to_capture(const Deck& deck, const Backend& backend,
-                                  const std::vector<Region>& regions, const Log& log) {
-  std::set<Scope> scopes = scopes_asked_for(deck.graphs);
-  if (scopes.empty() || !deck.packing.is_static) {
+std::set<Scope> scopes_to_capture(const Plan& plan, const Log& log) {
+  if (plan.use != DeckUse::train) return {};
+  std::set<Scope> scopes = scopes_asked_for(plan.deck.graphs);
+  if (scopes.empty() || !plan.deck.packing.is_static) {
     log("graphs: none");
     return {};
   }
-  if (!backend.can_capture()) {
-    log(fmt::format("graphs: none, since the {} backend cannot capture them", backend.name()));
+  if (!plan.backend.can_capture()) {
+    log(fmt::format("graphs: none, since the {} backend cannot capture them", plan.backend.name()));
     return {};
   }
+  if (!plan.mesh.world().can_capture()) {
+    log(fmt::format("graphs: none, since they cannot hold the messages of {}", plan.mesh.world().name()));
+    return {};
+  }
+  // By the whole model's layers, since all stages must agree on whether to rehearse.
+  const auto& layers = plan.deck.model.layers;
   std::erase_if(scopes, [&](Scope scope) {
-    const bool unused = std::ranges::count(regions, scope, &Region::scope) == 0;
+    const bool needs_experts = scope == Scope::moe_router || scope == Scope::moe_preprocess;
+    const bool unused = (needs_experts || scope == Scope::mlp) &&
+                        std::ranges::count(layers, needs_experts, &LayerKind::routed) == 0;
     if (unused) log(fmt::format("graphs: this model has no layer for scope {}", name_of(scope)));
     return unused;
   });
@@ -52,7 +60,7 @@ std::set<Scope> scopes_to_capture(const Deck& deck, const Backend& backend,
 }
 
 void Graphs::capture(const std::function<void()>& rehearse, const std::vector<Region>& expected,
-                     bool later_passes, const Log& log) {
+                     const Log& log) {
   if (scopes_.empty()) return;
   for (const Mode mode : {Mode::warm_up, Mode::capture}) {
     mode_ = mode;
@@ -62,14 +70,13 @@ void Graphs::capture(const std::function<void()>& rehearse, const std::vector<Re
   replays_ = 0;
 
   std::set<Index> layers;
-  for (Region region : expected) {
+  for (const Region& region : expected) {
     const bool wanted = scopes_.contains(region.scope);
     if (region.scope != Scope::step && (wanted || scopes_.contains(Scope::step))) layers.insert(region.layer);
-    if (!wanted) continue;
-    if (!graphs_.contains(region)) report_missing(region);
-    if (region.phase != Region::Phase::first_backward || !later_passes) continue;
-    region.phase = Region::Phase::later_backward;
-    if (!graphs_.contains(region)) report_missing(region);
+    const auto first = graphs_.lower_bound(region);  // any variant of it
+    const bool captured = first != graphs_.end() &&
+                          Region{first->first.scope, first->first.phase, first->first.layer} == region;
+    if (wanted && !captured) report_missing(region);
   }
   std::vector<const char*> names;
   for (const Scope scope : scopes_) names.push_back(name_of(scope));

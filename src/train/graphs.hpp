@@ -4,16 +4,12 @@
 #include <set>
 #include <vector>
 
-#include "backend/backend.hpp"
-#include "core/log.hpp"
-#include "deck/deck.hpp"
-#include "model/pass.hpp"
+#include "train/plan.hpp"
 
 namespace sheaf {
 
-/// The scopes to capture, given a training pass's `regions`. Logs a line for each that cannot be.
-std::set<Scope> scopes_to_capture(const Deck& deck, const Backend& backend,
-                                  const std::vector<Region>& regions, const Log& log);
+/// The scopes to capture. Logs a line for each that cannot be.
+std::set<Scope> scopes_to_capture(const Plan& plan, const Log& log);
 
 /// Replays the regions of some scopes from graphs, and runs the others as they are.
 class Graphs final : public RegionRunner {
@@ -21,9 +17,8 @@ class Graphs final : public RegionRunner {
   Graphs(Backend& backend, std::set<Scope> scopes) : backend_(backend), scopes_(std::move(scopes)) {}
 
   /// Runs `rehearse` twice, to warm up and to capture. Throws unless that gave a graph for each region of
-  /// `expected` in our scopes; `later_passes` says whether a step has several passes.
-  void capture(const std::function<void()>& rehearse, const std::vector<Region>& expected, bool later_passes,
-               const Log& log);
+  /// `expected` in our scopes.
+  void capture(const std::function<void()>& rehearse, const std::vector<Region>& expected, const Log& log);
 
   void run(const Region& region, const std::function<void()>& enqueue) override;
 

@@ -18,26 +18,21 @@ std::optional<Index> epoch_tokens(const Deck& deck, const Corpus& corpus) {
 }
 
 /// What the host knows of a step before it runs.
-StepMetrics describe(const Deck& deck, const Batch& batch) {
+StepMetrics describe(const Plan& plan, const Batch& batch) {
+  const Deck& deck = plan.deck;
   const auto tokens = static_cast<double>(batch.tokens);
   return {.tokens = batch.tokens,
-          .targets = batch.targets,
           .fill = tokens / static_cast<double>(batch.packs * deck.packing.token_budget),
-          .flops = ModelFlops(deck.model, tokens, batch.length_squares).total()};
+          .flops = ModelFlops(deck.model, tokens, batch.length_squares).total() /
+                   static_cast<double>(plan.mesh.size(Group::world))};
 }
 
 }  // namespace
 
-std::unique_ptr<Corpus> open_training_data(const Deck& deck, const Log& log) {
-  return deck.data.synthetic ? synthetic_corpus(*deck.data.synthetic, deck.model.vocabulary, deck.train.seed)
-                             : open_corpus(deck.data.train, deck, log);
-}
-
 Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, const Log& log) {
   const Deck& deck = engine.plan().deck;
   const TrainKeys& keys = deck.train;
-  Feeder feeder(corpus, deck.packing, engine.plan().shape,
-                {keys.packs_per_step, keys.epochs, deck.data.shuffle, keys.seed});
+  Feeder feeder(corpus, engine.plan(), {keys.packs_per_step, keys.epochs, deck.data.shuffle, keys.seed});
   RunSchedule schedule(deck.optimizer, keys, epoch_tokens(deck, corpus));
   std::deque<StepMetrics> in_flight;
   Index bad_steps = 0;
@@ -46,11 +41,13 @@ Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, co
     const StepResult result = engine.collect();
     StepMetrics metrics = in_flight.front();
     in_flight.pop_front();
+    metrics.targets = result.targets;
     metrics.loss = result.loss_sum / static_cast<double>(metrics.targets);
     metrics.aux_loss = result.router_loss;
     metrics.grad_norm = result.gradient_norm;
     metrics.seconds = result.seconds;
     metrics.skipped = !result.applied;
+    metrics.redone = result.redone;
     hooks.on_step(metrics);
     bad_steps = result.applied ? 0 : bad_steps + 1;
     if (bad_steps == 0) return;
@@ -69,7 +66,7 @@ Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, co
   while (!schedule.is_finished()) {
     const std::optional<Batch> batch = feeder.next();
     if (!batch) break;
-    StepMetrics& metrics = in_flight.emplace_back(describe(deck, *batch));
+    StepMetrics& metrics = in_flight.emplace_back(describe(engine.plan(), *batch));
     metrics.lr = schedule.learning_rate();
     schedule.advance(batch->tokens);
     metrics.step = schedule.steps();
@@ -90,16 +87,19 @@ Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, co
 
 EvalMetrics evaluate(Engine& engine, const Corpus& corpus) {
   const Deck& deck = engine.plan().deck;
-  Feeder feeder(corpus, deck.packing, engine.plan().shape,
-                {.packs_per_batch = deck.train.packs_per_step, .epochs = 1});
+  Feeder feeder(corpus, engine.plan(), {.packs_per_batch = deck.train.packs_per_step, .epochs = 1});
   double loss_sum = 0;
   Index targets = 0;
+  const auto finish_oldest = [&] {
+    const StepResult result = engine.collect();
+    loss_sum += result.loss_sum;
+    targets += result.targets;
+  };
   while (const std::optional<Batch> batch = feeder.next()) {
     engine.submit_forward(*batch);
-    targets += batch->targets;
-    if (engine.is_full()) loss_sum += engine.collect().loss_sum;
+    if (engine.is_full()) finish_oldest();
   }
-  while (engine.in_flight() > 0) loss_sum += engine.collect().loss_sum;
+  while (engine.in_flight() > 0) finish_oldest();
   return {loss_sum / static_cast<double>(targets), targets};
 }
 

@@ -7,9 +7,6 @@
 
 namespace sheaf {
 
-/// The deck's training data: its files, or synthetic documents.
-std::unique_ptr<Corpus> open_training_data(const Deck& deck, const Log& log);
-
 struct LoopHooks {
   std::function<void(const StepMetrics&)> on_step;
   /// Called with nothing in flight after every `train.eval_every` steps, but for the last. Optional.

@@ -4,6 +4,9 @@
 
 #include "core/error.hpp"
 #include "kernels/pieces.hpp"
+#include "parallel/pipeline.hpp"
+#include "train/batch.hpp"
+#include "train/plan.hpp"
 
 namespace sheaf {
 namespace {
@@ -19,8 +22,7 @@ std::string format_bytes(Index bytes) {
                           : fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
-Memory::Memory(Decoder& decoder, const ModelConfig& config, const PassShape& shape, bool trained)
-    : decoder_(decoder), config_(config), shape_(shape), trained_(trained) {
+Memory::Memory(Plan& plan) : plan_(plan) {
   std::array<Arena, owner_count> counters;
   bind(counters);
   std::ranges::transform(counters, bytes_.begin(), &Arena::peak);
@@ -38,7 +40,8 @@ std::string Memory::describe() const {
   return fmt::format("{} ({})", format_bytes(total()), shares);
 }
 
-StepBuffers Memory::allocate(const Device& device) {
+StepBuffers Memory::allocate() {
+  const Device& device = plan_.mesh.device();
   std::array<Arena, owner_count> arenas;
   for (std::size_t i = 0; i < owner_count; ++i) {
     try {
@@ -56,32 +59,39 @@ StepBuffers Memory::allocate(const Device& device) {
 
 StepBuffers Memory::bind(std::array<Arena, owner_count>& arenas) const {
   const auto arena = [&](Owner owner) -> Arena& { return arenas.at(static_cast<std::size_t>(owner)); };
-  StepBuffers buffers;
-  decoder_.parameters().bind(arena(Owner::weights), arena(Owner::gradients), trained_);
-  buffers.gradients = decoder_.parameters().flat(Parameters::roles.front()).grad;
-  buffers.gradient_count = arena(Owner::gradients).used() / size_of(DType::f32);
-  buffers.mean = arena(Owner::moments).take<float>(buffers.gradient_count);
-  buffers.variance = arena(Owner::moments).take<float>(buffers.gradient_count);
+  const bool trained = plan_.use == DeckUse::train;
+  plan_.decoder.buckets().bind(arena(Owner::weights), arena(Owner::gradients), arena(Owner::moments),
+                               trained);
 
-  const Index rows = shape_.rows();
-  const Index pairs = std::ssize(config_.attention.inverse_frequencies);
+  const PassShape& shape = plan_.shape;
+  const Index rows = shape.rows();
+  const Index own_rows = shape.own_rows();
+  const Index pairs = std::ssize(plan_.deck.model.attention.inverse_frequencies);
   Arena& inputs = arena(Owner::inputs);
-  buffers.pass_rows = inputs.take<std::int32_t>(3 * rows);
-  buffers.scalars = inputs.take<StepScalars>(1);
-  buffers.totals = inputs.take<StepTotals>(1);
-  buffers.inverse_frequencies = inputs.take<float>(pairs);
+  StepBuffers buffers{.scalars = inputs.take<StepScalars>(1),
+                      .totals = inputs.take<StepTotals>(1),
+                      .inverse_frequencies = inputs.take<float>(pairs)};
 
   Arenas pass_arenas{arena(Owner::activations), arena(Owner::scratch)};
   Arena& saved = pass_arenas.saved;
-  buffers.pass = {.table = lay_out_table(inputs, shape_.slots(), rows, shape_.pack_rows),
-                  .tokens = buffers.pass_rows,
-                  .targets = buffers.pass_rows + rows,
-                  .by_token = buffers.pass_rows + 2 * rows,
-                  .scalars = buffers.scalars,
-                  .token_losses = saved.take<float>(rows),
-                  .router_losses = saved.take<float>(rows),
-                  .angles = saved.matrix(DType::f32, rows, 2 * pairs)};
-  decoder_.bind(pass_arenas, buffers.pass.table);
+  for (Index frame = 0; frame < (trained ? passes_in_flight(plan_.mesh, plan_.passes_per_step()) : 1);
+       ++frame) {
+    std::int32_t* const data =
+        buffers.frame_rows.emplace_back(inputs.take<std::int32_t>(PassData::arrays * rows));
+    const PieceTable whole = lay_out_table(inputs, shape.slots(), rows, shape.pack_rows);
+    buffers.frames.push_back(
+        {.rows = lay_out_zigzag(inputs, whole, own_rows, plan_.mesh.rank(Group::context), shape.context,
+                                plan_.deck.packing.alignment),
+         .tokens = data,
+         .by_token = data + 2 * rows,
+         .scalars = buffers.scalars,
+         .targets = shape.context > 1 ? inputs.take<std::int32_t>(own_rows) : data + rows,
+         .token_losses = saved.take<float>(own_rows),
+         .router_losses = saved.take<float>(own_rows),
+         .angles = saved.matrix(DType::f32, own_rows, 2 * pairs),
+         .frame = frame});
+  }
+  plan_.decoder.bind(pass_arenas, inputs, buffers.frames);
   arena(Owner::activations) = saved;
   arena(Owner::scratch) = pass_arenas.scratch;
   return buffers;

@@ -64,6 +64,7 @@ void LineFile::append(const std::string& line) {
 
 void ProgressLines::add(const StepMetrics& m) {
   elapsed_ += m.seconds;
+  redone_ += m.redone ? 1 : 0;
   window_.seconds += m.seconds;
   window_.tokens += static_cast<double>(m.tokens);
   window_.flops += m.flops;
@@ -75,10 +76,14 @@ void ProgressLines::add(const StepMetrics& m) {
 
   const double left = (1 - m.progress) / (m.progress - logged_progress_) * window_.seconds;
   log_(fmt::format(
-      "step {:>6} {:3.0f}%  loss {}  grad norm {:<7.3g}  lr {:.2e}  {:.0f} tokens/s  {:.3g} TFLOP/s  {} left",
+      "step {:>6} {:3.0f}%  loss {}  grad norm {:<7.3g}  lr {:.2e}  {:.0f} tokens/s  {:.3g} TFLOP/s  {} "
+      "left{}",
       m.step, std::floor(100 * m.progress),
       window_.targets > 0 ? fmt::format("{:.4f}", window_.loss / window_.targets) : "none", m.grad_norm, m.lr,
-      window_.tokens / window_.seconds, window_.flops / window_.seconds * 1e-12, format_duration(left)));
+      window_.tokens / window_.seconds, window_.flops / window_.seconds * 1e-12, format_duration(left),
+      redone_ > 0 ? fmt::format("  {:.1f}% of steps redone",
+                                100 * static_cast<double>(redone_) / static_cast<double>(m.step))
+                  : ""));
   window_ = {};
   logged_progress_ = m.progress;
 }

@@ -19,7 +19,8 @@ struct StepMetrics {
   Index targets = 0;
   double fill = 0;
   double seconds = 0;
-  double flops = 0;
+  double flops = 0;  ///< for each rank
+  bool redone = false;
   bool skipped = false;  ///< its gradient was not finite, so it changed nothing
   double progress = 0;   ///< of the run, after this step
 };
@@ -66,6 +67,7 @@ class ProgressLines {
 
   Log log_;
   Window window_;
+  Index redone_ = 0;
   double elapsed_ = 0;
   double logged_progress_ = 0;
 };

@@ -31,7 +31,8 @@ PeakRates measure_peak_rates(Backend& backend, DType type) {
 
   Arena arena(block.get());
   const Matrix factors = arena.matrix(type, 2 * size, size);
-  initialize_weights(device, {factors}, {Init::Kind::normal, 0, 1}, Random(0));  // zeros would run faster
+  initialize_weights(device, {factors}, {Init::Kind::normal, 0, 1}, Random(0), 0,
+                     size);  // zeros would run faster
   const Product product =
       linear(factors.row_range(0, size), factors.row_range(size, size), arena.matrix(type, size, size));
   const double product_seconds = sustained_seconds(backend, [&] { backend.multiply(product); });

@@ -5,6 +5,8 @@
 namespace sheaf {
 namespace {
 
+constexpr std::array balance_names{"aux_loss", "seq_aux_loss", "global_aux_loss"};
+
 DType compute_type(const Deck& deck, const Backend& backend) {
   if (deck.precision == Precision::fp8 && !backend.hardware().fp8) {
     reject_input(
@@ -22,14 +24,19 @@ Keep keep_for(const Deck& deck, DeckUse use) {
   return deck.train.recompute ? Keep::layer_inputs : Keep::everything;
 }
 
-/// The largest first. Only divisors of a step, since a static pass costs as much half empty as full.
-std::vector<Index> pass_sizes(const Deck& deck) {
-  if (deck.train.packs_per_pass) return {std::min(*deck.train.packs_per_pass, deck.train.packs_per_step)};
+/// The largest first. Only divisors of a rank's packs, since a static pass costs as much half empty as full.
+std::vector<Index> pass_sizes(const Deck& deck, const Mesh& mesh) {
+  const Index own_packs = ceil_div(deck.train.packs_per_step, mesh.size(Group::data));
+  if (deck.train.packs_per_pass) return {std::min(*deck.train.packs_per_pass, own_packs)};
   // More rows share each read of the weights, until a host's activations leave its cache.
-  const Index useful_rows = Device::is_host() ? 2048 : 65536;
+  const Index useful_rows = (Device::is_host() ? 2048 : 65536) * mesh.size(Group::context);
+  // A pipeline idles while it fills, which only many passes make up for.
+  const Index stages = mesh.size(Group::pipeline);
+  const Index most =
+      std::min(useful_rows / deck.packing.token_budget, stages > 1 ? own_packs / (4 * stages) : own_packs);
   std::vector<Index> sizes;
-  for (Index packs = std::max<Index>(1, useful_rows / deck.packing.token_budget); packs > 0; --packs) {
-    if (deck.train.packs_per_step % packs == 0) sizes.push_back(packs);
+  for (Index packs = std::max<Index>(1, most); packs > 0; --packs) {
+    if (own_packs % packs == 0) sizes.push_back(packs);
   }
   return sizes;
 }
@@ -37,7 +44,8 @@ std::vector<Index> pass_sizes(const Deck& deck) {
 std::string ways_to_fit(const Plan& plan) {
   const Memory& memory = plan.memory;
   if (4 * (memory.bytes(Owner::activations) + memory.bytes(Owner::scratch)) < memory.total()) {
-    return "Most of that is the model's own state, so it takes a smaller model or a larger device";
+    return "Most of that is the model's own state, so it takes more ranks, a larger device or a smaller "
+           "model";
   }
   const bool can_recompute = plan.use == DeckUse::train && !plan.deck.train.recompute;
   return fmt::format("Lower {}{}", plan.shape.packs > 1 ? "train.packs_per_pass" : "packing.token_budget",
@@ -46,20 +54,31 @@ std::string ways_to_fit(const Plan& plan) {
 
 }  // namespace
 
-Plan::Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, Index packs_per_pass)
+Plan::Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, const Mesh& run_mesh,
+           Index packs_per_pass)
     : deck(run_deck),
       use(deck_use),
       backend(run_backend),
+      mesh(run_mesh),
       type(compute_type(deck, backend)),
-      shape{packs_per_pass, deck.packing.token_budget, deck.packing.max_sequences},
-      decoder(deck.model, type, shape, keep_for(deck, use), backend),
-      memory(decoder, deck.model, shape, use == DeckUse::train) {}
+      shape{packs_per_pass, deck.packing.token_budget, deck.packing.max_sequences, mesh.size(Group::context),
+            mesh.size(Group::tensor)},
+      decoder(deck.model, type, shape, keep_for(deck, use), backend, mesh),
+      memory(*this) {}
 
 void Plan::describe(const Log& log) const {
   const ModelConfig& model = deck.model;
+  const Index data_ranks = mesh.size(Group::data);
+  if (mesh.size(Group::world) > 1) {
+    log(fmt::format(
+        "ranks: {} over {}, as data {} × context {} × pipeline {} × tensor {}, with the experts over {}",
+        mesh.size(Group::world), mesh.world().name(), data_ranks, shape.context, mesh.size(Group::pipeline),
+        shape.tensor, mesh.size(Group::expert)));
+  }
   log(fmt::format("backend: {} in {} on {}", backend.name(), name_of(type), backend.hardware().name));
-  log(fmt::format("model: {}, {} layers, {:.2f}M parameters, {}", model.model_type, model.layers.size(),
+  log(fmt::format("model: {}, {} layers, {:.2f}M parameters{}, {}", model.model_type, model.layers.size(),
                   static_cast<double>(decoder.parameters().count()) * 1e-6,
+                  mesh.is_last_stage() ? "" : " in the first stage",
                   deck.model_folder.empty() ? "fresh weights" : "from " + deck.model_folder.string()));
   for (const Operations::Choice& choice : decoder.operations().choices()) {
     log(fmt::format("  {}: {}{}", choice.operation, choice.runs,
@@ -69,20 +88,27 @@ void Plan::describe(const Log& log) const {
   }
   if (use == DeckUse::train && std::ranges::any_of(model.layers, &LayerKind::routed)) {
     log(fmt::format("router: {} with coefficient {} (from {}), z-loss coefficient {}",
-                    model.moe.balance == BalanceLoss::aux_loss ? "aux_loss" : "seq_aux_loss",
+                    balance_names.at(static_cast<std::size_t>(model.moe.balance)),
                     model.moe.balance_coefficient, model.moe.coefficient_origin, model.moe.z_coefficient));
   }
   log(fmt::format("packs: {} rows each, {} in a pass, {} in a step", shape.pack_rows, shape.packs,
                   deck.train.packs_per_step));
-  log("memory: " + memory.describe());
+  if (const Index empty = passes_per_step() * shape.packs * data_ranks - deck.train.packs_per_step;
+      empty > 0) {
+    log(fmt::format(
+        "packs: each step also runs {} empty, since {} data ranks × {} in a pass does not divide it", empty,
+        data_ranks, shape.packs));
+  }
+  log(fmt::format("memory{}: {}", mesh.size(Group::world) > 1 ? " of rank 0" : "", memory.describe()));
 }
 
-std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend) {
+std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh) {
   const Hardware hardware = backend.hardware();
   // Left for the runtime: a GPU's context, its libraries and graphs.
-  const Index available = hardware.memory_bytes - (Index{Device::is_host() ? 128 : 1792} << 20);
-  std::unique_ptr<Plan> plan;
-  for (const Index packs : pass_sizes(deck)) {
+  const Index available =
+      hardware.memory_bytes / mesh.world().ranks_on_device() - (Index{Device::is_host() ? 128 : 1792} << 20);
+  std::string problem;
+  for (const Index packs : pass_sizes(deck, mesh)) {
     const Index routed_rows = packs * deck.packing.token_budget * std::max<Index>(1, deck.model.moe.top_k);
     if (routed_rows > Index{1} << 30) {
       reject_input(
@@ -90,11 +116,19 @@ std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend) 
           "packing.token_budget or train.packs_per_pass",
           routed_rows);
     }
-    plan = std::make_unique<Plan>(deck, use, backend, packs);
-    if (hardware.memory_bytes == 0 || plan->memory.total() <= available) return plan;
+    auto plan = std::make_unique<Plan>(deck, use, backend, mesh, packs);
+    const bool fits = hardware.memory_bytes == 0 || plan->memory.total() <= available;
+    const std::string who =
+        mesh.size(Group::world) > 1 ? fmt::format("rank {}", mesh.rank(Group::world)) : "it";
+    const std::vector<std::string> problems = mesh.world().gather_text(
+        fits ? ""
+             : fmt::format("{} needs {}, and {} has room for {}. {}", who, plan->memory.describe(),
+                           hardware.name, format_bytes(available), ways_to_fit(*plan)));
+    const auto first = std::ranges::find_if_not(problems, &std::string::empty);
+    if (first == problems.end()) return plan;
+    problem = *first;
   }
-  reject_input("the run does not fit: it needs {}, and {} has room for {}. {}", plan->memory.describe(),
-               hardware.name, format_bytes(available), ways_to_fit(*plan));
+  reject_input("the run does not fit: {}", problem);
 }
 
 }  // namespace sheaf

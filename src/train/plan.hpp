@@ -6,25 +6,30 @@
 
 namespace sheaf {
 
-/// What follows from a deck and a backend before any memory is taken.
+/// What follows from a deck, a backend and the ranks before any memory is taken.
 struct Plan {
-  Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, Index packs_per_pass);
+  Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, const Mesh& run_mesh,
+       Index packs_per_pass);
 
-  Index passes_per_step() const { return ceil_div(deck.train.packs_per_step, shape.packs); }
+  Index passes_per_step() const {
+    return ceil_div(deck.train.packs_per_step, shape.packs * mesh.size(Group::data));
+  }
   /// The hardware, the model, the kernels that run, and the memory.
   void describe(const Log& log) const;
 
   const Deck& deck;
   DeckUse use;
   Backend& backend;
+  const Mesh& mesh;
   DType type;
   PassShape shape;
   Decoder decoder;
   Memory memory;
 };
 
-/// Takes as many packs in a pass as pay and fit. Throws `InputError`, with what the run needs, if none do.
-/// The choice depends on the device's total memory and never on what is free, so that results repeat.
-std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend);
+/// Takes as many packs in a pass as pay and fit on every rank. Throws `InputError`, with what the run needs,
+/// if none do. The choice depends on the device's total memory and never on what is free, so that results
+/// repeat.
+std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh);
 
 }  // namespace sheaf

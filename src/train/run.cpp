@@ -4,22 +4,25 @@
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
+#include "train/inputs.hpp"
 #include "train/loop.hpp"
 
 namespace sheaf {
 
-void train_deck(const Device& device, const Deck& deck, const Log& log) {
+void train_deck(World& world, const Device& device, const Deck& deck, const Log& log) {
+  check_same_deck(world, deck);
+  const Mesh mesh(world, device, deck);
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
-  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::train, *backend);
+  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::train, *backend, mesh);
   plan->describe(log);
-  const std::unique_ptr<Corpus> corpus = open_training_data(deck, log);
+  const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
   const std::unique_ptr<Corpus> held_out =
-      deck.data.eval.empty() ? nullptr : open_corpus(deck.data.eval, deck, log);
+      deck.data.eval.empty() ? nullptr : open_on_all_ranks(world, deck.data.eval, deck, log);
   Engine engine(std::move(plan), log);
 
   std::optional<LineFile> step_file;
   std::optional<LineFile> eval_file;
-  if (!deck.output.dir.empty()) {
+  if (!deck.output.dir.empty() && world.rank() == 0) {
     step_file.emplace(deck.output.dir / "metrics.jsonl", log);
     if (held_out) eval_file.emplace(deck.output.dir / "eval.jsonl", log);
     log("output: " + deck.output.dir.string());
@@ -41,12 +44,14 @@ void train_deck(const Device& device, const Deck& deck, const Log& log) {
   evaluate_at(run_steps(engine, *corpus, {on_step, evaluate_at}, log));
 }
 
-EvalMetrics evaluate_deck(const Device& device, const Deck& deck, const Log& log) {
+EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log) {
   if (deck.data.eval.empty()) reject_input("there is nothing to evaluate: set data.eval");
+  check_same_deck(world, deck);
+  const Mesh mesh(world, device, deck);
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
-  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend);
+  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend, mesh);
   plan->describe(log);
-  const std::unique_ptr<Corpus> corpus = open_corpus(deck.data.eval, deck, log);
+  const std::unique_ptr<Corpus> corpus = open_on_all_ranks(world, deck.data.eval, deck, log);
   Engine engine(std::move(plan), log);
   const EvalMetrics metrics = evaluate(engine, *corpus);
   if (!std::isfinite(metrics.loss)) fail("the loss is not finite; check the model's weights");

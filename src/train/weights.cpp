@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
-#include <array>
+#include <xxhash.h>
+
+#include <algorithm>
 #include <map>
 
 #include "checkpoint/weight_folder.hpp"
@@ -17,6 +19,12 @@ struct Stored {
 };
 
 using StoredByName = std::map<std::string, Stored>;
+
+struct Match {
+  const Parameter* parameter;
+  const NamedTensor* tensor;
+  StoredTensor stored;
+};
 
 /// Vision and multi-token weights, and the RoPE tables that older folders store.
 bool is_unused(const std::string& name) {
@@ -36,9 +44,12 @@ StoredByName open_decoder_tensors(const std::filesystem::path& folder) {
 }
 
 /// A tied model may store its head all the same, but then it has to be the embedding.
-void drop_tied_head(StoredByName& tensors, const StoredTensor& embedding) {
+void drop_tied_head(StoredByName& tensors, const std::vector<Match>& matches) {
   const auto head = tensors.find("lm_head.weight");
-  if (head == tensors.end()) return;
+  const auto tied = std::ranges::find_if(
+      matches, [](const Match& m) { return m.tensor->name == "model.embed_tokens.weight"; });
+  if (head == tensors.end() || tied == matches.end()) return;
+  const StoredTensor& embedding = tied->stored;
   const StoredTensor& copy = head->second.tensor;
   bool same = copy.shape == embedding.shape;
   std::vector<float> ours(embedding.shape.back());
@@ -56,12 +67,6 @@ void drop_tied_head(StoredByName& tensors, const StoredTensor& embedding) {
   }
   tensors.erase(head);
 }
-
-struct Match {
-  const Parameter* parameter;
-  const NamedTensor* tensor;
-  StoredTensor stored;
-};
 
 /// Checks the whole folder before any weight is read.
 std::vector<Match> match_tensors(const Parameters& parameters, const std::filesystem::path& folder) {
@@ -81,7 +86,8 @@ std::vector<Match> match_tensors(const Parameters& parameters, const std::filesy
       matches.push_back({&parameter, &tensor, stored});
     }
   }
-  drop_tied_head(unmatched, matches.front().stored);
+  std::erase_if(unmatched, [&](const auto& entry) { return parameters.is_elsewhere(entry.first); });
+  drop_tied_head(unmatched, matches);
   if (!unmatched.empty()) {
     const auto& [name, stored] = unmatched.begin()->second;
     reject_input("{}: tensor {}{} has no place in the model that config.json describes", stored.file.string(),
@@ -92,7 +98,7 @@ std::vector<Match> match_tensors(const Parameters& parameters, const std::filesy
 
 }  // namespace
 
-std::string declared_name(std::string stored_name) {
+std::string declared_name(const std::string& stored_name) {
   // A vision-language folder nests the decoder, and a folder without a head leaves out "model.".
   constexpr std::string_view nested = "model.language_model.";
   if (stored_name.starts_with(nested)) return "model." + stored_name.substr(nested.size());
@@ -103,12 +109,13 @@ std::string declared_name(std::string stored_name) {
 
 void draw_weights(const Device& device, const Parameters& parameters, std::uint64_t seed) {
   const Random random = Random(seed).fork(0x77656967687473);  // "weights": apart from the data's streams
-  std::uint64_t stream = 0;
   for (const Parameter& parameter : parameters.all()) {
     for (const NamedTensor& tensor : parameter.tensors) {
-      for (const NamedTensor::Run& run : tensor.runs) {
-        initialize_weights(device, parameter.weights.row_range(run.row, run.count), parameter.init,
-                           random.fork(stream++));
+      // By name, so that no layout changes a value.
+      const Random stream = random.fork(XXH3_64bits(tensor.name.data(), tensor.name.size()));
+      for (const NamedTensor::Part& part : tensor.parts) {
+        initialize_weights(device, parameter.weights.block(part.rows, part.cols), parameter.init, stream,
+                           part.first, part.stride);
       }
     }
   }
@@ -123,16 +130,19 @@ void load_weights(const Device& device, const Parameters& parameters, const std:
       device.allocate_staging("Weights::staging", 2 * capacity * size_of(DType::f32));
   Index half = 0;
   for (const auto& [parameter, tensor, stored] : matches) {
-    const Index cols = parameter->cols;
-    Index first = 0;
-    for (const NamedTensor::Run& run : tensor->runs) {
-      for (Index done = 0; done < run.count; half = 1 - half) {
-        const Index rows = std::min(run.count - done, capacity / cols);
-        const std::span values(static_cast<float*>(staging.get()) + half * capacity, rows * cols);
-        stored.read(first, values);
+    for (const NamedTensor::Part& part : tensor->parts) {
+      const Index cols = part.cols.count;
+      for (Index done = 0; cols > 0 && done < part.rows.count; half = 1 - half) {
+        const Index rows = std::min(part.rows.count - done, capacity / cols);
+        float* const values = static_cast<float*>(staging.get()) + half * capacity;
+        const Index rows_per_read = part.stride == cols ? rows : 1;
+        for (Index row = 0; row < rows; row += rows_per_read) {
+          stored.read(part.first + (done + row) * part.stride,
+                      std::span(values + row * cols, rows_per_read * cols));
+        }
         device.fence();
-        set_weights(device, parameter->weights.row_range(run.row + done, rows), values.data());
-        first += rows * cols;
+        set_weights(device, parameter->weights.block({part.rows.first + done, rows}, part.cols), values,
+                    cols);
         done += rows;
       }
     }
@@ -141,16 +151,13 @@ void load_weights(const Device& device, const Parameters& parameters, const std:
 }
 
 std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor) {
-  Index count = 0;
-  for (const NamedTensor::Run& run : tensor.runs) count += run.count * source.value.cols;
-  const Device::Block block = device.allocate("Weights::dense", count * size_of(DType::f32));
+  const Index bytes = tensor.elements() * size_of(DType::f32);
+  const Device::Block block = device.allocate("Weights::dense", bytes);
   auto* const dense = static_cast<float*>(block.get());
-  float* next = dense;
-  for (const NamedTensor::Run& run : tensor.runs) {
-    get_weights(device, source.row_range(run.row, run.count), next);
-    next += run.count * source.value.cols;
-  }
-  return device.download(dense, count);
+  device.fill(dense, 0, bytes);
+  for (const NamedTensor::Part& part : tensor.parts)
+    get_weights(device, source.block(part.rows, part.cols), dense + part.first, part.stride);
+  return device.download(dense, tensor.elements());
 }
 
 }  // namespace sheaf

@@ -15,9 +15,10 @@ void draw_weights(const Device& device, const Parameters& parameters, std::uint6
 void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder);
 
 /// The name under which parameters declare a stored tensor.
-std::string declared_name(std::string stored_name);
+std::string declared_name(const std::string& stored_name);
 
-/// One of a parameter's tensors in fp32, from its master weights or its gradient.
+/// One of a parameter's tensors in fp32, from its master weights or its gradient. What this rank does not
+/// own is zero, so the ranks' results add up to the whole.
 std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor);
 
 }  // namespace sheaf

@@ -207,8 +207,7 @@ TEST_CASE_METHOD(DeckFolder, "Evaluating needs only a model and held-out data") 
 }
 
 TEST_CASE_METHOD(DeckFolder, "Features that Sheaf lacks are refused") {
-  for (const char* text : {"parallel.context=2", "parallel.expert=2", "parallel.pipeline=2",
-                           "parallel.tensor=2", "train.stop_after=1", "output.checkpoint_every=5"}) {
+  for (const char* text : {"train.stop_after=1", "output.checkpoint_every=5"}) {
     refuses(small_deck, {text}, {text, "not supported"});
   }
 }

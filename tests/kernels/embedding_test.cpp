@@ -30,8 +30,9 @@ TEST_CASE("a token's gradient is the sum of its rows, for runs of every length")
     expected[tokens[i / cols] * cols + i % cols] += d_out[i];
   tokens.resize(rows);
   by_token.resize(rows, -1);
-  embed_backward(device(), rig.array(tokens), rig.array(by_token), rig.matrix(DType::bf16, rows, cols, d_out),
-                 d_weight);
+  const PieceTable table = rig.table(pieces_of({rows}), rows);
+  embed_backward(device(), {{table, table}, rig.array(tokens), rig.array(by_token)},
+                 rig.matrix(DType::bf16, rows, cols, d_out), d_weight);
   CHECK(same_bits(read(d_weight), expected));
 }
 

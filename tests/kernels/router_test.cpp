@@ -44,7 +44,10 @@ TEST_CASE("padding counts in neither the dispatch nor the balance loss") {
   CHECK(device().download(routed.dispatch.count, 2) == std::vector<std::int32_t>{2, 2});
 
   Rig& rig = routed.rig;
-  const RouterLoss loss{routed.tally, 1, 1, 0, rig.array<float>({0.25F}), rig.array(std::vector<float>(8))};
+  std::int32_t* const loads = rig.array<std::int32_t>({0, 0, 0, 0});
+  count_loads(device(), routed.args.table, routed.tally, 1, loads, loads + 2, false);
+  CHECK(device().download(loads, 4) == std::vector<std::int32_t>{2, 2, 2, 2});
+  const RouterLoss loss{loads, 1, 1, 0, rig.array<float>({0.25F}), rig.array(std::vector<float>(8))};
   const RouterGrads grads{routed.dispatch.slot_of, rig.array(std::vector<float>(routed.dispatch.slots)),
                           nullptr, rig.matrix(DType::f32, 8, 2)};
   route_backward(device(), routed.args, loss, grads);

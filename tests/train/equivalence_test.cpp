@@ -41,7 +41,8 @@ TEST_CASE("a packed step equals its documents run alone") {
   for (std::size_t slot = 0; const Index document : pack[0]) {
     loss += session.step({{document}}).loss_sum;
     add_scaled(alone, session.gradients(),
-               static_cast<double>(session.batch({{document}}).targets) / static_cast<double>(batch.targets));
+               static_cast<double>(session.batch({{document}}).own_targets) /
+                   static_cast<double>(batch.own_targets));
     const Piece piece = batch.passes[0].pieces[slot++];
     const std::vector<float> tokens = session.engine().token_losses();
     CHECK(relative_error(std::span(packed_tokens).subspan(piece.first_row, piece.length),

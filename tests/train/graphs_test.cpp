@@ -41,8 +41,8 @@ class PretendsToCapture final : public Backend {
 
 TEST_CASE("the log gives the graphable layers and the graphs captured") {
   const auto [graphs, packs, line] = GENERATE(table<std::string, std::string, std::string>({
-      {"auto", "1", "graphs: step; 2 graphable layers, 2 graphs captured"},
-      {"step", "2", "graphs: step; 2 graphable layers, 3 graphs captured"},
+      {"auto", "1", "graphs: step; 2 graphable layers, 3 graphs captured"},
+      {"step", "2", "graphs: step; 2 graphable layers, 4 graphs captured"},
       {"attn", "1", "graphs: attn; 2 graphable layers, 4 graphs captured"},
       {"[attn,moe_router,moe_preprocess]", "2", "2 graphable layers, 14 graphs captured"},
       {"[moe_preprocess,mlp]", "1",
@@ -55,7 +55,9 @@ TEST_CASE("the log gives the graphable layers and the graphs captured") {
   PretendsToCapture backend;
   std::string lines;
   const Log log = [&](std::string_view text) { lines.append(text).append("\n"); };
-  const Engine engine(plan_run(deck, DeckUse::train, backend), log);
+  const std::unique_ptr<World> world = single_world();
+  const Mesh mesh(*world, backend.device(), deck);
+  const Engine engine(plan_run(deck, DeckUse::train, backend, mesh), log);
   CHECK_THAT(lines, ContainsSubstring(line));
   engine.plan().describe(log);
   CHECK_THAT(lines,
@@ -68,7 +70,7 @@ TEST_CASE("a region that should have been captured and was not is an error") {
   const Region first{Scope::attn, Region::Phase::forward, 0};
   const Region second{Scope::attn, Region::Phase::forward, 1};
   const auto only_first = [&] { graphs.run(first, [] {}); };
-  CHECK_THROWS_WITH(graphs.capture(only_first, {first, second}, false, [](std::string_view) {}),
+  CHECK_THROWS_WITH(graphs.capture(only_first, {first, second}, [](std::string_view) {}),
                     ContainsSubstring("layer 1 was not captured"));
   CHECK_THROWS_WITH(graphs.run(second, [] {}), ContainsSubstring("layer 1 was not captured"));
 }
@@ -108,9 +110,8 @@ TEST_CASE("with trained weights and packs that differ, every scope gives eager's
       if (step % 3 == 0) packs.pop_back();
       const StepResult result = session.step(packs, 3e-3);
       trace.token_losses.push_back(session.engine().token_losses());
-      trace.totals.insert(trace.totals.end(),
-                          {result.router_loss, result.gradient_norm,
-                           result.loss_sum / static_cast<double>(session.batch(packs).targets)});
+      trace.totals.insert(trace.totals.end(), {result.router_loss, result.gradient_norm,
+                                               result.loss_sum / static_cast<double>(result.targets)});
     }
     trace.weights = session.weights();
     trace.replays = session.engine().graphs().replays();

@@ -20,9 +20,9 @@ using Catch::Matchers::ContainsSubstring;
 /// Sets the first weight of one token's embedding.
 void set_embedding(Session& session, Index token, float value) {
   const MasterWeights row =
-      session.engine().plan().decoder.parameters().all().front().weights.row_range(token, 1);
+      session.engine().plan().decoder.parameters().all().front().weights.block({token, 1}, {0, 1});
   Rig rig;
-  set_weights(device(), {row.value.col_range(0, 1), row.remainder}, rig.array<float>({value}));
+  set_weights(device(), row, rig.array<float>({value}), 1);
   device().fence();
 }
 

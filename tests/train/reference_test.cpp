@@ -31,8 +31,9 @@ class Expected {
         std::accumulate(stored.shape.begin(), stored.shape.end(), Index{1}, std::multiplies<>()));
     stored.read(0, expected);
     if (name == "token_losses") values.resize(expected.size());
+    const double floor = expected.size() < 8 ? 0x1p-9 : 0;  // one rounding, where too few values average it
     INFO(name);
-    CHECK(relative_error(values, expected) <= (is_bf16_ ? 2 * bf16_error(name) : 1e-4));
+    CHECK(relative_error(values, expected) <= (is_bf16_ ? 2 * std::max(bf16_error(name), floor) : 1e-4));
   }
 
   /// Every stored entry whose name starts with `prefix`. Returns their number.
@@ -81,8 +82,7 @@ TEST_CASE("loss, gradients and three AdamW steps match transformers") {
 
   Session first(fixture_deck(model), overrides);
   const StepResult result = first.step(one_pack);
-  expected.check("loss",
-                 {static_cast<float>(result.loss_sum / static_cast<double>(first.batch(one_pack).targets))});
+  expected.check("loss", {static_cast<float>(result.loss_sum / static_cast<double>(result.targets))});
   expected.check("token_losses", first.engine().token_losses());
   const auto parameters = std::ssize(first.engine().plan().decoder.parameters().all());
   CHECK(expected.check_all("grad/", first.gradients()) >= parameters);

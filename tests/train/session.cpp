@@ -7,6 +7,7 @@
 #include "backend/registry.hpp"
 #include "core/random.hpp"
 #include "support/rig.hpp"
+#include "train/inputs.hpp"
 #include "train/weights.hpp"
 
 namespace sheaf::test {
@@ -19,8 +20,10 @@ Tensors read_all(const Parameters& parameters, bool gradients) {
   for (const Parameter& parameter : parameters.all()) {
     for (const auto* list : {&parameter.tensors, &parameter.alternative}) {
       for (const NamedTensor& tensor : *list) {
-        tensors[tensor.name] =
-            read_tensor(device(), gradients ? MasterWeights{parameter.grad} : parameter.weights, tensor);
+        tensors[tensor.name] = read_tensor(
+            device(),
+            gradients ? MasterWeights{parameter.grad, nullptr, parameter.weights.own} : parameter.weights,
+            tensor);
       }
     }
   }
@@ -92,8 +95,10 @@ std::vector<Document> learnable_documents(Index count, Index longest, std::uint6
   return documents;
 }
 
-Session::Session(const std::string& yaml, const Overrides& overrides,
-                 const std::vector<Document>& documents) {
+Session::Session(const std::string& yaml, const Overrides& overrides, const std::vector<Document>& documents,
+                 World* world)
+    : single_(single_world()) {
+  if (world == nullptr) world = single_.get();
   const Device& shared = device();
   Overrides own{"data.cache=" + (folder_ / "cache").string()};
   if (!documents.empty()) {
@@ -104,9 +109,10 @@ Session::Session(const std::string& yaml, const Overrides& overrides,
   }
   const Log log = [this](std::string_view line) { log_ += fmt::format("{}\n", line); };
   deck_ = load_deck(folder_.write("deck.yaml", yaml), overrides + own);
+  mesh_ = std::make_unique<Mesh>(*world, shared, deck_);
   backend_ = make_backend(deck_.backend, shared);
-  corpus_ = open_training_data(deck_, log);
-  engine_ = std::make_unique<Engine>(plan_run(deck_, DeckUse::train, *backend_), log);
+  corpus_ = open_training_data(*world, deck_, log);
+  engine_ = std::make_unique<Engine>(plan_run(deck_, DeckUse::train, *backend_, *mesh_), log);
 }
 
 Batch Session::batch(const std::vector<std::vector<Index>>& packs) const {
@@ -115,7 +121,7 @@ Batch Session::batch(const std::vector<std::vector<Index>>& packs) const {
     Pack& pack = built.emplace_back();
     for (const Index document : documents) pack.segments.push_back({document, 0, corpus_->length(document)});
   }
-  return make_batch(*corpus_, deck_.packing, engine_->plan().shape, built);
+  return make_batch(*corpus_, deck_.packing, engine_->plan().shape, built, (*mesh_)[Group::data]);
 }
 
 StepResult Session::step(const std::vector<std::vector<Index>>& packs, double learning_rate) {

@@ -29,8 +29,9 @@ std::vector<Document> learnable_documents(Index count, Index longest, std::uint6
 /// An engine for a deck, with its data and its log.
 class Session {
  public:
-  /// `documents`, if given, are the training data.
-  Session(const std::string& yaml, const Overrides& overrides, const std::vector<Document>& documents = {});
+  /// `documents`, if given, are the training data. Without a `world` it runs on one rank.
+  Session(const std::string& yaml, const Overrides& overrides, const std::vector<Document>& documents = {},
+          World* world = nullptr);
 
   Engine& engine() { return *engine_; }
   const Corpus& corpus() const { return *corpus_; }
@@ -42,7 +43,7 @@ class Session {
   /// The deck's whole run.
   std::vector<StepMetrics> run();
 
-  // By declared name, with the experts both fused and one by one.
+  // By declared name, with the experts both fused and one by one. Zero where another rank owns them.
   Tensors gradients() const;
   Tensors weights() const;
   std::vector<float> moments() const;
@@ -54,6 +55,8 @@ class Session {
   TempDir folder_;
   std::string log_;
   Deck deck_;
+  std::unique_ptr<World> single_;
+  std::unique_ptr<Mesh> mesh_;
   std::unique_ptr<Backend> backend_;
   std::unique_ptr<Corpus> corpus_;
   std::unique_ptr<Engine> engine_;

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.hpp"
+#include "core/matrix.hpp"
+
+namespace sheaf {
+
+/// to[row] = addend[row] + Σ from[map[row, j]] over `j < per_row`. A negative entry adds nothing.
+struct RowGather {
+  Matrix from;
+  const std::int32_t* map = nullptr;  ///< null takes each row itself
+  Index per_row = 1;
+  Matrix addend;  ///< optional; may be `to`
+};
+
+void gather_rows(const Device& device, const RowGather& gather, const Matrix& to);
+
+inline void copy_rows(const Device& device, const Matrix& from, const Matrix& to) {
+  gather_rows(device, {from}, to);
+}
+
+/// Of a matrix from an `Arena`, or of whole rows of one.
+inline Index bytes_of(const Matrix& matrix) { return matrix.rows * matrix.stride * size_of(matrix.type); }
+
+}  // namespace sheaf

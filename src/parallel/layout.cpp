@@ -1,0 +1,125 @@
+#include "parallel/layout.hpp"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+#include "core/error.hpp"
+
+namespace sheaf {
+namespace {
+
+std::string tensor_misfit(const ModelConfig& model, Index tensor) {
+  const auto must_divide = [&](Index heads, const char* key) {
+    return heads % tensor == 0
+               ? ""
+               : fmt::format("parallel.tensor, {}, does not divide model.{}, {}", tensor, key, heads);
+  };
+  Index narrowest = model.vocabulary;
+  for (const LayerKind& layer : model.layers) {
+    std::string reason = layer.mixer == MixerKind::attention
+                             ? must_divide(model.attention.kv_heads, "num_key_value_heads")
+                             : must_divide(model.delta.key_heads, "linear_num_key_heads");
+    if (!reason.empty()) return reason;
+    narrowest = std::min(narrowest, layer.routed ? model.moe.width : model.mlp_width);
+    if (layer.routed && model.moe.shared_width > 0) narrowest = std::min(narrowest, model.moe.shared_width);
+  }
+  return tensor <= narrowest
+             ? ""
+             : fmt::format("parallel.tensor, {}, is above the model's least width, {}", tensor, narrowest);
+}
+
+/// Why `keys` do not work; empty if they do.
+std::string misfit(const ModelConfig& model, const ParallelKeys& keys, Index ranks) {
+  const Index per_replica = keys.context * keys.pipeline * keys.tensor;
+  const Index layers = std::ssize(model.layers);
+  if (ranks % per_replica != 0) {
+    return fmt::format(
+        "parallel.context × pipeline × tensor is {} × {} × {} = {}, which does not divide the {} rank{} of "
+        "this job",
+        keys.context, keys.pipeline, keys.tensor, per_replica, ranks, ranks == 1 ? "" : "s");
+  }
+  if (keys.pipeline > layers)
+    return fmt::format("parallel.pipeline, {}, is above the model's {} layers", keys.pipeline, layers);
+  const Index listed = std::accumulate(keys.stage_layers.begin(), keys.stage_layers.end(), Index{0});
+  if (!keys.stage_layers.empty() && (std::ssize(keys.stage_layers) != keys.pipeline || listed != layers)) {
+    return fmt::format(
+        "parallel.stage_layers lists {} layers in {} stages, but there are {} layers in {} stages", listed,
+        keys.stage_layers.size(), layers, keys.pipeline);
+  }
+  const Index replicas = ranks / (keys.pipeline * keys.tensor);
+  if (replicas % keys.expert != 0)
+    return fmt::format("parallel.expert, {}, does not divide data × context, {}", keys.expert, replicas);
+  const Index experts = std::ranges::any_of(model.layers, &LayerKind::routed) ? model.moe.experts : 0;
+  if (keys.expert > 1 && (experts == 0 || experts % keys.expert != 0)) {
+    return fmt::format("parallel.expert, {}, does not divide the model's {} experts", keys.expert, experts);
+  }
+  return tensor_misfit(model, keys.tensor);
+}
+
+/// Lowers each size in turn until it works.
+ParallelKeys nearest_fit(const ModelConfig& model, const ParallelKeys& asked, Index ranks) {
+  ParallelKeys keys;
+  for (const auto size :
+       {&ParallelKeys::tensor, &ParallelKeys::pipeline, &ParallelKeys::context, &ParallelKeys::expert}) {
+    keys.*size = std::min(asked.*size, ranks);
+    while (!misfit(model, keys, ranks).empty()) --(keys.*size);
+  }
+  return keys;
+}
+
+}  // namespace
+
+void check_layout(const Deck& deck, Index ranks) {
+  const std::string reason = misfit(deck.model, deck.parallel, ranks);
+  if (reason.empty()) return;
+  const ParallelKeys keys = nearest_fit(deck.model, deck.parallel, ranks);
+  reject_input("{}. This would work: parallel: {{context: {}, expert: {}, pipeline: {}, tensor: {}}}", reason,
+               keys.context, keys.expert, keys.pipeline, keys.tensor);
+}
+
+std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank, Group group) {
+  const Index per_stage = ranks / keys.pipeline;
+  // What all members of a group have in common.
+  const auto common = [&](Index member) -> std::array<Index, 3> {
+    const Index stage = member / per_stage;
+    const Index replica = member % per_stage / keys.tensor;
+    const Index tensor = member % keys.tensor;
+    switch (group) {
+      case Group::tensor:
+        return {stage, replica};
+      case Group::context:
+        return {stage, tensor, replica / keys.context};
+      case Group::data:
+        return {stage, tensor, replica % keys.context};
+      case Group::pipeline:
+        return {replica, tensor};
+      case Group::expert:
+        return {stage, tensor, replica / keys.expert};
+      case Group::replicas:
+        return {stage, tensor};
+      case Group::expert_replicas:
+        return {stage, tensor, replica % keys.expert};
+      case Group::stage:
+        return {stage};
+      case Group::both_ends:
+        return {stage == 0 || stage == keys.pipeline - 1 ? tensor : -1};
+      case Group::world:
+        break;
+    }
+    return {};
+  };
+  std::vector<int> members;
+  for (int member = 0; member < ranks && common(rank)[0] >= 0; ++member) {
+    if (common(member) == common(rank)) members.push_back(member);
+  }
+  return members;
+}
+
+Share layers_of_stage(const ParallelKeys& keys, Index layers, Index stage) {
+  if (keys.stage_layers.empty()) return share_of(layers, keys.pipeline, stage);
+  return {std::accumulate(keys.stage_layers.begin(), keys.stage_layers.begin() + stage, Index{0}),
+          keys.stage_layers.at(stage)};
+}
+
+}  // namespace sheaf

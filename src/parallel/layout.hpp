@@ -1,0 +1,34 @@
+#pragma once
+
+#include <vector>
+
+#include "core/share.hpp"
+#include "deck/deck.hpp"
+
+namespace sheaf {
+
+/// A set of ranks that exchange something.
+enum class Group : std::uint8_t {
+  tensor,           ///< hold parts of the same layers, and see the same rows
+  context,          ///< hold parts of the same packs
+  data,             ///< run different packs
+  pipeline,         ///< hold the stages that one pass goes through
+  expert,           ///< hold different experts, and send each other rows
+  replicas,         ///< data × context: hold the same dense weights
+  expert_replicas,  ///< hold the same experts
+  stage,            ///< replicas × tensor: hold the same norms and routers
+  both_ends,        ///< the replicas of the first and the last stage: hold the same tied embedding
+  world,
+};
+inline constexpr std::size_t group_count = 10;
+
+/// Throws `InputError`, with a layout that would work, unless the deck's fits the ranks and the model.
+void check_layout(const Deck& deck, Index ranks);
+
+/// The ranks in the same group as `rank`, rising; empty if it is in none. From one rank to the next the
+/// tensor rank changes fastest, then context, data and pipeline, so that the most traffic stays in a node.
+std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank, Group group);
+
+Share layers_of_stage(const ParallelKeys& keys, Index layers, Index stage);
+
+}  // namespace sheaf

@@ -1,0 +1,25 @@
+#include "parallel/mesh.hpp"
+
+namespace sheaf {
+
+Mesh::Mesh(World& world, const Device& device, const Deck& deck)
+    : world_(world), device_(device), keys_(deck.parallel) {
+  check_layout(deck, world.size());
+  for (std::size_t group = 0; group < group_count; ++group) {
+    const std::vector<int> members =
+        group_members(keys_, world.size(), world.rank(), static_cast<Group>(group));
+    if (!members.empty()) groups_.at(group) = world.group(device, members);
+  }
+}
+
+void all_to_all(Communicator& ranks, void* from, void* to, Index part_bytes) {
+  std::vector<Transfer> sends;
+  std::vector<Transfer> receives;
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    sends.push_back({peer, static_cast<std::byte*>(from) + peer * part_bytes, part_bytes});
+    receives.push_back({peer, static_cast<std::byte*>(to) + peer * part_bytes, part_bytes});
+  }
+  ranks.exchange(sends, receives);
+}
+
+}  // namespace sheaf

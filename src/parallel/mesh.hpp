@@ -1,0 +1,40 @@
+#pragma once
+
+#include <array>
+#include <memory>
+
+#include "backend/communicator.hpp"
+#include "parallel/layout.hpp"
+
+namespace sheaf {
+
+/// This rank's groups. On one rank each has one member, so layers need no other case.
+class Mesh {
+ public:
+  /// All ranks make theirs together. Throws as `check_layout` does.
+  Mesh(World& world, const Device& device, const Deck& deck);
+
+  World& world() const { return world_; }
+  const Device& device() const { return device_; }
+  const ParallelKeys& keys() const { return keys_; }
+
+  /// `Group::both_ends` exists only on the first and the last stage.
+  Communicator& operator[](Group group) const { return *groups_.at(static_cast<std::size_t>(group)); }
+  Index size(Group group) const { return (*this)[group].size(); }
+  Index rank(Group group) const { return (*this)[group].rank(); }
+  Share share(Index items, Group group) const { return share_of(items, size(group), rank(group)); }
+
+  bool is_first_stage() const { return rank(Group::pipeline) == 0; }
+  bool is_last_stage() const { return rank(Group::pipeline) == size(Group::pipeline) - 1; }
+
+ private:
+  World& world_;
+  const Device& device_;
+  ParallelKeys keys_;
+  std::array<std::unique_ptr<Communicator>, group_count> groups_;
+};
+
+/// Sends part `p` of `from` to rank `p`, and receives part `p` of `to` from it.
+void all_to_all(Communicator& ranks, void* from, void* to, Index part_bytes);
+
+}  // namespace sheaf

@@ -1,0 +1,77 @@
+#include "parallel/row_exchange.hpp"
+
+#include "kernels/rows.hpp"
+
+namespace sheaf {
+
+Matrix own_rows(const Communicator& ranks, const Matrix& all) {
+  const Index rows = all.rows / ranks.size();
+  return all.row_range(ranks.rank() * rows, rows);
+}
+
+void all_gather_rows(Communicator& ranks, const Matrix& all) {
+  const Matrix own = own_rows(ranks, all);
+  ranks.all_gather(own.data, all.data, bytes_of(own));
+}
+
+void reduce_scatter_rows(Communicator& ranks, const Matrix& all) {
+  const Matrix own = own_rows(ranks, all);
+  ranks.reduce_scatter(all.data, own.data, own.rows * own.stride, element_of(all.type));
+}
+
+KeyGather::KeyGather(const Mesh& mesh, const Zigzag& rows, DType type, Index width, Arena& scratch)
+    : mesh_(mesh), rows_(rows), all_(scratch.matrix(type, rows.ranks * rows.own.rows, 2 * width)) {}
+
+void KeyGather::gather(const Matrix& k, const Matrix& v, const Matrix& whole) const {
+  const Matrix own = own_rows(mesh_[Group::context], all_);
+  copy_rows(mesh_.device(), k, own.col_range(0, k.cols));
+  copy_rows(mesh_.device(), v, own.col_range(k.cols, v.cols));
+  all_gather_rows(mesh_[Group::context], all_);
+  gather_rows(mesh_.device(), {all_, rows_.home}, whole);
+}
+
+void KeyGather::scatter(const Matrix& d_whole, const Matrix& d_k, const Matrix& d_v) const {
+  gather_rows(mesh_.device(), {d_whole, rows_.origin}, all_);
+  reduce_scatter_rows(mesh_[Group::context], all_);
+  const Matrix own = own_rows(mesh_[Group::context], all_);
+  copy_rows(mesh_.device(), own.col_range(0, d_k.cols), d_k);
+  copy_rows(mesh_.device(), own.col_range(d_k.cols, d_v.cols), d_v);
+}
+
+HeadTrade::HeadTrade(const Mesh& mesh, const Zigzag& rows, DType type, const std::vector<Index>& widths,
+                     Arena& scratch)
+    : mesh_(mesh), rows_(rows), all_(scratch.matrix(type, rows.ranks * rows.own.rows, widths.at(rows.rank))) {
+  for (const Index width : widths) parts_.push_back(scratch.matrix(type, rows.own.rows, width));
+}
+
+void HeadTrade::exchange(bool to_heads) const {
+  std::vector<Transfer> by_rows;
+  std::vector<Transfer> by_heads;
+  for (int peer = 0; peer < rows_.ranks; ++peer) {
+    const Matrix& part = parts_.at(peer);
+    const Matrix rows = all_.row_range(peer * part.rows, part.rows);
+    if (part.cols > 0) by_rows.push_back({peer, part.data, bytes_of(part)});
+    if (rows.cols > 0) by_heads.push_back({peer, rows.data, bytes_of(rows)});
+  }
+  mesh_[Group::context].exchange(to_heads ? by_rows : by_heads, to_heads ? by_heads : by_rows);
+}
+
+void HeadTrade::to_heads(const Matrix& local, const Matrix& whole) const {
+  for (Index col = 0; const Matrix& part : parts_) {
+    copy_rows(mesh_.device(), local.col_range(col, part.cols), part);
+    col += part.cols;
+  }
+  exchange(true);
+  gather_rows(mesh_.device(), {all_, rows_.home}, whole);
+}
+
+void HeadTrade::to_rows(const Matrix& whole, const Matrix& local) const {
+  gather_rows(mesh_.device(), {whole, rows_.origin}, all_);
+  exchange(false);
+  for (Index col = 0; const Matrix& part : parts_) {
+    copy_rows(mesh_.device(), part, local.col_range(col, part.cols));
+    col += part.cols;
+  }
+}
+
+}  // namespace sheaf

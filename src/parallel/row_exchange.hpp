@@ -1,0 +1,54 @@
+#pragma once
+
+#include <vector>
+
+#include "kernels/zigzag.hpp"
+#include "parallel/mesh.hpp"
+
+// How rows move between the ranks that share a pack. Message sizes never depend on the pack's content.
+
+namespace sheaf {
+
+/// This rank's rows of a matrix that has those of all `ranks`, one rank after the other.
+Matrix own_rows(const Communicator& ranks, const Matrix& all);
+/// Both in place on `own_rows`, for a matrix from an `Arena`.
+void all_gather_rows(Communicator& ranks, const Matrix& all);
+void reduce_scatter_rows(Communicator& ranks, const Matrix& all);
+
+/// Gives every context rank the keys and values of whole documents, for attention.
+class KeyGather {
+ public:
+  /// `width` is that of the keys, and of the values.
+  KeyGather(const Mesh& mesh, const Zigzag& rows, DType type, Index width, Arena& scratch);
+
+  /// `whole` is [whole rows, 2 × width]: the keys, then the values.
+  void gather(const Matrix& k, const Matrix& v, const Matrix& whole) const;
+  /// Sums the ranks' gradients of `whole` into those of each rank's own rows.
+  void scatter(const Matrix& d_whole, const Matrix& d_k, const Matrix& d_v) const;
+
+ private:
+  const Mesh& mesh_;
+  Zigzag rows_;
+  Matrix all_;
+};
+
+/// Trades a context rank's rows of all heads for all rows of its own heads, in whole documents, and back.
+class HeadTrade {
+ public:
+  /// `widths` has each rank's number of columns, which may be 0. A local matrix holds them in that order.
+  HeadTrade(const Mesh& mesh, const Zigzag& rows, DType type, const std::vector<Index>& widths,
+            Arena& scratch);
+
+  void to_heads(const Matrix& local, const Matrix& whole) const;
+  void to_rows(const Matrix& whole, const Matrix& local) const;
+
+ private:
+  void exchange(bool to_heads) const;
+
+  const Mesh& mesh_;
+  Zigzag rows_;
+  std::vector<Matrix> parts_;  ///< own rows, with each rank's columns
+  Matrix all_;                 ///< all ranks' rows, with own columns
+};
+
+}  // namespace sheaf

@@ -1,0 +1,150 @@
+#include "train/step.hpp"
+
+#include "core/error.hpp"
+#include "kernels/adamw.hpp"
+#include "kernels/rotary.hpp"
+
+namespace sheaf {
+namespace {
+
+/// Copies element `index` of an array of arrays of `count` values.
+template <class T>
+void copy_part(const Device& device, T* to, const T* parts, Index index, Index count) {
+  device.copy_staged(to, parts + index * count, count * Index{sizeof(T)});
+}
+
+}  // namespace
+
+StagedStep::StagedStep(const Plan& plan) : max_passes_(plan.passes_per_step()) {
+  const auto lay_out = [&](Arena arena) {
+    scalars = arena.take<StepScalars>(1);
+    totals = arena.take<StepTotals>(1);
+    pieces = arena.take<Piece>(max_passes_ * plan.shape.slots());
+    rows = arena.take<std::int32_t>(max_passes_ * PassData::arrays * plan.shape.rows());
+    return arena.peak();
+  };
+  block_ = plan.mesh.device().allocate_staging("Step::staging", lay_out(Arena()));
+  lay_out(Arena(block_.get()));
+}
+
+void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool is_training) {
+  if (std::ssize(batch.passes) > max_passes_) fail("a batch has more passes than the plan's {}", max_passes_);
+  *scalars = step_scalars;
+  trains = is_training;
+  rows_in_use.clear();
+  for (const PassData& pass : batch.passes) {
+    std::ranges::copy(pass.pieces, pieces + rows_in_use.size() * pass.pieces.size());
+    std::ranges::copy(pass.rows, rows + rows_in_use.size() * pass.rows.size());
+    rows_in_use.push_back(pass.counts.rows);
+  }
+}
+
+void Step::enqueue() {
+  const Index passes = std::ssize(staged_.rows_in_use);
+  copy_part(device_, buffers_.scalars, staged_.scalars, 0, 1);
+  plan_.mesh[Group::data].all_reduce(&buffers_.scalars->targets, 1, Element::f64);
+  start_step(device_, buffers_.scalars, buffers_.totals);
+  if (staged_.trains) {
+    train_passes(plan_.mesh, *this, passes);
+    pass_at(0).run({Scope::step, Region::Phase::update}, [&] { update(); });
+  } else {
+    forward_passes(plan_.mesh, *this, passes);
+    sum_over_ranks();
+  }
+  copy_part(device_, staged_.totals, buffers_.totals, 0, 1);
+}
+
+Pass Step::pass_at(Index index) const {
+  Pass pass = buffers_.frames.at(index % buffers_.frames.size());
+  const PackingKeys& packing = plan_.deck.packing;
+  if (!packing.is_static) {
+    // Whole chunks, so that the backend meets few different sizes.
+    const Index used = round_up(std::max<Index>(staged_.rows_in_use.at(index), 1), packing.alignment);
+    pass.rows.whole.rows = std::min(pass.rows.whole.rows, round_up(used, chunk_rows * plan_.shape.tensor));
+    pass.rows.own.rows = plan_.shape.own_rows(pass.rows.whole.rows);
+  }
+  pass.accumulate = index > 0;
+  pass.reduce = index + 1 == std::ssize(staged_.rows_in_use) && plan_.decoder.buckets().are_shared();
+  pass.overflow = staged_.scalars->redo != 0 ? nullptr : &buffers_.totals->sums.overflow;
+  pass.regions = regions_;
+  pass.listener = listener_;
+  return pass;
+}
+
+void Step::forward(Index index) {
+  const Pass pass = pass_at(index);
+  std::int32_t* const rows = buffers_.frame_rows.at(pass.frame);
+  copy_part(device_, pass.rows.whole.pieces, staged_.pieces, index, plan_.shape.slots());
+  copy_part(device_, rows, staged_.rows, index, PassData::arrays * plan_.shape.rows());
+  pass.forward_region(Scope::step, 0, [&] {
+    cut_zigzag(device_, pass.rows);
+    if (pass.rows.ranks > 1) {
+      gather_integers(device_, rows + plan_.shape.rows(), pass.rows.own_origin(), pass.table().rows,
+                      no_target, pass.targets);
+    }
+    rotary_angles(device_, pass.table(), buffers_.inverse_frequencies, pass.angles);
+    plan_.decoder.forward(pass);
+  });
+  if (staged_.trains) return;
+  plan_.decoder.score(pass);
+  add_losses(pass);
+}
+
+void Step::backward(Index index) {
+  const Pass pass = pass_at(index);
+  pass.backward_region(Scope::step, 0, [&] {
+    device_.fill(pass.router_losses, 0, pass.table().rows * size_of(DType::f32));
+    plan_.decoder.backward(pass);
+    add_losses(pass);
+  });
+}
+
+void Step::add_losses(const Pass& pass) const {
+  StepTotals* const totals = buffers_.totals;
+  // Every tensor rank has all of the token losses, but only its part of the router's.
+  if (plan_.mesh.is_last_stage() && plan_.mesh.rank(Group::tensor) == 0) {
+    add_sum(device_, pass.token_losses, pass.table().rows, Terms::values, totals, &totals->sums.loss);
+  }
+  if (staged_.trains)
+    add_sum(device_, pass.router_losses, pass.table().rows, Terms::values, totals, &totals->sums.router_loss);
+}
+
+void Step::sum_over_ranks() const {
+  plan_.mesh[Group::world].all_reduce(&buffers_.totals->sums, sizeof(StepSums) / sizeof(double),
+                                      Element::f64);
+}
+
+void Step::update() const {
+  const OptimizerKeys& keys = plan_.deck.optimizer;
+  const AdamwSettings settings{keys.betas[0], keys.betas[1], keys.eps, keys.clip};
+  const Buckets& buckets = plan_.decoder.buckets();
+  StepTotals* const totals = buffers_.totals;
+
+  // Each element of the model is owned by exactly one rank, so the norm is a plain sum over all.
+  buckets.reduce_tied();
+  for (const Bucket& bucket : buckets.all()) {
+    const Share own = bucket.weights.own;
+    add_sum(device_, bucket.grad + own.first, own.count, Terms::squares, totals,
+            &totals->sums.gradient_squares);
+  }
+  sum_over_ranks();
+  prepare_update(device_, settings, buffers_.scalars, totals);
+
+  Index updated = 0;
+  for (const Bucket& bucket : buckets.all()) {
+    const Share own = bucket.weights.own;
+    adamw(device_, settings, totals,
+          {bucket.weights.block({0, 1}, own), bucket.grad + own.first, bucket.mean, bucket.variance,
+           bucket.role == Role::spared_vector ? 0 : static_cast<float>(keys.weight_decay)});
+    updated += own.count;
+  }
+  buckets.share_weights();
+
+  if (const ExpertLoads& loads = plan_.decoder.loads(); loads.count > 0) {
+    plan_.mesh[Group::replicas].all_reduce(loads.step, loads.count, Element::i32);
+    keep_loads(device_, totals, loads.step, loads.count, loads.previous);
+  }
+  if (listener_ != nullptr) listener_->enqueued(Part::optimizer, (4 + 28) * updated);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,205 @@
+// A layout changes speed and memory, and nothing else.
+
+#include <catch2/catch_approx.hpp>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
+
+#include "core/random.hpp"
+#include "ranks_session.hpp"
+#include "support/rig.hpp"
+
+namespace sheaf::test {
+namespace {
+
+using Catch::Approx;
+using Packs = std::vector<std::vector<Index>>;
+
+// Among them documents shorter than 2 × CP, and a pack in which most ranks hold no row.
+const std::vector<Document> documents = documents_of({70, 1, 3, 66, 2, 131, 13, 21, 5, 9, 2, 100});
+const Packs packs{{0, 1, 2, 3}, {4}, {5, 6}, {7, 8, 9, 10}, {11}};
+
+/// Loss and every raw gradient of one step.
+void check_step(const std::string& deck, const Layout& layout, const Overrides& overrides,
+                const std::vector<Document>& data, const Packs& step, const Overrides& only_on_ranks = {},
+                bool redone = false) {
+  CAPTURE(layout.data, layout.keys(), overrides);
+  const RanksSession ranks(deck, layout, overrides + only_on_ranks, data);
+  if (!ranks) return;
+  const auto reference = alone(deck, overrides, data);
+  const StepResult expected = reference->step(step);
+  ranks->poison();
+  const StepResult result = ranks->step(step);
+  CHECK(result.applied);
+  CHECK((result.redone || !redone));
+  CHECK(result.targets == expected.targets);
+  CHECK(result.loss_sum == Approx(expected.loss_sum).epsilon(1e-6));
+  CHECK(result.router_loss == Approx(expected.router_loss).epsilon(1e-6));
+  CHECK(result.gradient_norm == Approx(expected.gradient_norm).epsilon(1e-5));
+  const Tensors gradients = reference->gradients();
+  check_close(ranks.whole(ranks->gradients(), gradients), gradients, 1e-5);
+}
+
+TEST_CASE("loss and every gradient equal one rank's") {
+  const Layout layout = GENERATE(
+      Layout{.data = 2}, Layout{.data = 3}, Layout{.context = 2}, Layout{.context = 3}, Layout{.context = 8},
+      Layout{.pipeline = 2}, Layout{.pipeline = 3}, Layout{.tensor = 2}, Layout{.data = 2, .expert = 2},
+      Layout{.context = 4, .tensor = 2}, Layout{.context = 2, .pipeline = 2, .expert = 2},
+      Layout{.data = 2, .pipeline = 2, .tensor = 2},
+      Layout{.data = 2, .context = 2, .tensor = 2, .expert = 2});
+  check_step(odd_deck(), layout, {}, documents, packs);
+}
+
+TEST_CASE("random lengths, layouts and options equal one rank") {
+  const Random random = Random(4).fork(GENERATE(range(0, 16)));
+  std::uint64_t drawn = 0;
+  const auto below = [&](Index bound) { return static_cast<int>(random.bits(drawn++) % bound); };
+  Layout layout;
+  do {
+    layout = {1 + below(3), 1 + below(5), 1 + below(4), 1 + below(2), 1 << below(3)};
+  } while (layout.ranks() == 1 || layout.ranks() > 8 || layout.data * layout.context % layout.expert != 0);
+
+  std::vector<Index> lengths;
+  Packs step(1 + below(5));
+  for (std::vector<Index>& pack : step) {
+    for (int count = 1 + below(4); count > 0; --count) {
+      pack.push_back(std::ssize(lengths));
+      lengths.push_back(lengths.empty() ? 30 : 1 + below(below(2) == 0 ? 6 : 36));
+    }
+  }
+  const auto one_of = [&](const std::vector<std::string>& choices) {
+    return choices.at(below(std::ssize(choices)));
+  };
+  const Overrides options{"packing.token_budget=144",
+                          "packing.alignment=" + one_of({"1", "1", "3", "4"}),
+                          "packing.static=" + one_of({"true", "false"}),
+                          "train.packs_per_pass=" + one_of({"1", "2"}),
+                          "train.recompute=" + one_of({"true", "false"}),
+                          "model.tie_word_embeddings=" + one_of({"true", "false"}),
+                          "model.router_balance_loss=" + one_of({"aux_loss", "seq_aux_loss"})};
+  check_step(odd_deck(), layout, options, documents_of(lengths, drawn), step);
+}
+
+TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tied head") {
+  const std::string model = GENERATE("qwen3_5", "qwen3_5_moe", "qwen3_moe", "llama");
+  CAPTURE(model);
+  const Overrides overrides{"precision=fp32", "train.packs_per_step=3"};
+  const Packs step{{0, 1}, {2}, {3, 4}};
+  check_step(fixture_deck(model), {.context = 2, .pipeline = 2}, overrides, {}, step);
+  if (model.ends_with("moe"))
+    check_step(fixture_deck(model), {.pipeline = 2, .tensor = 2}, overrides, {}, step);
+  if (model == "qwen3_5_moe") {
+    check_step(fixture_deck(model), {.data = 5, .expert = 5}, overrides, {}, step);
+    check_step(fixture_deck(model), {.pipeline = 2}, overrides, {}, step, {"parallel.stage_layers=[1,2]"});
+  }
+}
+
+TEST_CASE("698 tokens padded to 704 equal one context rank, as do 3 padded to 16") {
+  const Layout layout{.context = GENERATE(2, 4)};
+  const Overrides overrides{"packing.token_budget=704", "packing.alignment=16", "train.packs_per_step=1"};
+  check_step(odd_deck(), layout, overrides, documents_of({698}), {{0}});
+  check_step(odd_deck(), layout, overrides, documents_of({3}), {{0}});
+}
+
+TEST_CASE("when the experts' buffers overflow, the step is redone and loses no row") {
+  const Layout layout =
+      GENERATE(Layout{.data = 2, .expert = 2}, Layout{.context = 4, .pipeline = 2, .expert = 4});
+  check_step(odd_deck(), layout, {}, documents, packs, {"parallel.expert_capacity=0.2"}, true);
+  // Zero routers tie, so every row goes to the first experts, and the other ranks get none.
+  const RanksSession ranks(odd_deck(), layout, {"model.num_experts_per_tok=2", "parallel.expert_capacity=1"},
+                           documents);
+  if (!ranks) return;
+  const auto reference = alone(odd_deck(), {"model.num_experts_per_tok=2"}, documents);
+  for (Session* session : {ranks.operator->(), reference.get()}) {
+    for (const Parameter& parameter : session->engine().plan().decoder.parameters().all()) {
+      if (parameter.tensors.front().name.ends_with("mlp.gate.weight"))
+        initialize_weights(device(), parameter.weights, {}, Random(0), 0, 0);
+    }
+  }
+  const StepResult result = ranks->step(packs);
+  CHECK(result.redone);
+  CHECK(result.loss_sum == Approx(reference->step(packs).loss_sum).epsilon(1e-6));
+  const Tensors gradients = reference->gradients();
+  CHECK(std::ranges::max(gradients.at("model.layers.0.mlp.experts.7.up_proj.weight")) == 0);
+  check_close(ranks.whole(ranks->gradients(), gradients), gradients, 1e-5);
+}
+
+TEST_CASE("a step that was already enqueued waits for the redo of the one before") {
+  const Layout layout{.data = 2, .expert = 2};
+  const Overrides overrides{"model.router_balance_loss=global_aux_loss"};
+  const RanksSession ranks(odd_deck(), layout, overrides + Overrides{"parallel.expert_capacity=0.5"},
+                           documents);
+  if (!ranks) return;
+  const auto reference = alone(odd_deck(), overrides, documents);
+  const std::vector<Packs> steps{packs, {{4}, {8}}};  // the second alone would fit
+  for (const Packs& step : steps) ranks->engine().submit(ranks->batch(step), 1e-2);
+  for (const Packs& step : steps) {
+    const StepResult result = ranks->engine().collect();
+    CHECK(result.redone == (step == packs));
+    CHECK(result.applied);
+    CHECK(result.loss_sum == Approx(reference->step(step, 1e-2).loss_sum).epsilon(1e-5));
+  }
+  const Tensors weights = reference->weights();
+  check_close(ranks.whole(ranks->weights(), weights), weights, 1e-4);
+}
+
+TEST_CASE("a whole run, with a short last step and evaluation, equals one rank's") {
+  const Layout layout =
+      GENERATE(Layout{.data = 4, .expert = 2}, Layout{.data = 2, .pipeline = 2, .tensor = 2},
+               Layout{.context = 2, .pipeline = 4, .expert = 2});
+  const Overrides overrides{"packing.token_budget=110", "train.packs_per_step=3", "train.steps=4",
+                            "model.tie_word_embeddings=true", "model.router_balance_loss=global_aux_loss"};
+  CAPTURE(layout.keys());
+  const RanksSession ranks(odd_deck(), layout, overrides, documents);
+  if (!ranks) return;
+  const auto reference = alone(odd_deck(), overrides, documents);
+  const std::vector<StepMetrics> expected = reference->run();
+  const std::vector<StepMetrics> steps = ranks->run();
+  REQUIRE(steps.size() == expected.size());
+  CHECK(expected[1].tokens == 171);  // the two packs that the first step left
+  for (std::size_t i = 0; i < steps.size(); ++i) {
+    CHECK(steps[i].targets == expected[i].targets);
+    CHECK(steps[i].loss == Approx(expected[i].loss).epsilon(1e-5));
+    CHECK(steps[i].aux_loss == Approx(expected[i].aux_loss).epsilon(1e-5));
+    CHECK(steps[i].grad_norm == Approx(expected[i].grad_norm).epsilon(1e-4));
+  }
+  const Tensors weights = reference->weights();
+  check_close(ranks.whole(ranks->weights(), weights), weights, 1e-4);
+  CHECK(evaluate(ranks->engine(), ranks->corpus()).loss ==
+        Approx(evaluate(reference->engine(), reference->corpus()).loss).epsilon(1e-5));
+}
+
+TEST_CASE("in bf16, sharded master weights are those of one rank") {
+  // Copies of one pack give each data rank the gradient of the whole, halved exactly.
+  const Overrides overrides{"precision=bf16", "train.packs_per_step=2", "train.packs_per_pass=1",
+                            "optimizer.clip=0"};
+  const RanksSession ranks(odd_deck(), {.data = 2}, overrides, documents);
+  if (!ranks) return;
+  const auto reference = alone(odd_deck(), overrides, documents);
+  for (int step = 0; step < 3; ++step) {
+    ranks->step({packs[0], packs[0]}, 1e-4);
+    reference->step({packs[0]}, 1e-4);
+  }
+  const Tensors weights = reference->weights();
+  check_same_bits(ranks.whole(ranks->weights(), weights), weights);
+}
+
+TEST_CASE("memory falls with the ranks that share it") {
+  const Overrides overrides{"packing.token_budget=4096", "train.packs_per_pass=1"};
+  const RanksSession ranks(
+      hybrid_deck(), {.context = 4},
+      overrides + Overrides{"model.linear_num_key_heads=4", "model.linear_num_value_heads=4"}, documents);
+  if (!ranks) return;
+  const auto reference = alone(
+      hybrid_deck(), overrides + Overrides{"model.linear_num_key_heads=4", "model.linear_num_value_heads=4"},
+      documents);
+  const auto share = [&](Owner owner) {
+    return static_cast<double>(ranks->engine().plan().memory.bytes(owner)) /
+           static_cast<double>(reference->engine().plan().memory.bytes(owner));
+  };
+  CHECK(share(Owner::moments) < 0.26);
+  CHECK(share(Owner::activations) < 0.3);
+}
+
+}  // namespace
+}  // namespace sheaf::test

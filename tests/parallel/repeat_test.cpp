@@ -1,0 +1,104 @@
+// On the fast kernels in bf16: repeats and graphs give the same bits, and context ranks one rank's result.
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+
+#include "backend/registry.hpp"
+#include "ranks_session.hpp"
+#include "support/rig.hpp"
+
+namespace sheaf::test {
+namespace {
+
+// Two of each head, for two tensor ranks.
+const Overrides wide{"precision=bf16", "model.num_key_value_heads=2", "model.linear_num_key_heads=2",
+                     "packing.token_budget=704", "train.packs_per_pass=1"};
+
+Overrides routed_wide() { return wide + Overrides{"model.moe_intermediate_size=128"}; }
+
+void check_nothing_declined(const RanksSession& ranks) {
+  for (const Operations::Choice& choice : ranks->engine().plan().decoder.operations().choices())
+    CHECK(choice.declined.empty());
+}
+
+TEST_CASE("forward and backward repeat bit for bit over context ranks, whatever the padding holds") {
+  const auto [layout, runs, seeds] = GENERATE(table<Layout, int, int>(
+      {{{.context = 2}, 100, 3}, {{.context = 4}, 100, 3}, {{.context = 4, .tensor = 2}, 10, 1}}));
+  for (int seed = 0; seed < seeds; ++seed) {
+    CAPTURE(layout.keys(), seed);
+    const RanksSession ranks(
+        hybrid_deck(), layout,
+        routed_wide() + Overrides{"packing.alignment=8", "train.seed=" + std::to_string(seed)},
+        documents_of({698}, seed));
+    if (!ranks) return;
+    check_nothing_declined(ranks);
+    const auto bits = [&] {
+      ranks->step({{0}});
+      std::vector<float> values = ranks->engine().token_losses();
+      for (const Bucket& bucket : ranks->engine().plan().decoder.buckets().all()) {
+        std::ranges::copy(device().download(bucket.grad + bucket.weights.own.first, bucket.weights.own.count),
+                          std::back_inserter(values));
+      }
+      return values;
+    };
+    const std::vector<float> first = bits();
+    int equal = 1;
+    const int total = Device::is_host() ? 2 : runs;  // a GPU has more ways to differ, and the time
+    for (int run = 1; run < total; ++run) {
+      ranks->poison();
+      equal += same_bits(bits(), first) ? 1 : 0;
+    }
+    CHECK(equal == total);
+  }
+}
+
+TEST_CASE("four context ranks equal one to bf16 rounding") {
+  const std::vector<Document> documents = documents_of({499, 5, 200});
+  const RanksSession ranks(hybrid_deck(false), {.context = 4}, wide, documents);
+  if (!ranks) return;
+  check_nothing_declined(ranks);
+  const auto gradients = [&](const Overrides& overrides) {
+    const auto session = alone(hybrid_deck(false), overrides, documents);
+    session->step({{0, 1, 2}});
+    return session->gradients();
+  };
+  Overrides in_fp32 = wide;
+  in_fp32.front() = "precision=fp32";
+  const Tensors exact = gradients(in_fp32);
+  const Tensors rounded = gradients(wide);
+  ranks->step({{0, 1, 2}});
+  for (const auto& [name, values] : ranks.whole(ranks->gradients(), exact)) {
+    INFO(name);
+    CHECK(relative_error(values, exact.at(name)) <=
+          2 * std::max(relative_error(rounded.at(name), exact.at(name)), 0x1p-8));
+  }
+}
+
+TEST_CASE("graphs with their collectives give eager's bits") {
+  if (!make_backend("auto", device())->can_capture() || !world().can_capture())
+    SKIP("this build cannot capture graphs");
+  const Layout layout = GENERATE(Layout{.context = 2}, Layout{.data = 2, .expert = 2}, Layout{.pipeline = 2},
+                                 Layout{.pipeline = 2, .tensor = 2});
+  const std::vector<Document> documents = learnable_documents(150, 300, 5);
+  const auto train = [&](const std::string& graphs) {
+    CAPTURE(layout.keys(), graphs);
+    const RanksSession ranks(hybrid_deck(), layout,
+                             routed_wide() + Overrides{"graphs=" + graphs, "train.packs_per_step=4",
+                                                       "train.steps=12", "model.tie_word_embeddings=true"},
+                             documents);
+    if (!ranks) return Tensors{};
+    check_nothing_declined(ranks);
+    std::vector<float> losses;
+    for (const StepMetrics& step : ranks->run()) losses.push_back(static_cast<float>(step.loss));
+    CHECK((ranks->engine().graphs().replays() > 0) == (graphs != "none"));
+    Tensors trace = ranks->weights();
+    trace["losses"] = losses;
+    return trace;
+  };
+  const Tensors eager = train("none");
+  check_same_bits(train("step"), eager);
+  check_same_bits(train("[attn,moe_router,moe_preprocess]"), eager);
+}
+
+}  // namespace
+}  // namespace sheaf::test
