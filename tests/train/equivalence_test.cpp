@@ -132,6 +132,24 @@ TEST_CASE("every backend's step matches the portable one in fp32, to bf16 roundi
   check_close(gradients(backend, "bf16"), exact, 4e-2);
 }
 
+TEST_CASE("forward and backward passes repeat bit for bit") {
+  const std::string seed = GENERATE("0", "1", "2");
+  // A GPU has more ways to differ, and needs enough rows to keep all of its multiprocessors busy.
+  const int runs = Device::is_host() ? 3 : 100;
+  const Index budget = Device::is_host() ? 256 : 16384;
+  Session session(hybrid_deck(),
+                  {"precision=bf16", "train.seed=" + seed, "packing.token_budget=" + std::to_string(budget)},
+                  learnable_documents(6, budget / 6, std::stoi(seed)));
+  const auto bits = [&] {
+    session.step({{0, 1, 2, 3, 4, 5}});
+    Tensors values = session.gradients();
+    values["token losses"] = session.engine().token_losses();
+    return values;
+  };
+  const Tensors first = bits();
+  for (int run = 1; run < runs; ++run) check_same_bits(bits(), first);
+}
+
 TEST_CASE("evaluation gives the training step's loss, and changes nothing") {
   const std::string backend = GENERATE(from_range(backend_names()));
   const Overrides overrides{"backend=" + backend, "precision=fp32"};
