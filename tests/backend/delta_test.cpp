@@ -274,6 +274,17 @@ TEST_CASE("Every delta mixer matches the portable one on many documents") {
   });
 }
 
+TEST_CASE("A delta mixer takes a smaller table than it was made for") {
+  const Case c = make_case(shape_of(DType::bf16, 1, 2, 64), pieces_of({70, 9}));
+  const DeltaResult expected = reference_delta(c.shape, c.pieces, c.inputs, c.d_out);
+  DeltaShape roomy = c.shape;
+  roomy.rows = 500;
+  roomy.slots = 7;
+  for_each_mixer(roomy, [&](Backend&, DeltaMixer& mixer) {
+    check_close(c.shape, run(mixer, c), expected, tolerance_of(DType::bf16));
+  });
+}
+
 TEST_CASE("Nothing crosses a document's edge in the delta mixer") {
   const Case c = make_case(shape_of(DType::bf16, 1, 2, 128), pieces_of({3, 2, 64, 70, 1, 66}), -8);
   const Index width = c.shape.projected_width();
