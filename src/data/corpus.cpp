@@ -102,6 +102,10 @@ void report(const Tally& tally, Index megatron_sets, std::string_view name, cons
 
 }  // namespace
 
+void Corpus::read_image(Index document, Index item, std::span<std::uint8_t> /*patches*/) const {
+  fail("document {} has no image {}", document, item);
+}
+
 std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& sources, const Deck& deck,
                                     const Log& log) {
   if (sources.empty()) reject_input("no data is given");

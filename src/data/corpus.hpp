@@ -13,6 +13,18 @@ namespace sheaf {
 
 inline constexpr std::int32_t no_target = -1;
 
+/// An image, or several frames that count as one. Its tokens follow each other in its document.
+struct ImageItem {
+  Index offset = 0;  ///< of its first token
+  // The grid of patches, before merging.
+  Index frames = 0;
+  Index rows = 0;
+  Index columns = 0;
+
+  Index patches() const { return frames * rows * columns; }
+  bool operator==(const ImageItem&) const = default;
+};
+
 /// Tokenized documents, in file order, with random access. Safe to read from several threads.
 class Corpus {
  public:
@@ -25,6 +37,17 @@ class Corpus {
   /// `tokens[i]` in its document, or `no_target`; so a document that is read in parts loses no target.
   virtual void read(Index document, Index offset, std::span<std::int32_t> tokens,
                     std::span<std::int32_t> targets) const = 0;
+
+  /// No item has more patches; 0 if there is none.
+  virtual Index largest_image() const { return 0; }
+  bool has_images() const { return largest_image() > 0; }
+
+  /// In order, without reading any image file. A document with images fits a pack, so it is never split.
+  virtual std::vector<ImageItem> images(Index /*document*/) const { return {}; }
+
+  /// Decodes `images(document)[item]` into [patches, channel × time × patch × patch]. The patches go by
+  /// frame, by the row and column of their token, and then by row and column inside it.
+  virtual void read_image(Index document, Index item, std::span<std::uint8_t> patches) const;
 };
 
 /// Opens `deck.data.train` or `deck.data.eval`, given as `sources`; text is tokenized into the cache first.
@@ -33,5 +56,8 @@ std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& so
 
 /// More documents than any run reads, computed from the seed.
 std::unique_ptr<Corpus> synthetic_corpus(const SyntheticKeys& keys, Index vocabulary, std::uint64_t seed);
+
+/// That of `deck.data.synthetic`, with images if it asks for them.
+std::unique_ptr<Corpus> synthetic_corpus(const Deck& deck);
 
 }  // namespace sheaf

@@ -35,7 +35,7 @@ constexpr std::array harmless_keys{
     "bos_token_id", "pad_token_id", "is_llama_config", "unsloth_fixed", "unsloth_version",
     // These depend on `use_sliding_window`.
     "sliding_window", "max_window_layers",
-    // The parts that a text run leaves out.
+    // The parts beside the decoder, which are read apart or left out.
     "vision_config", "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id",
     "language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mtp_layer_types"};
 

@@ -67,6 +67,11 @@ void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
   keys.add_optional("data.cache", data.cache, file_path(), "`sheaf` in `$XDG_CACHE_HOME` or `~/.cache`",
                     "The folder for tokenized text.");
   keys.add("data.shuffle", data.shuffle, boolean(), "true", "Read the documents in a new order each epoch.");
+  keys.add_optional("data.min_pixels", data.min_pixels, integer(1, max_length), "the processor's",
+                    "Smaller images are scaled up to this area.");
+  keys.add_optional("data.max_pixels", data.max_pixels, integer(1, max_length),
+                    "the processor's, or half a pack if that is less",
+                    "Larger images are scaled down to this area.");
   keys.add_optional("data.synthetic.mean", synthetic.mean, number(closed, 1), "required in `synthetic`",
                     "Random tokens in documents of lognormal length: the mean before clipping.");
   keys.add("data.synthetic.sigma", synthetic.sigma, number(closed, 0, 10, closed), "1.1",
@@ -75,6 +80,8 @@ void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
            "Shorter lengths are raised to this.");
   keys.add_optional("data.synthetic.max", synthetic.max, integer(1, max_length), "the token budget",
                     "Longer lengths are cut to this.");
+  keys.add("data.synthetic.images", synthetic.images, boolean(), "false",
+           "Give four documents in five 1 to 3 random images, of up to 500 tokens in all.");
 }
 
 void declare_packing(KeyTable& keys, PackingKeys& packing) {
@@ -105,6 +112,22 @@ void declare_parallel(KeyTable& keys, ParallelKeys& parallel) {
   keys.add(
       "parallel.timeout", parallel.timeout, number(closed, 1), "600",
       "Seconds that a rank waits for others before it ends the job. Tokenizing and loading do not count.");
+}
+
+void declare_vision(KeyTable& keys, Deck& deck) {
+  VisionKeys& vision = deck.vision;
+  keys.add("mdp", deck.mdp, boolean(), "true",
+           "Spread the images over the ranks by their cost. If false, encode each where its rows are.");
+  keys.add("vision.balance", vision.balance, enumeration<ImageBalance>({"all", "replica"}), "all",
+           "The ranks that MDP spreads an image over: all, or those of its data-parallel replica.");
+  keys.add(
+      "vision.locality_slack", vision.locality_slack, integer(0, 1'000'000), "10",
+      "An image stays with its rows if that rank's extra load is within so many thousandths of its cost.");
+  keys.add("vision.freeze", vision.freeze, boolean(), "false", "Leave the encoder's weights as they are.");
+  keys.add_optional("vision.lr", vision.lr, number(closed, 0), "`optimizer.lr`",
+                    "The encoder's peak learning rate.");
+  keys.add("vision.recompute", vision.recompute, boolean(), "false",
+           "Save memory by running the encoder again in the backward pass.");
 }
 
 void declare_device(KeyTable& keys, Deck& deck) {
@@ -163,6 +186,7 @@ KeyTable declare_keys(Deck& deck, SyntheticKeys& synthetic) {
   declare_parallel(keys, deck.parallel);
   declare_device(keys, deck);
   declare_optimizer(keys, deck.optimizer);
+  declare_vision(keys, deck);
   declare_run(keys, deck.train, deck.output);
   return keys;
 }
@@ -208,7 +232,34 @@ void finish_synthetic(const Value& section, SyntheticKeys synthetic, Deck& deck)
   if (synthetic.min > synthetic.max) {
     reject_value(section.nearest("min"), "{} is above data.synthetic.max, {}", synthetic.min, synthetic.max);
   }
+  if (synthetic.images && !deck.model.vision) {
+    reject_value(section.nearest("images"), "{}", deck.model.why_no_vision);
+  }
+  if (synthetic.images && synthetic.max > deck.packing.token_budget) {
+    reject_value(section.nearest("max"),
+                 "a document with images is never split, so {} must fit packing.token_budget, {}",
+                 synthetic.max, deck.packing.token_budget);
+  }
   deck.data.synthetic = synthetic;
+}
+
+void finish_vision(const Value& root, Deck& deck) {
+  if (!deck.model.vision) {
+    for (const char* name : {"vision", "data.min_pixels", "data.max_pixels"}) {
+      if (const Value* value = root.find(name)) reject_value(*value, "{}", deck.model.why_no_vision);
+    }
+    return;
+  }
+  if (deck.vision.freeze && deck.vision.lr) {
+    reject_value(root.nearest("vision.lr"), "vision.freeze is true, so this has no effect; keep one of them");
+  }
+  VisionConfig& vision = *deck.model.vision;
+  const Index half_pack = ceil_div(deck.packing.token_budget, 2) * vision.token_side() * vision.token_side();
+  vision.max_pixels = deck.data.max_pixels.value_or(std::min(vision.max_pixels, half_pack));
+  vision.min_pixels = deck.data.min_pixels.value_or(std::min(vision.min_pixels, vision.max_pixels));
+  if (vision.min_pixels > vision.max_pixels) {
+    reject_value(root.nearest("data.min_pixels"), "this is above data.max_pixels, {}", vision.max_pixels);
+  }
 }
 
 void finish_paths(const Value& root, const fs::path& file, Deck& deck) {
@@ -267,6 +318,7 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   deck.values += root.flatten();
   finish_packing(root, deck);
   if (const Value* section = root.find("data.synthetic")) finish_synthetic(*section, synthetic, deck);
+  finish_vision(root, deck);
   finish_paths(root, file, deck);
   if (use == DeckUse::train) {
     check_training(root, deck);

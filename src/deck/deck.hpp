@@ -17,6 +17,7 @@ struct SyntheticKeys {
   double sigma = 0;
   Index min = 0;
   Index max = 0;
+  bool images = false;
 };
 
 struct DataKeys {
@@ -26,6 +27,9 @@ struct DataKeys {
   std::filesystem::path tokenizer;  ///< a tokenizer.json; empty for the byte tokenizer
   std::filesystem::path cache;      ///< the folder for tokenized text
   bool shuffle = true;
+  // As given. The limits that hold are in `VisionConfig`.
+  std::optional<Index> min_pixels;
+  std::optional<Index> max_pixels;
   std::optional<SyntheticKeys> synthetic;
 };
 
@@ -48,6 +52,17 @@ struct ParallelKeys {
   std::vector<Index> stage_layers;  ///< empty for an even split
   double expert_capacity = 1.5;
   double timeout = 600;  ///< seconds
+};
+
+enum class ImageBalance : std::uint8_t { all, replica };
+
+/// How the vision encoder trains, and where it runs.
+struct VisionKeys {
+  bool freeze = false;
+  std::optional<double> lr;  ///< the peak; the schedule scales it as it does the decoder's
+  bool recompute = false;
+  ImageBalance balance = ImageBalance::all;
+  Index locality_slack = 10;  ///< in thousandths of an image's cost
 };
 
 enum class Precision : std::uint8_t { automatic, fp32, bf16, fp8 };
@@ -99,6 +114,8 @@ struct Deck {
   DataKeys data;
   PackingKeys packing;
   ParallelKeys parallel;
+  bool mdp = true;
+  VisionKeys vision;
   std::string backend = "auto";
   Precision precision = Precision::automatic;
   GraphKeys graphs;

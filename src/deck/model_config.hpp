@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "core/scalar.hpp"
+#include "deck/vision_config.hpp"
 
 namespace sheaf {
 
@@ -62,6 +63,8 @@ struct ModelConfig {
   AttentionConfig attention;
   DeltaConfig delta;
   MoeConfig moe;
+  std::optional<VisionConfig> vision;
+  std::string why_no_vision = "the model has no vision_config";  ///< for the error, if the data has images
 };
 
 }  // namespace sheaf

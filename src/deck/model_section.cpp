@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "deck/finish_model.hpp"
+#include "deck/vision_section.hpp"
 #include "deck/yaml.hpp"
 
 namespace sheaf {
@@ -161,6 +162,7 @@ void read_model_section(const Value& section, Deck& deck) {
     if (const Value* ignored = section.find("ignore_config_keys"))
       reject_value(*ignored, "this needs model.from");
     deck.model = finish_model(std::move(config));
+    read_vision(section, {}, deck.model);
     return;
   }
   const FolderKeys folder = read_folder_keys(section);
@@ -168,6 +170,7 @@ void read_model_section(const Value& section, Deck& deck) {
   Config config = read_config(file, ConfigSource::file, folder.ignored);
   read_router_keys(section, config);
   deck.model = finish_model(std::move(config));
+  read_vision(file, folder.folder, deck.model);
   deck.model_folder = folder.folder;
   deck.values = file.flatten();
 }
@@ -176,7 +179,7 @@ std::string model_key_reference() {
   KeyTable keys;
   FolderKeys folder;
   declare_folder_keys(keys, folder);
-  return keys.reference("model") + '\n' + config_key_reference();
+  return keys.reference("model") + '\n' + config_key_reference() + '\n' + vision_key_reference();
 }
 
 }  // namespace sheaf

@@ -26,7 +26,7 @@ void declare_map(KeyTable& keys, const std::string& map, RopeParameters& rope, b
       "Pairs with more turns in the original context are not scaled.");
   add("original_max_position_embeddings", rope.original_positions, integer(1),
       "`model.max_position_embeddings`", "The original context of llama3.");
-  // Text has the same position on all three axes.
+  // These matter only with images, and are read with the encoder's keys.
   keys.add_ignored(dotted_key(map, "mrope_section"));
   keys.add_ignored(dotted_key(map, "mrope_interleaved"));
 }

@@ -53,8 +53,7 @@ std::unique_ptr<Corpus> open_on_all_ranks(World& world, const std::vector<std::f
 }
 
 std::unique_ptr<Corpus> open_training_data(World& world, const Deck& deck, const Log& log) {
-  return deck.data.synthetic ? synthetic_corpus(*deck.data.synthetic, deck.model.vocabulary, deck.train.seed)
-                             : open_on_all_ranks(world, deck.data.train, deck, log);
+  return deck.data.synthetic ? synthetic_corpus(deck) : open_on_all_ranks(world, deck.data.train, deck, log);
 }
 
 }  // namespace sheaf

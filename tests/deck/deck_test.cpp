@@ -25,7 +25,7 @@ train: {steps: 10, epochs: 11, tokens: 12, packs_per_step: 14, packs_per_pass: 1
         recompute: true, eval_every: 16, max_bad_steps: 17}
 output: {dir: /out, checkpoint_every: 0}
 )");
-  const auto& [train, eval, tokenizer, cache, shuffle, synthetic] = deck.data;
+  const auto& [train, eval, tokenizer, cache, shuffle, min_pixels, max_pixels, synthetic] = deck.data;
   CHECK((train == Paths{"/a", "/b"} && eval == Paths{"/c"} && tokenizer == "/t.json" && cache == "/cache"));
   CHECK((!shuffle && !synthetic));
   const PackingKeys& packing = deck.packing;
