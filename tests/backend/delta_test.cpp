@@ -276,12 +276,15 @@ TEST_CASE("Every delta mixer matches the portable one on many documents") {
 
 TEST_CASE("A delta mixer takes a smaller table than it was made for") {
   const Case c = make_case(shape_of(DType::bf16, 1, 2, 64), pieces_of({70, 9}));
-  const DeltaResult expected = reference_delta(c.shape, c.pieces, c.inputs, c.d_out);
+  std::vector<DeltaResult> tight;
+  for_each_mixer(c.shape, [&](Backend&, DeltaMixer& mixer) { tight.push_back(run(mixer, c)); });
   DeltaShape roomy = c.shape;
   roomy.rows = 500;
   roomy.slots = 7;
+  auto expected = tight.begin();
   for_each_mixer(roomy, [&](Backend&, DeltaMixer& mixer) {
-    check_close(c.shape, run(mixer, c), expected, tolerance_of(DType::bf16));
+    check_close(c.shape, run(mixer, c), *expected++,
+                1e-5);  // only the order of the parameters' sums may differ
   });
 }
 
