@@ -105,7 +105,7 @@ class AttentionBlock final : public Block {
     const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::attn, layer_, [&] {
       residual_.enter(pass, b.edge, x);
-      project_.forward(pass, b.edge.normed, b.projected.all);
+      project_.forward(pass, b.project_space, b.edge.normed, b.projected.all);
       queries_.forward(pass, b.projected.q, core.q);
       keys_.forward(pass, b.projected.k, b.k);
       if (b.gather) {
@@ -118,7 +118,7 @@ class AttentionBlock final : public Block {
         sigmoid_gate(context_.device(), core.out, b.projected.gate, b.gated);
         pass.enqueued(Part::gates, {core.out, b.projected.gate, b.gated});
       }
-      output_.forward(pass, b.gated, sum.target, sum.addend);
+      output_.forward(pass, b.output_space, b.gated, sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
     });
   }
@@ -129,7 +129,7 @@ class AttentionBlock final : public Block {
     const AttentionGrads& d_core = b.d_core;
     pass.backward_region(Scope::attn, layer_, [&] {
       residual_.enter_backward(pass, b.edge, grad);
-      output_.backward(pass, b.gated, Residual::d_branch(b.edge, grad), d_core.out);
+      output_.backward(pass, b.output_space, b.gated, Residual::d_branch(b.edge, grad), d_core.out);
       if (config_.output_gate) {
         sigmoid_gate_backward(context_.device(), core.out, b.projected.gate, d_core.out, b.d_projected.gate);
         pass.enqueued(Part::gates, {core.out, b.projected.gate, d_core.out, d_core.out, b.d_projected.gate});
@@ -143,7 +143,7 @@ class AttentionBlock final : public Block {
       }
       queries_.backward(pass, b.projected.q, d_core.q, b.d_projected.q, b.head_partials);
       keys_.backward(pass, b.projected.k, b.d_k, b.d_projected.k, b.head_partials);
-      project_.backward(pass, b.edge.normed, b.d_projected.all, b.edge.d_normed);
+      project_.backward(pass, b.project_space, b.edge.normed, b.d_projected.all, b.edge.d_normed);
       residual_.leave_backward(pass, b.edge, x, grad);
     });
   }
@@ -159,6 +159,8 @@ class AttentionBlock final : public Block {
     AttentionGrads d_core;
     Matrix gated;
     float* head_partials = nullptr;
+    Workspace project_space;
+    Workspace output_space;
     // With several context ranks, the core reads the keys and values of all.
     std::optional<KeyGather> gather;
     Matrix whole_kv;
@@ -181,6 +183,8 @@ class AttentionBlock final : public Block {
     b.d_core = {scratch(queries), scratch(queries), b.d_k, b.d_projected.v};
     b.gated = config_.output_gate ? saved(queries) : b.core.out;
     b.head_partials = queries_.take_partials(arenas.scratch);
+    b.project_space = project_.lay_out(arenas);
+    b.output_space = output_.lay_out(arenas);
     if (!gathered) return b;
 
     b.gather.emplace(context_.mesh, pass.rows, context_.type, keys, arenas.scratch);

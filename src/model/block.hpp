@@ -23,7 +23,7 @@ struct ModelContext {
   PassShape shape;
   Backend& backend;
   const Mesh& mesh;
-  const Operations& operations;
+  Operations& operations;
   Parameters& parameters;
   const ExpertLoads& loads;
 

@@ -4,11 +4,11 @@
 
 namespace sheaf {
 
-Decoder::Decoder(const ModelConfig& config, DType type, const PassShape& shape, Keep keep, Backend& backend,
-                 const Mesh& mesh)
+Decoder::Decoder(const ModelConfig& config, DType type, bool fp8, const PassShape& shape, Keep keep,
+                 Backend& backend, const Mesh& mesh)
     : keep_(keep),
       layers_(layers_of_stage(mesh.keys(), std::ssize(config.layers), mesh.rank(Group::pipeline))),
-      operations_(backend, mesh, config, type, shape),
+      operations_(backend, mesh, config, type, fp8, shape),
       parameters_(config.init_std),
       context_{config, type, shape, backend, mesh, operations_, parameters_, loads_} {
   if (mesh.is_first_stage()) {

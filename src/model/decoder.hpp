@@ -20,8 +20,8 @@ enum class Keep : std::uint8_t {
 class Decoder {
  public:
   /// `config`, `backend` and `mesh` must outlive the decoder.
-  Decoder(const ModelConfig& config, DType type, const PassShape& shape, Keep keep, Backend& backend,
-          const Mesh& mesh);
+  Decoder(const ModelConfig& config, DType type, bool fp8, const PassShape& shape, Keep keep,
+          Backend& backend, const Mesh& mesh);
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 

@@ -90,12 +90,12 @@ class DeltaBlock final : public Block {
     const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::attn, layer_, [&] {
       residual_.enter(pass, b.edge, x);
-      project_.forward(pass, b.edge.normed, b.projected);
+      project_.forward(pass, b.project_space, b.edge.normed, b.projected);
       trade(pass, b.projections, &HeadTrade::to_heads, b.projected, b.mixer.projected);
       if (mixer_ != nullptr) mixer_->forward(b.mixer);
       pass.enqueued(Part::delta, {b.mixer.projected, b.mixer.out});
       trade(pass, b.outputs, &HeadTrade::to_rows, b.mixer.out, b.mixed);
-      output_.forward(pass, b.mixed, sum.target, sum.addend);
+      output_.forward(pass, b.output_space, b.mixed, sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
     });
   }
@@ -106,13 +106,13 @@ class DeltaBlock final : public Block {
     b.d_mixer.accumulate = pass.accumulate;
     pass.backward_region(Scope::attn, layer_, [&] {
       residual_.enter_backward(pass, b.edge, grad);
-      output_.backward(pass, b.mixed, Residual::d_branch(b.edge, grad), b.d_mixed);
+      output_.backward(pass, b.output_space, b.mixed, Residual::d_branch(b.edge, grad), b.d_mixed);
       trade(pass, b.outputs, &HeadTrade::to_heads, b.d_mixed, b.d_mixer.out);
       if (b.outputs && !pass.accumulate) clear_small_gradients();
       if (mixer_ != nullptr) mixer_->backward(b.mixer, b.d_mixer);
       pass.enqueued(Part::delta, {b.mixer.projected, b.d_mixer.out, b.d_mixer.projected});
       trade(pass, b.projections, &HeadTrade::to_rows, b.d_mixer.projected, b.d_projected);
-      project_.backward(pass, b.edge.normed, b.d_projected, b.edge.d_normed);
+      project_.backward(pass, b.project_space, b.edge.normed, b.d_projected, b.edge.d_normed);
       residual_.leave_backward(pass, b.edge, x, grad);
     });
   }
@@ -128,6 +128,8 @@ class DeltaBlock final : public Block {
     Matrix mixed;
     Matrix d_projected;
     Matrix d_mixed;
+    Workspace project_space;
+    Workspace output_space;
     std::optional<HeadTrade> projections;
     std::optional<HeadTrade> outputs;
   };
@@ -166,6 +168,8 @@ class DeltaBlock final : public Block {
     b.mixed = own(arenas.saved, output_.inputs(), b.mixer.out);
     b.d_projected = traded ? b.projected : b.d_mixer.projected;
     b.d_mixed = own(arenas.scratch, output_.inputs(), b.d_mixer.out);
+    b.project_space = project_.lay_out(arenas);
+    b.output_space = output_.lay_out(arenas);
     if (traded) {
       const Index mark = arenas.scratch.used();
       b.outputs.emplace(context_.mesh, pass.rows, context_.type, mixed_widths_, arenas.scratch);

@@ -4,19 +4,34 @@
 
 namespace sheaf {
 
-void Linear::multiply(const Pass& pass, const Product& product) const {
-  backend_.multiply(product);
-  pass.enqueued(Part::products, {product.a, product.b, product.out, product.addend});
+Linear::Linear(const ModelContext& context, const Parameter& weight, Fp8 fp8)
+    : backend_(context.backend),
+      weight_(weight),
+      fp8_(context.operations.fp8_linear({inputs(), outputs(), context.shape.own_rows()},
+                                         fp8 == Fp8::allowed)) {}
+
+void Linear::forward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& y,
+                     const Matrix& addend) const {
+  const Matrix& weight = weight_.value();
+  if (fp8_ != nullptr) {
+    fp8_->forward({x, weight, workspace}, y, addend);
+  } else {
+    backend_.multiply(linear(x, weight, y, addend));
+  }
+  pass.enqueued(Part::products, {x, weight, y, addend});
 }
 
-void Linear::forward(const Pass& pass, const Matrix& x, const Matrix& y, const Matrix& addend) const {
-  multiply(pass, linear(x, weight_.value(), y, addend));
-}
-
-void Linear::backward(const Pass& pass, const Matrix& x, const Matrix& dy, const Matrix& dx,
-                      const Matrix& addend) const {
-  multiply(pass, linear_weight_grad(dy, x, weight_.grad, pass.accumulate));
-  multiply(pass, linear_input_grad(dy, weight_.value(), dx, addend));
+void Linear::backward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& dy,
+                      const Matrix& dx, const Matrix& addend) const {
+  const Matrix& weight = weight_.value();
+  const Matrix& grad = weight_.grad;
+  if (fp8_ != nullptr) {
+    fp8_->backward({x, weight, workspace}, {dy, dx, addend, grad, pass.accumulate});
+  } else {
+    backend_.multiply(linear_weight_grad(dy, x, grad, pass.accumulate));
+    backend_.multiply(linear_input_grad(dy, weight, dx, addend));
+  }
+  pass.enqueued(Part::products, {dy, x, grad, pass.accumulate ? grad : Matrix{}, dy, weight, dx, addend});
 }
 
 Norm::Norm(const ModelContext& context, const std::string& name, Index size)
@@ -56,24 +71,25 @@ Mlp::Buffers Mlp::lay_out(Arenas& arenas, const Pass& pass) const {
   const auto take = [&](Arena& arena, Index parts) {
     return arena.matrix(context_.type, pass.table().rows, parts * width_.count);
   };
-  return {take(arenas.saved, 2), take(arenas.saved, 1), take(arenas.scratch, 2), take(arenas.scratch, 1)};
+  return {take(arenas.saved, 2),   take(arenas.saved, 1),    take(arenas.scratch, 2),
+          take(arenas.scratch, 1), gate_up_.lay_out(arenas), down_.lay_out(arenas)};
 }
 
 void Mlp::forward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out,
                   const Matrix& addend) const {
-  gate_up_.forward(pass, x, buffers.gate_up);
+  gate_up_.forward(pass, buffers.gate_up_space, x, buffers.gate_up);
   swiglu(context_.device(), {buffers.gate_up, buffers.scale}, buffers.activation);
   pass.enqueued(Part::gates, {buffers.gate_up, buffers.activation});
-  down_.forward(pass, buffers.activation, out, addend);
+  down_.forward(pass, buffers.down_space, buffers.activation, out, addend);
 }
 
 void Mlp::backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& d_out,
                    const Matrix& d_x, const Matrix& addend) const {
-  down_.backward(pass, buffers.activation, d_out, buffers.d_activation);
+  down_.backward(pass, buffers.down_space, buffers.activation, d_out, buffers.d_activation);
   swiglu_backward(context_.device(), {buffers.gate_up, buffers.scale},
                   {buffers.d_activation, buffers.d_gate_up, buffers.d_scale});
   pass.enqueued(Part::gates, {buffers.gate_up, buffers.d_activation, buffers.d_gate_up});
-  gate_up_.backward(pass, x, buffers.d_gate_up, d_x, addend);
+  gate_up_.backward(pass, buffers.gate_up_space, x, buffers.d_gate_up, d_x, addend);
 }
 
 }  // namespace sheaf

@@ -7,24 +7,30 @@
 
 namespace sheaf {
 
+/// Its products run in fp8 if the run allows that and the backend gains from it.
 class Linear {
  public:
-  Linear(const ModelContext& context, const Parameter& weight) : backend_(context.backend), weight_(weight) {}
+  enum class Fp8 : std::uint8_t { allowed, never };
+
+  Linear(const ModelContext& context, const Parameter& weight, Fp8 fp8 = Fp8::allowed);
 
   Index inputs() const { return weight_.cols; }
   Index outputs() const { return weight_.rows; }
 
+  /// Only fp8 takes memory.
+  Workspace lay_out(Arenas& arenas) const { return fp8_ != nullptr ? arenas.workspace(*fp8_) : Workspace{}; }
+
   /// y = x · weightᵀ + addend.
-  void forward(const Pass& pass, const Matrix& x, const Matrix& y, const Matrix& addend = {}) const;
+  void forward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& y,
+               const Matrix& addend = {}) const;
   /// The weight's gradient, and dx = dy · weight + addend.
-  void backward(const Pass& pass, const Matrix& x, const Matrix& dy, const Matrix& dx,
-                const Matrix& addend = {}) const;
+  void backward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& dy,
+                const Matrix& dx, const Matrix& addend = {}) const;
 
  private:
-  void multiply(const Pass& pass, const Product& product) const;
-
   Backend& backend_;
   const Parameter& weight_;
+  Fp8Linear* fp8_;
 };
 
 /// An RMS norm over the whole row, or over each head followed by RoPE.
@@ -63,6 +69,8 @@ class Mlp {
     Matrix activation;
     Matrix d_gate_up;
     Matrix d_activation;
+    Workspace gate_up_space;
+    Workspace down_space;
     // For each row, if the caller sets them.
     const float* scale = nullptr;
     float* d_scale = nullptr;

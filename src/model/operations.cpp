@@ -54,6 +54,10 @@ Share delta_heads(const ModelConfig& config, const Mesh& mesh, Index context_ran
   return share_of(heads.count, mesh.size(Group::context), context_rank).times(1, heads.first);
 }
 
+std::string Operations::describe(const Operation& operation) const {
+  return operation.name() + (fp8_ && !operation.runs_in_fp8() ? " in bf16" : "");
+}
+
 template <class Op, class Shape>
 std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
                                        Offer<Op> (Backend::*offer)(const Shape&), const Shape& shape) {
@@ -64,12 +68,13 @@ std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
     answer = (*portable_.*offer)(shape);
   }
   if (!answer.operation) fail("no backend has {} for this model: {}", name, answer.reason);
-  choices_.push_back({name, answer.operation->name(), declined});
+  choices_.push_back({name, describe(*answer.operation), declined});
   return std::move(answer.operation);
 }
 
-Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& config, DType type,
-                       const PassShape& shape) {
+Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& config, DType type, bool fp8,
+                       const PassShape& shape)
+    : backend_(backend), fp8_(fp8) {
   const Share own = layers_of_stage(mesh.keys(), std::ssize(config.layers), mesh.rank(Group::pipeline));
   const auto layers = std::span(config.layers).subspan(own.first, own.count);
   const auto has_mixer = [&](MixerKind kind) {
@@ -85,16 +90,41 @@ Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& co
         choose(backend, "delta mixer", &Backend::delta_mixer, delta_shape(config, heads, type, shape));
   }
   if (std::ranges::any_of(layers, &LayerKind::routed)) {
-    experts_ = choose(backend, "experts", &Backend::experts, experts_shape(config, mesh, type, shape));
+    ExpertsShape experts = experts_shape(config, mesh, type, shape);
+    experts.fp8 = fp8;
+    experts_ = choose(backend, "experts", &Backend::experts, experts);
   }
   if (!mesh.is_last_stage()) return;
-  const HeadShape head{type, config.vocabulary, config.hidden, shape.own_rows()};
+  const HeadShape head{type, config.vocabulary, config.hidden, shape.own_rows(), fp8};
   if (shape.tensor == 1) {
     head_ = choose(backend, "head", &Backend::head, head);
   } else {
     head_ = make_chunked_head(backend, head, &mesh[Group::tensor]);
-    choices_.push_back({"head", head_->name() + ", over a part of the vocabulary"});
+    choices_.push_back({"head", describe(*head_) + ", over a part of the vocabulary"});
   }
+}
+
+Fp8Linear* Operations::fp8_linear(const LinearShape& shape, bool may_round) {
+  const auto weights = static_cast<double>(shape.inputs * shape.outputs);
+  linear_weights_ += weights;
+  if (!fp8_ || !may_round) return nullptr;
+  const auto [entry, is_new] = linears_.try_emplace({shape.inputs, shape.outputs});
+  if (is_new) {
+    Offer<Fp8Linear> offer = backend_.fp8_linear(shape);
+    entry->second = std::move(offer.operation);
+    choices_.push_back({fmt::format("linear {} → {}", shape.inputs, shape.outputs),
+                        entry->second ? entry->second->name()
+                                      : fmt::format("{} in bf16, since {}", backend_.name(), offer.reason)});
+  }
+  if (entry->second) fp8_weights_ += weights;
+  return entry->second.get();
+}
+
+double Operations::fp8_share(Part part) const {
+  if (part == Part::products) return fp8_weights_ > 0 ? fp8_weights_ / linear_weights_ : 0;
+  const bool whole = (part == Part::experts && experts_ && experts_->runs_in_fp8()) ||
+                     (part == Part::head && head_ && head_->runs_in_fp8());
+  return whole ? 1 : 0;
 }
 
 }  // namespace sheaf

@@ -33,7 +33,7 @@ Router::Router(const ModelContext& context, Index layer)
       moe_(context.config.moe),
       layer_(layer),
       group_slots_(documents_per_group(context) * context.shape.pieces_per_document()),
-      scores_(context, declare_scores(context, layer_prefix(layer) + "mlp.")) {}
+      scores_(context, declare_scores(context, layer_prefix(layer) + "mlp."), Linear::Fp8::never) {}
 
 Router::Buffers Router::lay_out(Arenas& arenas, const Pass& pass) const {
   Arena& saved = arenas.saved;
@@ -54,7 +54,7 @@ Router::Buffers Router::lay_out(Arenas& arenas, const Pass& pass) const {
 }
 
 void Router::forward(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
-  scores_.forward(pass, x, buffers.args.scores);
+  scores_.forward(pass, {}, x, buffers.args.scores);
   route(context_.device(), buffers.args);
   tally_experts(context_.device(), pass.table(), buffers.args.choices, buffers.tally);
   pass.enqueued(Part::routing, {buffers.args.scores, buffers.args.scores});
@@ -81,7 +81,7 @@ void Router::backward(const Pass& pass, const Buffers& buffers, const Matrix& x,
   route_backward(context_.device(), buffers.args, loss,
                  {dispatch.slot_of, d_share, buffers.d_shared_scale, buffers.d_scores});
   pass.enqueued(Part::routing, {buffers.args.scores, buffers.d_scores});
-  scores_.backward(pass, x, buffers.d_scores, d_x, d_x);
+  scores_.backward(pass, {}, x, buffers.d_scores, d_x, d_x);
 }
 
 }  // namespace sheaf

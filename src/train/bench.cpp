@@ -65,6 +65,10 @@ class Bench {
                    choice.declined);
     }
     type_ = plan->type;
+    precision_ = plan->precision();
+    for (std::size_t part = 0; part < part_count; ++part) {
+      fp8_shares_.at(part) = plan->decoder.operations().fp8_share(static_cast<Part>(part));
+    }
     deck_.train.packs_per_pass = plan->shape.packs;
     steps_ = options.steps;
   }
@@ -79,8 +83,8 @@ class Bench {
 
     const Timing& base = timings.at(deck_only ? 0 : baseline);
     print_(fmt::format(
-        "\n{} in {} on {}: means over steps {} to {}, packs {:.1f}% full{}\n", backend_.name(),
-        name_of(type_), backend_.hardware().name, untimed(steps_) + 1, steps_, 100 * base.fill,
+        "\n{} in {} on {}: means over steps {} to {}, packs {:.1f}% full{}\n", backend_.name(), precision_,
+        backend_.hardware().name, untimed(steps_) + 1, steps_, 100 * base.fill,
         base.imbalance > 0 ? fmt::format(", busiest expert {:.2f} × the mean", base.imbalance) : ""));
     print_(fmt::format("| {:<40} |  ms/step |  tokens/s | TFLOP/s | time vs eager | loss vs eager |", ""));
     print_("|---|--:|--:|--:|--:|--:|");
@@ -104,21 +108,25 @@ class Bench {
     const Timing timing = run({"", deck_.packing.is_static, eager}, steps, &profile);
     const auto costs = profile.costs(untimed(steps));
     const auto timed = static_cast<double>(steps - untimed(steps));
-    const PeakRates peak = measure_peak_rates(backend_, type_);
+    const bool fp8 = deck_.precision == Precision::fp8;
+    const PeakRates peak = measure_peak_rates(backend_, type_, fp8);
     // Attention alone grows with the squares of the lengths.
     ModelFlops flops(deck_.model, timing.tokens / static_cast<double>(mesh_.size(Group::world)), 0);
     flops.parts.at(static_cast<std::size_t>(Part::attention)) = timing.flops - flops.total();
 
-    print_(
-        fmt::format("\nParts of eager steps {} to {}. The floors assume {:.4g} TFLOP/s and {:.4g} GB/s, as "
-                    "just measured.\n",
-                    untimed(steps) + 1, steps, 1e-12 * peak.flops, 1e-9 * peak.bytes));
+    print_(fmt::format(
+        "\nParts of eager steps {} to {}. The floors assume {:.4g} TFLOP/s{} and {:.4g} GB/s, as "
+        "just measured.\n",
+        untimed(steps) + 1, steps, 1e-12 * peak.flops,
+        fp8 ? fmt::format(" in bf16, {:.4g} in fp8,", 1e-12 * peak.fp8_flops) : "", 1e-9 * peak.bytes));
     print_("|                |  ms/step | share | floor, ms | bound by | floor / time |");
     print_("|---|--:|--:|--:|---|--:|");
     for (std::size_t part = 0; part < part_count; ++part) {
       const double seconds = costs.at(part).seconds / timed;
       if (seconds == 0) continue;
-      const double by_flops = flops.parts.at(part) / peak.flops;
+      const double in_fp8 = fp8_shares_.at(part) * flops.parts.at(part);
+      const double by_flops =
+          (flops.parts.at(part) - in_fp8) / peak.flops + (fp8 ? in_fp8 / peak.fp8_flops : 0);
       const double by_bytes = costs.at(part).bytes / timed / peak.bytes;
       const double floor = std::max(by_flops, by_bytes);
       print_(fmt::format("| {:<14} | {:8.2f} | {:4.1f}% | {:9.2f} | {:<8} | {:11.0f}% |", names.at(part),
@@ -169,6 +177,8 @@ class Bench {
   const Log& print_;
   const Log& log_;
   DType type_ = DType::f32;
+  const char* precision_ = "";
+  std::array<double, part_count> fp8_shares_{};
   Index steps_ = 0;
 };
 

@@ -20,9 +20,18 @@ double sustained_seconds(Backend& backend, const std::function<void()>& work) {
   }
 }
 
+double fp8_seconds(Backend& backend, const Product& product) {
+  const auto layer = backend.fp8_linear({product.inner(), product.out.cols, product.out.rows}).operation;
+  const Device::Block saved = backend.device().allocate("Bench::fp8_saved", layer->saved_bytes());
+  const Device::Block scratch = backend.device().allocate("Bench::fp8_scratch", layer->scratch_bytes());
+  const LinearArgs args{product.a, product.b, {saved.get(), scratch.get()}};
+  layer->forward(args, product.out, {});
+  return sustained_seconds(backend, [&] { layer->repeat_product(args, product.out); });
+}
+
 }  // namespace
 
-PeakRates measure_peak_rates(Backend& backend, DType type) {
+PeakRates measure_peak_rates(Backend& backend, DType type, bool fp8) {
   const Device& device = backend.device();
   const Index size = Device::is_host() ? 1024 : 8192;
   const Index copied = Index{Device::is_host() ? 128 : 512} << 20;
@@ -35,11 +44,12 @@ PeakRates measure_peak_rates(Backend& backend, DType type) {
                      size);  // zeros would run faster
   const Product product =
       linear(factors.row_range(0, size), factors.row_range(size, size), arena.matrix(type, size, size));
+  const auto flops = static_cast<double>(2 * size * size * size);
   const double product_seconds = sustained_seconds(backend, [&] { backend.multiply(product); });
+  const double fp8_flops = fp8 ? flops / fp8_seconds(backend, product) : 0;
   const double copy_seconds = sustained_seconds(
       backend, [&] { device.copy(static_cast<std::byte*>(block.get()) + copied, block.get(), copied); });
-  return {static_cast<double>(2 * size * size * size) / product_seconds,
-          static_cast<double>(2 * copied) / copy_seconds};
+  return {flops / product_seconds, static_cast<double>(2 * copied) / copy_seconds, fp8_flops};
 }
 
 void PartProfile::enqueued(Part part, Index bytes) {

@@ -11,10 +11,11 @@ namespace sheaf {
 /// What the hardware does on one large product and one large copy.
 struct PeakRates {
   double flops = 0;
-  double bytes = 0;  ///< read plus written
+  double bytes = 0;      ///< read plus written
+  double fp8_flops = 0;  ///< without the casts; 0 unless asked for
 };
 
-PeakRates measure_peak_rates(Backend& backend, DType type);
+PeakRates measure_peak_rates(Backend& backend, DType type, bool fp8);
 
 /// Times the parts of eager steps with markers in the device's queue.
 class PartProfile final : public PartListener {

@@ -63,7 +63,7 @@ Plan::Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, const M
       type(compute_type(deck, backend)),
       shape{packs_per_pass, deck.packing.token_budget, deck.packing.max_sequences, mesh.size(Group::context),
             mesh.size(Group::tensor)},
-      decoder(deck.model, type, shape, keep_for(deck, use), backend, mesh),
+      decoder(deck.model, type, is_fp8(), shape, keep_for(deck, use), backend, mesh),
       memory(*this) {}
 
 void Plan::describe(const Log& log) const {
@@ -75,7 +75,7 @@ void Plan::describe(const Log& log) const {
         mesh.size(Group::world), mesh.world().name(), data_ranks, shape.context, mesh.size(Group::pipeline),
         shape.tensor, mesh.size(Group::expert)));
   }
-  log(fmt::format("backend: {} in {} on {}", backend.name(), name_of(type), backend.hardware().name));
+  log(fmt::format("backend: {} in {} on {}", backend.name(), precision(), backend.hardware().name));
   log(fmt::format("model: {}, {} layers, {:.2f}M parameters{}, {}", model.model_type, model.layers.size(),
                   static_cast<double>(decoder.parameters().count()) * 1e-6,
                   mesh.is_last_stage() ? "" : " in the first stage",

@@ -14,6 +14,8 @@ struct Plan {
   Index passes_per_step() const {
     return ceil_div(deck.train.packs_per_step, shape.packs * mesh.size(Group::data));
   }
+  bool is_fp8() const { return deck.precision == Precision::fp8; }
+  const char* precision() const { return is_fp8() ? "fp8" : name_of(type); }
   /// The hardware, the model, the kernels that run, and the memory.
   void describe(const Log& log) const;
 
@@ -21,7 +23,7 @@ struct Plan {
   DeckUse use;
   Backend& backend;
   const Mesh& mesh;
-  DType type;
+  DType type;  ///< of weights and activations; fp8 is only for the factors of products
   PassShape shape;
   Decoder decoder;
   Memory memory;
