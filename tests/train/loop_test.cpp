@@ -17,15 +17,6 @@ namespace {
 using Catch::Approx;
 using Catch::Matchers::ContainsSubstring;
 
-/// Sets the first weight of one token's embedding.
-void set_embedding(Session& session, Index token, float value) {
-  const MasterWeights row =
-      session.engine().plan().decoder.parameters().all().front().weights.block({token, 1}, {0, 1});
-  Rig rig;
-  set_weights(device(), row, rig.array<float>({value}), 1);
-  device().fence();
-}
-
 TEST_CASE("an epoch's short last step is divided by its own targets") {
   const std::vector<Document> copies(7, learnable_documents(1, 100, 3).front());
   Session session(hybrid_deck(),

@@ -152,6 +152,14 @@ void Session::poison() const {
     device().fill(memory.block(owner), 0xff, memory.bytes(owner));
 }
 
+void set_embedding(Session& session, Index token, float value) {
+  const MasterWeights row =
+      session.engine().plan().decoder.parameters().all().front().weights.block({token, 1}, {0, 1});
+  Rig rig;
+  set_weights(device(), row, rig.array<float>({value}), 1);
+  device().fence();
+}
+
 void check_same_bits(const Tensors& a, const Tensors& b) {
   REQUIRE(a.size() == b.size());
   for (const auto& [name, values] : a) {

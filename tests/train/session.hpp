@@ -62,6 +62,9 @@ class Session {
   std::unique_ptr<Engine> engine_;
 };
 
+/// Sets the first weight of one token's embedding.
+void set_embedding(Session& session, Index token, float value);
+
 void check_same_bits(const Tensors& a, const Tensors& b);
 void check_close(const Tensors& a, const Tensors& b, double tolerance);
 

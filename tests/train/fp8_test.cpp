@@ -1,0 +1,96 @@
+#include "support/fp8.hpp"
+
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_exception.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <sheaf/error.hpp>
+
+#include "session.hpp"
+
+namespace sheaf::test {
+namespace {
+
+using Catch::Matchers::ContainsSubstring;
+
+/// About the smallest model in which every large product gains from fp8.
+Session wide_session(bool routed, const Overrides& more, const std::vector<Document>& documents) {
+  const Overrides sizes{"model.hidden_size=1024",
+                        "model.vocab_size=4096",
+                        "model.num_attention_heads=32",
+                        "model.linear_num_value_heads=16",
+                        "packing.token_budget=4096",
+                        "train.packs_per_step=2",
+                        "train.packs_per_pass=1",
+                        routed ? "model.moe_intermediate_size=1024" : "model.intermediate_size=2048"};
+  return {hybrid_deck(routed), sizes + more, documents};
+}
+
+std::string described(Session& session) {
+  std::string text;
+  session.engine().plan().describe([&](std::string_view line) { text.append(line).append("\n"); });
+  return text;
+}
+
+TEST_CASE("fp8 is refused where the backend lacks it") {
+  CHECK_THROWS_MATCHES(Session(hybrid_deck(), {"backend=portable", "precision=fp8"}, {{1, 2}}), InputError,
+                       Catch::Matchers::MessageMatches(ContainsSubstring("fp8 needs the cuda backend") &&
+                                                       ContainsSubstring("use precision: bf16")));
+}
+
+TEST_CASE("a model that is too small to gain from fp8 runs in bf16, and says so") {
+  fp8_backend();
+  const std::vector<Document> documents = learnable_documents(2, 100, 1);
+  Session asked(hybrid_deck(false), {"precision=fp8"}, documents);
+  Session plain(hybrid_deck(false), {"precision=bf16"}, documents);
+  CHECK_THAT(described(asked), ContainsSubstring("linear 128 → 384: cuda in bf16, since it is too small"));
+  CHECK(asked.step({{0, 1}}).loss_sum == plain.step({{0, 1}}).loss_sum);
+  check_same_bits(asked.gradients(), plain.gradients());
+}
+
+TEST_CASE("a step in fp8 matches the portable one in fp32, to the formats' rounding") {
+  fp8_backend();
+  const std::vector<Document> documents = learnable_documents(4, 500, 1);
+  Session exact = wide_session(false, {"backend=portable", "precision=fp32"}, documents);
+  Session rounded = wide_session(false, {"precision=fp8"}, documents);
+  CHECK_THAT(described(rounded), ContainsSubstring("cuda in fp8 on") && ContainsSubstring("head: cuda (fp8"));
+  CHECK(rounded.engine().plan().decoder.operations().fp8_share(Part::products) == 1);
+  const double loss = exact.step({{0, 1}, {2, 3}}).loss_sum;
+  CHECK(std::abs(rounded.step({{0, 1}, {2, 3}}).loss_sum / loss - 1) < 0.01);
+  // A gradient has met at most nine products on the way up, and nine on the way down.
+  check_close(rounded.gradients(), exact.gradients(), 3 * std::hypot(fp8_forward_error, fp8_gradient_error));
+}
+
+TEST_CASE("in fp8, graphs, recomputation and NaN in the activation memory change no bit") {
+  fp8_backend();
+  const bool routed = GENERATE(false, true);
+  const std::vector<Document> documents = learnable_documents(18, 1000, 2);
+  const auto train = [&](const Overrides& more, bool poisoned) {
+    Session session = wide_session(routed, more + Overrides{"precision=fp8"}, documents);
+    std::vector<double> losses;
+    for (Index first = 0; first < 18; first += 3) {
+      if (poisoned) session.poison();
+      const StepResult result = session.step({{first}, {first + 1, first + 2}}, 3e-4);
+      losses.insert(losses.end(),
+                    {result.gradient_norm, result.loss_sum / static_cast<double>(result.targets)});
+    }
+    return losses;
+  };
+  const std::vector<double> eager = train({"graphs=none"}, false);
+  REQUIRE(eager.back() < eager[1] / 2);  // so a stale copy of a weight would show
+  CHECK(train({"graphs=step"}, true) == eager);
+  CHECK(train({"graphs=[attn,moe_router,mlp]", "train.recompute=true"}, true) == eager);
+}
+
+TEST_CASE("in fp8, a step with a non-finite gradient is not applied, and leaves nothing behind") {
+  fp8_backend();
+  const std::vector<Document> documents{{1, 2, 3, 4}, {5, 200, 7}};
+  Session session = wide_session(true, {"precision=fp8"}, documents);
+  const StepResult before = session.step({{0}});
+  set_embedding(session, 200, INFINITY);
+  CHECK_FALSE(session.step({{1}}, 1e-2).applied);
+  const StepResult after = session.step({{0}});
+  CHECK((after.applied && after.loss_sum == before.loss_sum && after.gradient_norm == before.gradient_norm));
+}
+
+}  // namespace
+}  // namespace sheaf::test
