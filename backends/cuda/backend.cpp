@@ -3,7 +3,7 @@
 #include "cuda/attention/attention.hpp"
 #include "cuda/delta/delta.hpp"
 #include "cuda/experts/experts.hpp"
-#include "cuda/fp8/head.hpp"
+#include "cuda/fp8/head/head.hpp"
 #include "cuda/fp8/linear.hpp"
 #include "cuda/head/head.hpp"
 #include "cuda/product.hpp"
@@ -41,14 +41,17 @@ class CudaBackend final : public Backend {
   Offer<Experts> experts(const ExpertsShape& shape) override { return make_experts(context_, shape); }
 
   Offer<Head> head(const HeadShape& shape) override {
-    const bool in_fp8 = shape.fp8 && fp8::gains(shape.rows, shape.hidden, shape.vocabulary);
+    const bool in_fp8 =
+        shape.fp8 && fp8::gains(shape.rows, shape.hidden, shape.vocabulary, fp8::head_break_even);
     Offer<Head> fused =
         (in_fp8 ? fp8::make_head : make_head)(context_, products_, shape, {gemm::best_instruction(context_)});
     return {fused.operation ? std::move(fused.operation) : make_chunked_head(*this, shape), {}};
   }
 
   Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {
-    if (!fp8::gains(shape.rows, shape.inputs, shape.outputs)) return {nullptr, "it is too small to gain"};
+    if (!fp8::gains(shape.rows, shape.inputs, shape.outputs, fp8::linear_break_even)) {
+      return {nullptr, "it is too small to gain"};
+    }
     return fp8::make_linear(context_, products_, shape);
   }
 

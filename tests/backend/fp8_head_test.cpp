@@ -5,7 +5,7 @@
 
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
-#include "cuda/fp8/head.hpp"
+#include "cuda/fp8/head/head.hpp"
 #endif
 
 namespace sheaf::test::heads {
@@ -70,13 +70,13 @@ TEST_CASE("the fp8 head matches fp32 to the formats' rounding") {
   });
 }
 
-TEST_CASE("the fp8 head's losses are exact on values that fp8 holds, also where its powers overflow") {
+TEST_CASE("the fp8 head's losses are exact on values that fp8 holds, also for logits far apart") {
   const std::vector<Form> all = forms();
   const Problem problem = exact_problem({DType::bf16, 1003, 72, 300}, GENERATE(1.0F, 64.0F));
   const Results expected = in_fp32(problem);
   for_each_offer(all, problem.shape, [&](const Form&, Head& head) {
     const Results got = Run(head, problem)();
-    CHECK(relative_error(got.losses, expected.losses) < 5e-4);  // the tensor cores' short sums
+    CHECK(relative_error(got.losses, expected.losses) < 0x1p-10);  // logits pass through fp16
     check_close(got, expected, e5m2_error);
   });
 }

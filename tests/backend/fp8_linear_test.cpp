@@ -8,7 +8,7 @@ namespace sheaf::test {
 namespace {
 
 /// Large enough to gain, and no multiple of a tile.
-constexpr LinearShape shape{1416, 1352, 1501};
+constexpr LinearShape shape{1672, 1544, 1501};
 
 struct Inputs {
   Index rows;

@@ -31,7 +31,7 @@ struct Codes {
   Index rows = 0;
   Index cols = 0;          ///< padded with zeros to a multiple of 16
   Index stride = 0;        ///< a multiple of `line`
-  Scale* scale = nullptr;  ///< absent for a scale of 1
+  Scale* scale = nullptr;  ///< a product takes none for 1
 
   Codes() = default;
   Codes(Arena& arena, Format type, Index row_count, Index col_count, Scale* shared_scale)
@@ -65,8 +65,7 @@ struct Copies {
 };
 
 /// Rounds the bf16 matrix `from` to the nearest codes, and sets their scale. Each row is first multiplied by
-/// its entry in `row_factors`, if given; a factor of zero gives zeros whatever the row holds. For codes
-/// without a scale, the factors must bring every value into range.
+/// its entry in `row_factors`, if given; a factor of zero gives zeros whatever the row holds.
 void quantize(const Context& context, const Matrix& from, const Copies& to,
               const float* row_factors = nullptr);
 
@@ -85,13 +84,16 @@ struct Product {
   Summation summation = Summation::promoted;
 };
 
-/// Whether a layer's three products save more time than the casts take. Each of the three factors is cast
-/// once, at 4 bytes a value, and each value of a factor meets as many others as the third size says.
-constexpr bool gains(Index rows, Index inputs, Index outputs) {
-  constexpr double break_even = 448;
-  return rows > 0 &&
-         break_even / double(rows) + break_even / double(inputs) + break_even / double(outputs) < 1;
+/// Whether a layer's three products save more time than the casts take. The saving grows with the product of
+/// its three sizes, and the casts with the three matrices. `break_even` is where they meet on an H100.
+constexpr bool gains(Index rows, Index inputs, Index outputs, Index break_even) {
+  const auto cost = [&](Index size) { return static_cast<double>(break_even) / static_cast<double>(size); };
+  return rows > 0 && inputs > 0 && outputs > 0 && cost(rows) + cost(inputs) + cost(outputs) < 1;
 }
+
+inline constexpr Index linear_break_even = 512;
+/// Lower, since the head's largest matrix is cast where it is made.
+inline constexpr Index head_break_even = 384;
 
 inline bool is_available(const Context& context) { return context.compute_capability >= 90; }
 

@@ -1,17 +1,10 @@
-#include "cuda/fp8/convert.cuh"
-#include "cuda/gemm/launch.hpp"
+#include "cuda/fp8/tiles.cuh"
 
 // A cast reads its matrix once. It guesses the scale from a sample of the rows, and checks every value
 // against the guess. Only if one would overflow does a last kernel cast again, with the exact scale.
 
 namespace sheaf::cuda::fp8 {
 namespace {
-
-constexpr int tile = Codes::line;
-constexpr int patch = 8;  ///< a thread has this many rows and columns of a tile
-constexpr int patches = tile / patch;
-constexpr int threads = patches * patches;
-constexpr int band = 16;  ///< tiles that run down before they move right, so both copies get long runs
 
 /// Binades left free above the sample. The rest may be 3.5 times as large in e4m3, and 224 times in e5m2.
 template <Format format>
@@ -55,12 +48,12 @@ __device__ __forceinline__ void raise(std::uint32_t* largest, std::uint32_t peak
   if (lane_index() == 0 && peak > 0 && peak > __ldcg(largest)) atomicMax(largest, peak);
 }
 
-__global__ __launch_bounds__(threads) void sample_kernel(Source source, Index step, Scale* scale) {
+__global__ __launch_bounds__(tile_threads) void sample_kernel(Source source, Index step, Scale* scale) {
   const Index row = blockIdx.x * step;
   const float factor = source.factor(row);
   std::uint32_t peak = 0;
 #pragma unroll 4
-  for (Index col = threadIdx.x * patch; col < source.matrix.cols; col += threads * patch) {
+  for (Index col = threadIdx.x * patch; col < source.matrix.cols; col += tile_threads * patch) {
     peak = max(peak, peak_of(source.trimmed(source.load(row, col), col, factor), factor));
   }
   raise(&scale->sampled, peak);
@@ -73,84 +66,42 @@ __device__ __forceinline__ std::uint32_t pack_pairs(std::uint32_t first, std::ui
   return pack<format>(low.x * factor, low.y * factor, high.x * factor, high.y * factor);
 }
 
-__device__ __forceinline__ void store(const Codes& codes, Index row, Index col, uint2 eight) {
-  if (row < codes.rows) *reinterpret_cast<uint2*>(codes.data + row * codes.stride + col) = eight;
-}
-
 /// Returns the largest magnitude that this thread met, before `multiplier`.
 template <Format format>
 __device__ __forceinline__ std::uint32_t cast_tile(const Source& source, const Copies& to, Index top,
                                                    Index left, float multiplier) {
-  const int across = static_cast<int>(threadIdx.x % patches);
-  const int down = static_cast<int>(threadIdx.x / patches);
-  const Index row = top + down * patch;
-  const Index col = left + across * patch;
+  Patch own{top, left};
   uint4 values[patch];
   float factors[patch];
 #pragma unroll
   for (int i = 0; i < patch; ++i) {
-    values[i] = source.load(row + i, col);
-    factors[i] = source.factor(row + i);
+    values[i] = source.load(own.row(i), own.col());
+    factors[i] = source.factor(own.row(i));
   }
   std::uint32_t peak = 0;
-  uint2 codes[patch];
 #pragma unroll
   for (int i = 0; i < patch; ++i) {
-    const uint4 own = source.trimmed(values[i], col, factors[i]);
+    const uint4 row = source.trimmed(values[i], own.col(), factors[i]);
     const float factor = factors[i] * multiplier;
-    peak = max(peak, peak_of(own, factors[i]));
-    codes[i] = {pack_pairs<format>(own.x, own.y, factor), pack_pairs<format>(own.z, own.w, factor)};
-    if (to.plain) store(to.plain, row + i, col, codes[i]);
+    peak = max(peak, peak_of(row, factors[i]));
+    own.codes[i] = {pack_pairs<format>(row.x, row.y, factor), pack_pairs<format>(row.z, row.w, factor)};
   }
-  if (!to.transposed) return peak;
-
-  // The exclusive or keeps both the writes and the reads free of bank conflicts.
-  __shared__ uint2 turned[tile][patches];
-  const auto turn = [&](int first, std::uint32_t uint2::* half) {
-    const uint4 upper = transposed(codes[0].*half, codes[1].*half, codes[2].*half, codes[3].*half);
-    const uint4 lower = transposed(codes[4].*half, codes[5].*half, codes[6].*half, codes[7].*half);
-    turned[first][down ^ across] = {upper.x, lower.x};
-    turned[first + 1][down ^ across] = {upper.y, lower.y};
-    turned[first + 2][down ^ across] = {upper.z, lower.z};
-    turned[first + 3][down ^ across] = {upper.w, lower.w};
-  };
-  turn(across * patch, &uint2::x);
-  turn(across * patch + 4, &uint2::y);
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < patch; ++i) {
-    store(to.transposed, left + down * patch + i, top + across * patch,
-          turned[down * patch + i][across ^ down]);
-  }
+  if (to.plain) own.store(to.plain);
+  if (to.transposed) own.store_transposed(to.transposed);
   return peak;
 }
 
-struct Tiles {
-  int down;
-  int across;
-
-  __host__ __device__ int count() const { return down * across; }
-
-  __device__ __forceinline__ int2 operator[](int index) const {
-    const int top = index / (band * across) * band;
-    const int own = index - top * across;
-    const int height = min(band, down - top);
-    return {top + own % height, own / height};
-  }
-};
-
 template <Format format, Round round>
-__global__ __launch_bounds__(threads, 3) void cast_kernel(Source source, Copies to, Tiles tiles,
-                                                          Scale* scale) {
+__global__ __launch_bounds__(tile_threads, 3) void cast_kernel(Source source, Copies to, Bands tiles,
+                                                               Scale* scale) {
   const auto cast = [&](int index, float multiplier) {
     const int2 at = tiles[index];
     return cast_tile<format>(source, to, Index{at.x} * tile, Index{at.y} * tile, multiplier);
   };
-  const float guess = scale != nullptr ? multiplier_for<format>(scale->sampled, headroom<format>) : 1;
+  const float guess = multiplier_for<format>(scale->sampled, headroom<format>);
   if constexpr (round == Round::guess) {
     const std::uint32_t peak = cast(static_cast<int>(blockIdx.x), guess);
-    if (scale != nullptr)
-      raise(&scale->exceeded, __uint_as_float(peak) * guess <= largest(format) ? 0 : peak);
+    raise(&scale->exceeded, __uint_as_float(peak) * guess <= largest(format) ? 0 : peak);
   } else {
     const std::uint32_t exceeded = scale->exceeded;
     const float multiplier = exceeded == 0 ? guess : multiplier_for<format>(exceeded);
@@ -165,19 +116,17 @@ __global__ __launch_bounds__(threads, 3) void cast_kernel(Source source, Copies 
 template <Format format>
 void launch(const Context& context, const Source& source, const Copies& to) {
   const Index rows = std::max<Index>(source.matrix.rows, 1);
-  const Tiles tiles{gemm::count_of(rows, tile), gemm::count_of(source.matrix.cols, tile)};
+  const Bands tiles{gemm::count_of(rows, tile), gemm::count_of(source.matrix.cols, tile)};
   Scale* scale = to.either().scale;
-  if (scale != nullptr) {
-    const int step =
-        static_cast<int>(std::clamp<Index>(rows / 256, 1, 64)) | 1;  // odd: rows often come in twos
-    check(cudaMemsetAsync(scale, 0, sizeof(Scale), context.stream), "clearing an fp8 scale");
-    sample_kernel<<<gemm::count_of(rows, step), threads, 0, context.stream>>>(source, step, scale);
-  }
-  cast_kernel<format, Round::guess><<<tiles.count(), threads, 0, context.stream>>>(source, to, tiles, scale);
-  if (scale != nullptr) {
-    const int blocks = std::min(tiles.count(), 3 * context.multiprocessors);
-    cast_kernel<format, Round::repair><<<blocks, threads, 0, context.stream>>>(source, to, tiles, scale);
-  }
+  // An odd step does not fall in with a pattern of the rows, such as that of heads.
+  const int step = static_cast<int>(std::clamp<Index>(rows / 256, 1, 64)) | 1;
+  const int repairers = std::min(tiles.count(), 3 * context.multiprocessors);
+  check(cudaMemsetAsync(scale, 0, sizeof(Scale), context.stream), "clearing an fp8 scale");
+  sample_kernel<<<gemm::count_of(rows, step), tile_threads, 0, context.stream>>>(source, step, scale);
+  cast_kernel<format, Round::guess>
+      <<<tiles.count(), tile_threads, 0, context.stream>>>(source, to, tiles, scale);
+  cast_kernel<format, Round::repair>
+      <<<repairers, tile_threads, 0, context.stream>>>(source, to, tiles, scale);
   check(cudaGetLastError(), "launching a cast to fp8");
 }
 

@@ -78,18 +78,21 @@ struct Multiplier {
   }
 
   template <Instruction instruction>
-  __device__ __forceinline__ void multiply_sync(Sums& sums, int steps) {
+  __device__ __forceinline__ void multiply_sync(Sums& sums, int steps, const Operands& operands, int row) {
     sums = {};
     [[maybe_unused]] Accumulator<tile_cols / 2> part{};
+    RowScales next = row_scales(operands, row, 0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++n) {
+      const RowScales scales = next;
+      next = row_scales(operands, row, step + 1);
       pipeline.ring().wait_full(n);
       if constexpr (instruction == Instruction::mma_sync) {
         add_product<factors_of<Operands>, left_order, right_order>(sums, left(), warp % 4 * warp_rows,
-                                                                   right());
+                                                                   right(), scales);
         release(n);
       } else {
-        add_promoted(sums, part, left(), right(), [&] { release(n); });
+        add_promoted<factors_of<Operands>>(sums, part, left(), right(), scales, [&] { release(n); });
       }
     }
   }
@@ -106,8 +109,7 @@ struct Multiplier {
 template <Instruction instruction, class Operands, class Epilogue>
 __device__ __forceinline__ void consume_tiles(const Operands& operands, const Epilogue& epilogue,
                                               Pipeline pipeline, int warp) {
-  constexpr bool overlaps =
-      instruction == Instruction::wgmma && factors_of<Operands> != Factors::e5m2_by_e4m3_promoted;
+  constexpr bool overlaps = instruction == Instruction::wgmma && !is_promoted(factors_of<Operands>);
   const Outbox outbox{pipeline.outbox(warp)};
   Multiplier<Operands> multiplier{pipeline, warp};
   Sums sums;
@@ -137,7 +139,7 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
         multiplier.template multiply_async<Epilogue::pieces>(sums, steps, finish, prepare);
       } else {
         prepare();
-        multiplier.template multiply_sync<instruction>(sums, steps);
+        multiplier.template multiply_sync<instruction>(sums, steps, operands, place.row);
       }
       epilogue.hold(held, sums, place, outbox);
       holding = true;

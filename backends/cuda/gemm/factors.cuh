@@ -12,8 +12,38 @@ enum class Factors : std::uint8_t {
   bf16,
   e4m3,
   e5m2_by_e4m3,
-  e5m2_by_e4m3_promoted,  ///< each step's sum is added in fp32; the epilogue then overlaps nothing
+  // Each step's sum is added in fp32, and the epilogue overlaps nothing. If the operands have a
+  // `row_scale(row, step)`, the step's sum is multiplied by it.
+  e4m3_promoted,
+  e5m2_by_e4m3_promoted,
 };
+
+__host__ __device__ constexpr bool is_promoted(Factors factors) {
+  return factors == Factors::e4m3_promoted || factors == Factors::e5m2_by_e4m3_promoted;
+}
+
+__host__ __device__ constexpr bool is_all_e4m3(Factors factors) {
+  return factors == Factors::e4m3 || factors == Factors::e4m3_promoted;
+}
+
+/// For a lane's two rows.
+struct RowScales {
+  float value[2] = {1, 1};
+
+  /// Of an accumulator's value `i`.
+  __device__ __forceinline__ float of(int i) const { return value[i / 2 % 2]; }
+};
+
+/// `row` is the warp's first. `step` may be one past the last.
+template <class Operands>
+__device__ __forceinline__ RowScales row_scales(const Operands& operands, int row, int step) {
+  if constexpr (requires { operands.row_scale(row, step); }) {
+    const int upper = row + lane_index() / 4;
+    return {{operands.row_scale(upper, step), operands.row_scale(upper + 8, step)}};
+  } else {
+    return {};
+  }
+}
 
 template <class Operands>
 inline constexpr Factors factors_of = Factors::bf16;
@@ -39,24 +69,27 @@ __device__ __forceinline__ void start_product(Accumulator<256>& sum, Descriptor<
 
 /// sum += a · b for whole tiles, half of the columns at a time, since the registers hold no more. The other
 /// warpgroup's products cover the additions. Calls `release` once it has read the tiles.
-template <class TileA, class TileB, class Release>
+template <Factors factors, class TileA, class TileB, class Release>
 __device__ __forceinline__ void add_promoted(Accumulator<256>& sum, Accumulator<128>& part, TileA a, TileB b,
-                                             Release release) {
+                                             RowScales scales, Release release) {
   using Half = Accumulator<128>;
+  using Instruction =
+      std::conditional_t<is_all_e4m3(factors), cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
+                         cute::SM90::GMMA::MMA_64x128x32_F32E5M2E4M3_SS_TN<>>;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     begin_products(part);
 #pragma unroll
     for (int k = 0; k < TileA::cols; k += 16) {
-      detail::issue<cute::SM90::GMMA::MMA_64x128x32_F32E5M2E4M3_SS_TN<>>(
-          part, k > 0, std::make_integer_sequence<int, Half::size>{}, describe<Order::k_major>(a, 0, k).bits,
-          describe<Order::k_major>(b, half * Half::cols, k).bits);
+      detail::issue<Instruction>(part, k > 0, std::make_integer_sequence<int, Half::size>{},
+                                 describe<Order::k_major>(a, 0, k).bits,
+                                 describe<Order::k_major>(b, half * Half::cols, k).bits);
     }
     commit_products();
     wait_products<0>(part);
     if (half == 1) release();
 #pragma unroll
-    for (int i = 0; i < Half::size; ++i) sum.value[half * Half::size + i] += part.value[i];
+    for (int i = 0; i < Half::size; ++i) sum.value[half * Half::size + i] += part.value[i] * scales.of(i);
     detail::pin(sum);
   }
 }
@@ -68,7 +101,7 @@ __device__ __forceinline__ void mma_fp8(float* sum, const Fragment& a, std::uint
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
-  if constexpr (factors == Factors::e4m3) {
+  if constexpr (is_all_e4m3(factors)) {
     SHEAF_MMA_FP8("e4m3.e4m3");
   } else {
     SHEAF_MMA_FP8("e5m2.e4m3");
@@ -78,19 +111,25 @@ __device__ __forceinline__ void mma_fp8(float* sum, const Fragment& a, std::uint
 
 /// sum += (rows `m` to `m + 15` of a) · b, over the whole depth of `a`, with `mma.sync`.
 template <Factors factors, Order a_order, Order b_order, int Cols, class TileA, class TileB>
-__device__ __forceinline__ void add_product(Accumulator<Cols>& sum, TileA a, int m, TileB b) {
+__device__ __forceinline__ void add_product(Accumulator<Cols>& sum, TileA a, int m, TileB b,
+                                            RowScales scales) {
   if constexpr (factors == Factors::bf16) {
     multiply_tiles<a_order, b_order>(sum, a, m, b, 0);
   } else {
-#pragma unroll 1
-    for (int k = 0; k < TileA::cols; k += 16) {
-      const Fragment left = load_fragment<a_order>(a, m, k);
+    Fragment left[TileA::cols / 16];
 #pragma unroll
-      for (int col = 0; col < Cols; col += 16) {
+    for (int k = 0; k < TileA::cols; k += 16) left[k / 16] = load_fragment<a_order>(a, m, k);
+#pragma unroll
+    for (int col = 0; col < Cols; col += 16) {
+      float part[8] = {};
+#pragma unroll
+      for (int k = 0; k < TileA::cols; k += 16) {
         const Fragment right = load_fragment<b_order>(b, col, k);
-        mma_fp8<factors>(sum.value + col / 2, left, right.word[0], right.word[2]);
-        mma_fp8<factors>(sum.value + col / 2 + 4, left, right.word[1], right.word[3]);
+        mma_fp8<factors>(part, left[k / 16], right.word[0], right.word[2]);
+        mma_fp8<factors>(part + 4, left[k / 16], right.word[1], right.word[3]);
       }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sum.value[col / 2 + i] += part[i] * scales.of(i);
     }
   }
 }

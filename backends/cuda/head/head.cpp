@@ -15,7 +15,15 @@ struct Scratch {
   Scaling scaling;
   Matrix x_sums;  ///< the input's gradient before it is scaled
 
-  Scratch(Arena& arena, const HeadShape& shape, Index rows) : chunk(lay_out_chunk(arena, shape, rows)) {
+  Scratch(Arena& arena, const HeadShape& shape, Index rows) {
+    // Whole cache lines for each row of a box.
+    chunk.powers = arena.matrix(DType::bf16, rows, round_up(shape.vocabulary, gemm::panel))
+                       .col_range(0, shape.vocabulary);
+    chunk.parts = arena.matrix(DType::f32, ceil_div(shape.vocabulary, gemm::tile_cols), rows);
+    chunk.target_logits = arena.take<float>(rows);
+    chunk.references = arena.take<float>(rows);
+    chunk.others = arena.take<float>(rows);
+    chunk.control = arena.take<Control>(1);
     scaling.factors = arena.take<float>(rows);
     scaling.x = arena.matrix(DType::bf16, rows, shape.hidden);
     x_sums = arena.matrix(DType::f32, rows, shape.hidden);
@@ -48,17 +56,17 @@ class CudaHead final : public Head {
     for (Index first = 0; first < args.x.rows; first += chunk_rows_) {
       Chunk chunk = bind(args, first).chunk;
       chunk.powers = {};
-      take_softmax(context_, instruction_, chunk);
+      take_softmax(chunk);
       finish_rows(context_, chunk, args.losses + first, {});
     }
   }
 
   void forward_backward(const HeadArgs& args, const HeadGrads& grads) override {
-    prepare_grads(context_, args, grads);
+    prepare_head_grads(context_, args, grads);
     for (Index first = 0; first < args.x.rows; first += chunk_rows_) {
       auto [chunk, scaling, x_sums] = bind(args, first);
       scaling.scale = grads.scale;
-      take_softmax(context_, instruction_, chunk);
+      take_softmax(chunk);
       finish_rows(context_, chunk, args.losses + first, scaling);
       products_.multiply(linear_input_grad(chunk.powers, args.weight, x_sums));
       scale_rows(context_, x_sums, scaling.factors, grads.x.row_range(first, chunk.x.rows));
@@ -72,8 +80,26 @@ class CudaHead final : public Head {
     const Index rows = std::min(chunk_rows_, args.x.rows - first);
     Arena arena(args.workspace.scratch);
     Scratch scratch(arena, shape_, rows);
-    point_at(scratch.chunk, args, first);
+    gemm::require_aligned(args.x, "the head's input");
+    gemm::require_aligned(args.weight, "the head's weight");
+    scratch.chunk.x = args.x.row_range(first, rows);
+    scratch.chunk.weight = args.weight;
+    scratch.chunk.targets = args.targets + first;
     return scratch;
+  }
+
+  void take_softmax(const Chunk& chunk) const {
+    const auto launch = [&](int product) {
+      return gemm::Launch{context_, instruction_, chunk.control->counters + product};
+    };
+    find_target_logits(context_, chunk);
+    exponentiate(launch(0), chunk, Round::first);
+    sum_parts(context_, chunk, Round::first);
+    // These four return at once unless a row has overflowed.
+    find_maxima(launch(1), chunk);
+    raise_references(context_, chunk);
+    exponentiate(launch(2), chunk, Round::repair);
+    sum_parts(context_, chunk, Round::repair);
   }
 
   Context context_;
@@ -84,6 +110,24 @@ class CudaHead final : public Head {
 };
 
 }  // namespace
+
+Index chunk_rows_for(const HeadShape& shape, Index chunk_bytes) {
+  constexpr Index unit = 2 * gemm::tile_rows;
+  constexpr Index enough = 16384;
+  const Index most =
+      std::clamp(chunk_bytes / (shape.vocabulary * size_of(shape.type)) / unit * unit, unit, enough);
+  const Index rows = std::max(shape.rows, Index{1});
+  return round_up(ceil_div(rows, ceil_div(rows, most)), unit);
+}
+
+void prepare_head_grads(const Context& context, const HeadArgs& args, const HeadGrads& grads) {
+  gemm::require_aligned(grads.x, "the gradient of the head's input");
+  if (args.x.rows > 0 || grads.accumulate) return;
+  const Matrix& grad = grads.weight;
+  check(cudaMemset2DAsync(grad.data, grad.stride * sizeof(float), 0, grad.cols * sizeof(float), grad.rows,
+                          context.stream),
+        "clearing the head's gradient");
+}
 
 Offer<Head> make_head(const Context& context, Products& products, const HeadShape& shape,
                       const HeadOptions& options) {

@@ -2,8 +2,6 @@
 
 #include <cstdint>
 
-#include "backend/head.hpp"
-#include "cuda/fp8/codes.hpp"
 #include "cuda/gemm/launch.hpp"
 
 // Softmax without a pass over the logits. Any reference may be subtracted from a row's logits, and the
@@ -31,21 +29,7 @@ struct Chunk {
   float* references = nullptr;  ///< infinite for a row without a target, whose powers are then zeros
   float* others = nullptr;      ///< the sum of the powers, without the target's
   Control* control = nullptr;
-  /// If present, the logits are the product of these two.
-  fp8::Codes x_codes;
-  fp8::Codes weight_codes;
 };
-
-/// Equal chunks of whole tiles, as few as the memory allows: each reads and writes the weight's gradient.
-Index chunk_rows_for(const HeadShape& shape, Index chunk_bytes);
-Chunk lay_out_chunk(Arena& arena, const HeadShape& shape, Index rows);
-/// Gives the chunk its rows, from `first` on.
-void point_at(Chunk& chunk, const HeadArgs& args, Index first);
-/// Checks the gradients' alignment, and clears the weight's if no chunk is going to write it.
-void prepare_grads(const Context& context, const HeadArgs& args, const HeadGrads& grads);
-
-/// Fills the chunk's scratch memory, with the five kernels below.
-void take_softmax(const Context& context, gemm::Instruction instruction, const Chunk& chunk);
 
 /// `repair` runs only if a row has overflowed.
 enum class Round : std::uint8_t { first, repair };
