@@ -50,8 +50,11 @@ TEST_CASE("a model that is too small to gain from fp8 runs in bf16, and says so"
 TEST_CASE("a step in fp8 matches the portable one in fp32, to the formats' rounding") {
   fp8_backend();
   const std::vector<Document> documents = learnable_documents(4, 500, 1);
-  Session exact = wide_session(false, {"backend=portable", "precision=fp32"}, documents);
-  Session rounded = wide_session(false, {"precision=fp8"}, documents);
+  // A fresh delta mixer forgets at once, so its normed output is the sign of q · k times v. Any rounding
+  // flips some signs. This epsilon makes that norm smooth.
+  const std::string smooth = "model.rms_norm_eps=1e-3";
+  Session exact = wide_session(false, {"backend=portable", "precision=fp32", smooth}, documents);
+  Session rounded = wide_session(false, {"precision=fp8", smooth}, documents);
   CHECK_THAT(described(rounded), ContainsSubstring("cuda in fp8 on") && ContainsSubstring("head: cuda (fp8"));
   CHECK(rounded.engine().plan().decoder.operations().fp8_share(Part::products) == 1);
   const double loss = exact.step({{0, 1}, {2, 3}}).loss_sum;
