@@ -29,6 +29,15 @@ void reserve_team_scratch(const Exec& exec) {
                        KOKKOS_LAMBDA(const Teams::member_type&){});
 }
 
+template <class Unit>
+void copy_as(const Exec& exec, void* to, const void* from, Index bytes) {
+  auto* const out = static_cast<Unit*>(to);
+  const auto* const in = static_cast<const Unit*>(from);
+  Kokkos::parallel_for(
+      "Sheaf::Device::copy_staged", Range(exec, 0, bytes / Index{sizeof(Unit)}),
+      KOKKOS_LAMBDA(Index i) { out[i] = in[i]; });
+}
+
 template <class Byte>
 auto bytes_at(Byte* data, Index count) {
   return Kokkos::View<Byte*, Exec::memory_space, Kokkos::MemoryUnmanaged>(data, count);
@@ -80,11 +89,9 @@ void Device::copy(void* to, const void* from, Index bytes) const {
 }
 
 void Device::copy_staged(void* to, const void* from, Index bytes) const {
-  auto* const out = static_cast<std::uint32_t*>(to);
-  const auto* const in = static_cast<const std::uint32_t*>(from);
-  Kokkos::parallel_for(
-      "Sheaf::Device::copy_staged", Range(space_->exec, 0, bytes / 4),
-      KOKKOS_LAMBDA(Index i) { out[i] = in[i]; });
+  const bool wide =
+      (reinterpret_cast<Index>(to) | reinterpret_cast<Index>(from) | bytes) % Index{sizeof(Words)} == 0;
+  (wide ? copy_as<Words> : copy_as<std::uint32_t>)(space_->exec, to, from, bytes);
 }
 
 void Device::fill(void* to, std::uint8_t byte, Index bytes) const {

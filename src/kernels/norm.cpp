@@ -1,41 +1,73 @@
 #include "kernels/norm.hpp"
 
-#include "kernels/launch.hpp"
 #include "kernels/reduce.hpp"
 #include "kernels/rotation.hpp"
+#include "kernels/strips.hpp"
 
 namespace sheaf {
 namespace {
 
-/// A matrix as a list of the runs that are normalised one by one.
+// Threads on a multiprocessor: as many as leave each the registers for the values that it keeps.
+constexpr int forward_resident = 1024;
+constexpr int backward_resident = 512;
+
+/// The input as a list of the runs that are normalised one by one, and each team's share of them.
 template <class T>
 struct Runs {
-  MatrixOf<T> matrix;
+  MatrixOf<const T> x;
+  MatrixOf<const float> angles;
+  const float* weight;
+  float offset;
+  float eps;
   int size;
+  float inverse_size;
   std::uint32_t per_row;
+  std::uint32_t count;
+  std::uint32_t per_team;
 
-  Runs(const Matrix& m, Index run_size)
-      : matrix(m.as<T>()),
-        size(static_cast<int>(run_size)),
-        per_row(static_cast<std::uint32_t>(m.cols / run_size)) {}
+  Runs(const NormArgs& args, Index max_teams, Index per_strip)
+      : x(args.x.as<const T>()),
+        angles(args.angles.as<const float>()),
+        weight(args.weight),
+        offset(args.offset),
+        eps(args.eps),
+        size(static_cast<int>(args.size)),
+        inverse_size(1.0F / static_cast<float>(size)),
+        per_row(static_cast<std::uint32_t>(x.cols / size)),
+        count(static_cast<std::uint32_t>(x.rows * per_row)),
+        per_team(static_cast<std::uint32_t>(round_up(ceil_div(count, max_teams), per_strip))) {}
 
-  Index count() const { return matrix.rows * per_row; }
+  Index teams() const { return ceil_div(count, per_team); }
+  SHEAF_INLINE std::uint32_t begin(const Team& team) const { return team.league_rank() * per_team; }
+  SHEAF_INLINE std::uint32_t end(const Team& team) const {
+    return Kokkos::min(begin(team) + per_team, count);
+  }
+
+  /// A column past the end reads the first one, since a branch would keep loads from overlapping.
+  SHEAF_INLINE int within(int c) const { return c < size ? c : 0; }
+  SHEAF_INLINE float scale(float squares) const { return Kokkos::rsqrt(squares * inverse_size + eps); }
+
+  template <class V>
+  SHEAF_INLINE V factor(int c) const {
+    return load<V>(weight + c) + offset;
+  }
 };
 
-/// Where a run lies. Whole rows, the common case, pay neither for the division nor for RoPE.
+/// Where a run lies; one past the end reads the last. Whole rows pay neither for the division nor for RoPE.
 template <bool Heads>
 struct Place {
-  Index row;
-  Index col = 0;
-  Rotation rotation;
+  bool exists = false;
+  std::uint32_t row = 0;
+  std::uint32_t col = 0;
+
+  Place() = default;
 
   template <class T>
-  SHEAF_INLINE Place(const Runs<T>& runs, Index run, const MatrixOf<const float>& angles, float direction)
-      : row(run) {
+  SHEAF_INLINE Place(const Runs<T>& runs, std::uint32_t run)
+      : exists(run < runs.count), row(Kokkos::min(run, runs.count - 1)) {
     if constexpr (Heads) {
-      row = static_cast<std::uint32_t>(run) / runs.per_row;
-      col = (run - row * runs.per_row) * runs.size;
-      rotation = {angles.row(row), static_cast<int>(angles.cols / 2), direction};
+      col = row % runs.per_row * runs.size;
+      row /= runs.per_row;
     }
   }
 
@@ -45,135 +77,212 @@ struct Place {
   }
 
   template <class V, class Read>
-  SHEAF_INLINE V turned(int c, Read read) const {
+  SHEAF_INLINE V turned(const MatrixOf<const float>& angles, float direction, int c, const V& own,
+                        Read read) const {
     if constexpr (Heads) {
-      return rotation.apply<V>(c, read);
+      return Rotation{angles.row(row), static_cast<int>(angles.cols / 2), direction}.apply(c, own, read);
     } else {
-      return read(c);
+      return own;
+    }
+  }
+};
+
+/// y = RoPE(x w) / rms(x). A thread keeps several columns of one run.
+template <bool Heads, class T, class V>
+struct Forward {
+  static constexpr int kept = exec_is_host ? 1 : 4;
+  using Thread = StripThread<V, 1>;
+
+  StripLayout layout;
+  Runs<T> runs;
+  MatrixOf<T> out;
+
+  SHEAF_INLINE void operator()(const Team& team) const {
+    Thread thread(team, layout);
+    if constexpr (exec_is_host) {
+      for (std::uint32_t run = runs.begin(team); run < runs.end(team); ++run) normalize(thread, {runs, run});
+    } else {
+      normalize(thread, {runs, runs.begin(team) + thread.slot()});  // a team for each strip
+    }
+  }
+
+  SHEAF_INLINE void normalize(Thread& thread, const Place<Heads>& place) const {
+    const Runs<T> in = runs;  // a copy that no store can alias, so that its fields stay in registers
+    const T* const x = place.in(in.x);
+    T* const y = place.in(out);
+    const auto column = [&](int i) { return thread.own_column() + i * thread.column_step(); };
+    const auto weighed = [&](int c, const V& value) {
+      return place.turned(in.angles, 1.0F, c, value * in.template factor<V>(c),
+                          [&](int at) { return load<V>(x + at) * in.template factor<V>(at); });
+    };
+
+    Dot<V> squares;
+    SHEAF_UNROLL(1)
+    for (int c = column(kept); c < in.size; c += thread.column_step())
+      squares.add(load<V>(x + c), load<V>(x + c));
+    V values[kept];
+    for (int i = 0; i < kept; ++i) values[i] = load<V>(x + in.within(column(i)));
+    for (int i = 0; i < kept; ++i) squares.add(values[i], values[i], column(i) < in.size);
+    const float scale = in.scale(thread.sum({squares.total()})[0]);
+    if (!place.exists) return;
+    for (int i = 0; i < kept; ++i) {
+      if (column(i) < in.size) store(y + column(i), weighed(column(i), values[i]) * scale);
+    }
+    SHEAF_UNROLL(1)
+    for (int c = column(kept); c < in.size; c += thread.column_step())
+      store(y + c, weighed(c, load<V>(x + c)) * scale);
+  }
+};
+
+/// With g = RoPE⁻¹(dy) and s = 1 / rms(x): dx = s (g w − x s² mean(g w x)), and dw = Σ s g x over the runs.
+/// A thread keeps one column of several runs, and so its share of dw. Each team writes a row of `partials`.
+/// `Wide` allows columns that no thread keeps, whose loops cost a GPU many registers.
+template <bool Heads, bool Wide, class T, class V>
+struct Backward {
+  static constexpr int depth = exec_is_host ? 4 : 3 - int{Wide};
+  using Thread = StripThread<V, 2 * depth>;
+
+  StripLayout layout;
+  Runs<T> runs;
+  MatrixOf<const T> d_out;
+  MatrixOf<T> d_x;
+  bool add_to_x;
+  MatrixOf<const T> addend;  ///< any valid matrix if there is none, so that its load needs no branch
+  float* partials;
+
+  static std::size_t scratch_bytes(const StripLayout& layout) {
+    return Thread::scratch_bytes(layout) + sizeof(V) * (layout.threads() + 1);
+  }
+
+  SHEAF_INLINE void operator()(const Team& team) const {
+    const Backward local = *this;  // a copy that no store can alias
+    Thread thread(team, layout);
+    const int own = thread.own_column();
+    const int step = thread.column_step();
+    float* const partial = partials + Index{team.league_rank()} * runs.size;
+    for (int c = own + step; Wide && c < runs.size; c += step) store(partial + c, V{});
+    const V factor = runs.template factor<V>(runs.within(own));
+    V d_weight{};
+    for (std::uint32_t run = runs.begin(team); run < runs.end(team); run += depth * thread.slots()) {
+      local.strip(thread, run, factor, d_weight, partial);
+    }
+
+    // The team's first slot gathers the others' shares.
+    if (thread.slots() > 1) {
+      auto* const of_slots =
+          static_cast<float*>(team.team_shmem().get_shmem_aligned(sizeof(V) * layout.threads(), sizeof(V)));
+      store(of_slots + thread.slot() * step + own, d_weight);
+      team.team_barrier();
+      if (thread.slot() > 0) return;
+      SHEAF_UNROLL(1)
+      for (int slot = 1; slot < thread.slots(); ++slot) d_weight += load<V>(of_slots + slot * step + own);
+    }
+    if (own < runs.size) store(partial + own, d_weight);
+  }
+
+  SHEAF_INLINE void strip(Thread& thread, std::uint32_t first, const V& own_factor, V& own_d_weight,
+                          float* partial) const {
+    Place<Heads> places[depth];
+    for (int i = 0; i < depth; ++i) places[i] = {runs, first + i * thread.slots() + thread.slot()};
+    const int own = thread.own_column();
+    const int step = thread.column_step();
+    V values[depth];
+    V grads[depth];
+    V addends[depth];
+    Dot<V> squares[depth];
+    Dot<V> along[depth];
+    const auto read = [&](int c) {
+      for (int i = 0; i < depth; ++i) {
+        values[i] = load<V>(places[i].in(runs.x) + c);
+        grads[i] = load<V>(places[i].in(d_out) + c);
+        if constexpr (!Heads) addends[i] = load<V>(places[i].in(addend) + c);
+      }
+      for (int i = 0; i < depth; ++i) {
+        grads[i] = places[i].turned(runs.angles, -1.0F, c, grads[i],
+                                    [&](int at) { return load<V>(places[i].in(d_out) + at); });
+      }
+    };
+    const auto measure = [&](const V& factor, bool counts) {
+      for (int i = 0; i < depth; ++i) {
+        squares[i].add(values[i], values[i], counts);
+        along[i].add(grads[i] * factor, values[i], counts);
+      }
+    };
+
+    SHEAF_UNROLL(1)
+    for (int c = own + step; Wide && c < runs.size; c += step) {
+      read(c);
+      measure(runs.template factor<V>(c), true);
+    }
+    read(runs.within(own));
+    measure(own_factor, own < runs.size);
+    Sums<2 * depth> sums;
+    for (int i = 0; i < depth; ++i) {
+      sums[i] = squares[i].total();
+      sums[depth + i] = along[i].total();
+    }
+    sums = thread.sum(sums);
+    float scales[depth];
+    float pulls[depth];
+    for (int i = 0; i < depth; ++i) {
+      scales[i] = runs.scale(sums[i]);
+      pulls[i] = sums[depth + i] * runs.inverse_size * scales[i] * scales[i];
+    }
+
+    const auto write = [&](int c, const V& factor, V& d_weight) {
+      for (int i = 0; i < depth; ++i) {
+        if (!places[i].exists) continue;
+        d_weight += grads[i] * values[i] * scales[i];
+        V result = (grads[i] * factor - values[i] * pulls[i]) * scales[i];
+        if (add_to_x) result += Heads ? load<V>(places[i].in(addend) + c) : addends[i];
+        store(places[i].in(d_x) + c, result);
+      }
+    };
+    if (own < runs.size) write(own, own_factor, own_d_weight);
+    SHEAF_UNROLL(1)
+    for (int c = own + step; Wide && c < runs.size; c += step) {
+      read(c);
+      V d_weight = load<V>(partial + c);
+      write(c, runs.template factor<V>(c), d_weight);
+      store(partial + c, d_weight);
     }
   }
 };
 
 template <bool Heads, class T, class V>
-void forward(T, V, const Device& device, const NormArgs& args, const Matrix& result) {
-  const Runs<const T> runs(args.x, args.size);
-  const auto out = result.as<T>();
-  const auto angles = args.angles.as<const float>();
-  for_items(
-      device, "Sheaf::Norm::forward", runs.count(), lanes_for(runs.size / width_of<V>),
-      KOKKOS_LAMBDA(const Lanes& lanes, Index run) {
-        const Place<Heads> place(runs, run, angles, 1.0F);
-        const T* __restrict__ x = place.in(runs.matrix);
-        T* __restrict__ y = place.in(out);
-        const float* __restrict__ weight = args.weight;
-        const int size = runs.size;
-        const int first = lanes.index() * width_of<V>;
-        const int step = lanes.count() * width_of<V>;
-        V squares{};
-        SHEAF_UNROLL(4)
-        for (int c = first; c < size; c += step) squares += load<V>(x + c) * load<V>(x + c);
-        const float scale = Kokkos::rsqrt(lanes.sum(sum_of(squares)) / static_cast<float>(size) + args.eps);
-        const auto normed = [&, offset = args.offset](int c) {
-          return load<V>(x + c) * scale * (load<V>(weight + c) + offset);
-        };
-        SHEAF_UNROLL(4)
-        for (int c = first; c < size; c += step) store(y + c, place.template turned<V>(c, normed));
-      });
-}
-
-/// The backward pass takes a strip of runs at a time: first by runs for their two sums, then by columns,
-/// from the cache, so that a thread keeps its columns' share of the weight's gradient.
-constexpr int strip_runs = 8;
-constexpr int max_team_threads = 256;
-
-struct TeamShape {
-  int lanes;
-  int groups;
-  int teams;
-};
-
-TeamShape team_shape(const Device& device, Index size) {
-  if (exec_is_host) return {1, 1, static_cast<int>(device.concurrency())};
-  const Index packets = ceil_div(size, packet_size);
-  const int threads =
-      static_cast<int>(std::clamp<Index>(std::bit_ceil<std::uint64_t>(packets), 32, max_team_threads));
-  const int lanes = threads / strip_runs;
-  return {lanes, strip_runs, static_cast<int>(device.concurrency() / 2 / threads)};
-}
-
-template <bool Heads, class T, class V>
-void backward(T, V, const Device& device, const NormArgs& args, const NormGrads& grads) {
-  const Runs<const T> runs(args.x, args.size);
-  const auto d_out = grads.out.as<const T>();
-  const auto d_x = grads.x.as<T>();
-  const auto angles = args.angles.as<const float>();
-  const Index run_count = runs.count();
-  const TeamShape shape = team_shape(device, args.size);
-  const Index per_team = round_up(ceil_div(run_count, shape.teams), strip_runs);
-  const auto teams = static_cast<int>(ceil_div(run_count, per_team));
-  constexpr std::size_t scratch_bytes = sizeof(float) * 2 * strip_runs;
-  Kokkos::TeamPolicy<Exec, Kokkos::LaunchBounds<max_team_threads, 4>> policy(exec_of(device), teams,
-                                                                             shape.groups, shape.lanes);
+void forward(T, V, const Device& device, const NormArgs& args, const Matrix& out) {
+  using Kernel = Forward<Heads, T, V>;
+  const StripLayout layout(ceil_div(args.size, Kernel::kept * width_of<V>), forward_resident);
+  const Runs<T> runs(args, exec_is_host ? device.concurrency() : args.x.rows * args.x.cols, layout.slots);
   Kokkos::parallel_for(
-      "Sheaf::Norm::backward", policy.set_scratch_size(0, Kokkos::PerTeam(scratch_bytes)),
-      KOKKOS_LAMBDA(const Team& team) {
-        const Lanes lanes(team, shape.lanes);
-        auto* const scales = static_cast<float*>(team.team_shmem().get_shmem(scratch_bytes));
-        float* const pulls = scales + strip_runs;
-        const int size = runs.size;
-        const int column_step = team.team_size() * lanes.count() * width_of<V>;
-        const int own_column = (team.team_rank() * lanes.count() + lanes.index()) * width_of<V>;
-        float* const partial = grads.partials + Index{team.league_rank()} * size;
-        const Index begin = team.league_rank() * per_team;
-        const Index end = Kokkos::min(begin + per_team, run_count);
-        const auto factor = [weight = args.weight, offset = args.offset](int c) {
-          return load<V>(weight + c) + offset;
-        };
-        const auto gradient = [&](const Place<Heads>& place, int c) {
-          return place.template turned<V>(c, [&](int i) { return load<V>(place.in(d_out) + i); });
-        };
-        // A thread with one column keeps its sum in registers from strip to strip.
-        const bool one_column = column_step >= size;
-        V d_weight{};
+      "Sheaf::Norm::forward",
+      layout.policy<forward_resident>(device, runs.teams(), Kernel::Thread::scratch_bytes(layout)),
+      Kernel{layout, runs, out.as<T>()});
+}
 
-        for (Index strip = begin; strip < end; strip += strip_runs) {
-          const int count = static_cast<int>(Kokkos::min<Index>(strip_runs, end - strip));
-          for (int i = team.team_rank(); i < count; i += team.team_size()) {
-            const Place<Heads> place(runs, strip + i, angles, -1.0F);
-            V squares{};
-            V along{};
-            SHEAF_UNROLL(4)
-            for (int c = lanes.index() * width_of<V>; c < size; c += lanes.count() * width_of<V>) {
-              const V x = load<V>(place.in(runs.matrix) + c);
-              squares += x * x;
-              along += gradient(place, c) * factor(c) * x;
-            }
-            const float scale =
-                Kokkos::rsqrt(lanes.sum(sum_of(squares)) / static_cast<float>(size) + args.eps);
-            const float pull = lanes.sum(sum_of(along)) * scale * scale / static_cast<float>(size);
-            if (lanes.index() == 0) {
-              scales[i] = scale;
-              pulls[i] = pull;
-            }
-          }
-          team.team_barrier();
-          for (int c = own_column; c < size; c += column_step) {
-            if (!one_column) d_weight = strip == begin ? V{} : load<V>(partial + c);
-            const V weight = factor(c);
-            for (int i = 0; i < count; ++i) {
-              const Place<Heads> place(runs, strip + i, angles, -1.0F);
-              const V residual = grads.add_to_x ? load<V>(place.in(d_x) + c) : V{};
-              const V x = load<V>(place.in(runs.matrix) + c);
-              const V grad = gradient(place, c);
-              d_weight += grad * x * scales[i];
-              store(place.in(d_x) + c, (grad * weight - x * pulls[i]) * scales[i] + residual);
-            }
-            if (!one_column || strip + strip_runs >= end) store(partial + c, d_weight);
-          }
-          team.team_barrier();
-        }
-      });
-  sum_rows(device, {grads.partials, DType::f32, teams, args.size, args.size}, grads.weight, grads.accumulate);
+/// As many as run at once, so that their partial sums are few.
+Index backward_teams(const Device& device, Index threads_per_run) {
+  if (exec_is_host) return device.concurrency();
+  constexpr Index threads_per_processor = 2048;
+  const Index processors = ceil_div(device.concurrency(), threads_per_processor);
+  return processors * (backward_resident / StripLayout(threads_per_run, backward_resident).threads());
+}
+
+template <bool Heads, bool Wide = true, class T, class V>
+void backward(T t, V v, const Device& device, const NormArgs& args, const NormGrads& grads) {
+  const Index values = args.size / width_of<V>;
+  if constexpr (Wide && !exec_is_host && width_of<V> > 1) {
+    if (values <= backward_resident) return backward<Heads, false>(t, v, device, args, grads);
+  }
+  using Kernel = Backward<Heads, Wide, T, V>;
+  const StripLayout layout(values, backward_resident);
+  const Runs<T> runs(args, backward_teams(device, values), Kernel::depth * layout.slots);
+  Kokkos::parallel_for("Sheaf::Norm::backward",
+                       layout.policy<backward_resident>(device, runs.teams(), Kernel::scratch_bytes(layout)),
+                       Kernel{layout, runs, grads.out.as<const T>(), grads.x.as<T>(), grads.add_to_x,
+                              (grads.add_to_x ? grads.x : args.x).as<const T>(), grads.partials});
+  sum_rows(device, {grads.partials, DType::f32, runs.teams(), args.size, args.size}, grads.weight,
+           grads.accumulate);
 }
 
 /// Calls `function(heads, t, v)` with the kernel's compile-time choices.
@@ -192,7 +301,9 @@ void rms_norm(const Device& device, const NormArgs& args, const Matrix& out) {
                [&](auto heads, auto t, auto v) { forward<decltype(heads)::value>(t, v, device, args, out); });
 }
 
-Index norm_partials(const Device& device, Index size) { return team_shape(device, size).teams * size; }
+Index norm_partials(const Device& device, Index size) {
+  return std::max(backward_teams(device, size), backward_teams(device, ceil_div(size, packet_size))) * size;
+}
 
 void rms_norm_backward(const Device& device, const NormArgs& args, const NormGrads& grads) {
   with_variant(args, holds_packets({args.x, grads.out, grads.x}), [&](auto heads, auto t, auto v) {

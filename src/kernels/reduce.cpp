@@ -1,6 +1,6 @@
 #include "kernels/reduce.hpp"
 
-#include "kernels/launch.hpp"
+#include "kernels/sums.hpp"
 
 namespace sheaf {
 namespace {
@@ -19,23 +19,19 @@ void sum_columns(const Device& device, const MatrixOf<const float>& partials, fl
       "Sheaf::Reduce::rows", teams.set_scratch_size(0, Kokkos::PerTeam(scratch_bytes)),
       KOKKOS_LAMBDA(const Team& team) {
         const Lanes lanes(team, lanes_each);
-        auto* const sums = static_cast<float*>(team.team_shmem().get_shmem(scratch_bytes));
+        auto* const sums = static_cast<Sums<width>*>(team.team_shmem().get_shmem(scratch_bytes));
         const Index col = Index{team.league_rank()} * width;
         const int thread = team.team_rank() * lanes.count() + lanes.index();
         const int threads = groups * lanes.count();
         V sum{};
         SHEAF_UNROLL(4)
         for (int row = thread; row < partials.rows; row += threads) sum += load<V>(&partials(row, col));
-        alignas(16) float own[width];
-        store(own, sum);
-        for (int i = 0; i < width; ++i) {
-          const float total = lanes.sum(own[i]);
-          if (lanes.index() == 0) sums[team.team_rank() * width + i] = total;
-        }
+        const auto of_group = lanes.sum(bits_as<Sums<width>>(sum));
+        if (lanes.index() == 0) sums[team.team_rank()] = of_group;
         team.team_barrier();
         for (int i = thread; i < width; i += threads) {
           float total = accumulate ? out[col + i] : 0.0F;
-          for (int group = 0; group < groups; ++group) total += sums[group * width + i];
+          for (int group = 0; group < groups; ++group) total += sums[group][i];
           out[col + i] = total;
         }
       });

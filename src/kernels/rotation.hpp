@@ -13,7 +13,12 @@ struct Rotation {
   /// The turned value at `col`, given `read(col)` for the head's own values.
   template <class V, class Read>
   SHEAF_INLINE V apply(int col, Read read) const {
-    const V own = read(col);
+    return apply<V>(col, read(col), read);
+  }
+
+  /// The same, if `read(col)` is at hand.
+  template <class V, class Read>
+  SHEAF_INLINE V apply(int col, const V& own, Read read) const {
     if (col >= 2 * pairs) return own;
     const bool first = col < pairs;
     const int pair = first ? col : col - pairs;

@@ -68,7 +68,9 @@ Reference reference(const Shape& shape, const std::vector<float>& x, const std::
 TEST_CASE("the RMS norm with RoPE matches double precision at production and odd sizes") {
   const Shape shape =
       GENERATE(Shape{301, 1, 2048, 0}, Shape{37, 1, 5120, 0}, Shape{9001, 1, 36, 0}, Shape{50, 1, 515, 0},
-               Shape{2500, 16, 64, 8}, Shape{77, 2, 256, 32}, Shape{40, 3, 12, 3}, Shape{40, 1, 16, 8});
+               Shape{2500, 16, 64, 8}, Shape{77, 2, 256, 32}, Shape{40, 3, 12, 3}, Shape{40, 1, 16, 8},
+               Shape{1700, 1, 512, 0}, Shape{45, 1, 2560, 0}, Shape{5, 1, 33000, 0}, Shape{131, 1, 8, 0},
+               Shape{1, 1, 1024, 0}, Shape{401, 5, 128, 64}, Shape{30, 3, 96, 16}, Shape{3, 2, 4608, 2304});
   const DType type = GENERATE(DType::f32, DType::bf16);
   CAPTURE(shape.rows, shape.heads, shape.size, shape.pairs, name_of(type));
   const Index cols = shape.heads * shape.size;
@@ -76,7 +78,7 @@ TEST_CASE("the RMS norm with RoPE matches double precision at production and odd
   const std::vector<float> d_out = normal_values(shape.rows * cols, 2);
   const std::vector<float> weight = normal_values(shape.size, 3, 0.3F);
   const std::vector<float> frequencies = normal_values(shape.pairs, 4);
-  const Reference expected = reference(shape, x, weight, frequencies, d_out);
+  Reference expected = reference(shape, x, weight, frequencies, d_out);
 
   Rig rig;
   NormArgs args{rig.matrix(type, shape.rows, cols, x), shape.size, rig.array(weight), 1, eps};
@@ -87,15 +89,23 @@ TEST_CASE("the RMS norm with RoPE matches double precision at production and odd
   }
   const Matrix out = rig.matrix(type, shape.rows, cols);
   const Matrix d_weight = rig.matrix(DType::f32, 1, shape.size);
-  const NormGrads grads{
-      .out = rig.matrix(type, shape.rows, cols, d_out),
-      .x = rig.matrix(type, shape.rows, cols),
-      .weight = d_weight.as<float>().data,
-      .partials = static_cast<float*>(rig.poisoned(4 * norm_partials(device(), shape.size)))};
+  NormGrads grads{.out = rig.matrix(type, shape.rows, cols, d_out),
+                  .x = rig.matrix(type, shape.rows, cols),
+                  .weight = d_weight.as<float>().data,
+                  .partials = static_cast<float*>(rig.poisoned(4 * norm_partials(device(), shape.size)))};
   rms_norm(device(), args, out);
   rms_norm_backward(device(), args, grads);
   const double tolerance = type == DType::f32 ? 2e-6 : 0x1p-9;
   CHECK(relative_error(read(out), expected.out) < tolerance);
+  CHECK(relative_error(read(grads.x), expected.d_x) < tolerance);
+  CHECK(relative_error(read(d_weight), expected.d_weight) < 1e-5);
+
+  // Onto a residual stream's gradient, for which `d_out` will do, and onto the weight's so far.
+  write(grads.x, d_out);
+  grads.add_to_x = grads.accumulate = true;
+  rms_norm_backward(device(), args, grads);
+  for (std::size_t i = 0; i < d_out.size(); ++i) expected.d_x[i] += d_out[i];
+  for (float& value : expected.d_weight) value *= 2;
   CHECK(relative_error(read(grads.x), expected.d_x) < tolerance);
   CHECK(relative_error(read(d_weight), expected.d_weight) < 1e-5);
 }
