@@ -1,6 +1,7 @@
 // Times the packer on a deck's synthetic lengths, and reports how full and how alike the packs are.
+// With --lengths it prints the run's packs instead, as perf/packs holds them for the PyTorch peer.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
@@ -30,9 +31,26 @@ struct Spread {
   double relative() const { return std::sqrt(std::max(0.0, count * squares / (sum * sum) - 1)); }
 };
 
-void measure(const Deck& deck, Index documents) {
+std::unique_ptr<Corpus> corpus_of(const Deck& deck) {
   if (!deck.data.synthetic) reject_input("the deck needs data.synthetic");
-  const auto corpus = synthetic_corpus(*deck.data.synthetic, deck.model.vocabulary, deck.train.seed);
+  return synthetic_corpus(*deck.data.synthetic, deck.model.vocabulary, deck.train.seed);
+}
+
+void print_lengths(const Deck& deck) {
+  if (!deck.train.steps) reject_input("the deck needs train.steps");
+  const auto corpus = corpus_of(deck);
+  PackStream stream(*corpus, deck.packing, deck.data.shuffle, deck.train.seed, 0);
+  for (Index left = *deck.train.steps * deck.train.packs_per_step; left > 0; --left) {
+    const std::optional<Pack> pack = stream.next();
+    if (!pack) break;
+    std::vector<Index> lengths;
+    for (const Segment& segment : pack->segments) lengths.push_back(segment.length);
+    fmt::print("{}\n", fmt::join(lengths, " "));
+  }
+}
+
+void measure(const Deck& deck, Index documents) {
+  const auto corpus = corpus_of(deck);
   const auto start = std::chrono::steady_clock::now();
   const std::clock_t cpu_start = std::clock();
 
@@ -71,8 +89,11 @@ int main(int argc, char** argv) try {
   app.add_option("deck", deck)->required();
   app.add_option("overrides", overrides, "dotted.key=value");
   app.add_option("--documents", documents)->check(CLI::PositiveNumber)->capture_default_str();
+  bool lengths = false;
+  app.add_flag("--lengths", lengths, "Print the documents' lengths, a line for each pack of the run");
   CLI11_PARSE(app, argc, argv);
-  sheaf::measure(sheaf::load_deck(deck, overrides), documents);
+  const sheaf::Deck loaded = sheaf::load_deck(deck, overrides);
+  lengths ? sheaf::print_lengths(loaded) : sheaf::measure(loaded, documents);
   return 0;
 } catch (const std::exception& error) {
   static_cast<void>(std::fprintf(stderr, "%s\n", error.what()));
