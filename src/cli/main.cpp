@@ -1,7 +1,9 @@
 #include <CLI/CLI.hpp>
 #include <atomic>
+#include <cerrno>
 #include <cstdio>
 #include <cstdlib>
+#include <system_error>
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
@@ -25,7 +27,7 @@ Log lines_to(std::FILE* stream, const World& world) {
   if (world.rank() != 0) return [](std::string_view) {};
   return [stream](std::string_view line) {
     fmt::print(stream, "{}\n", line);
-    std::fflush(stream);
+    if (std::fflush(stream) != 0) fail("cannot write the output: {}", std::generic_category().message(errno));
   };
 }
 
