@@ -17,8 +17,13 @@ model:
   moe_intermediate_size: 64
   shared_expert_intermediate_size: 128
 data:
-  train: [../docs, ../src, ../backends]
-  eval: [../include, ../tests/support]
+  train:
+    - ../docs/*.md
+    - ../src/**/*.[ch]pp
+    - ../backends/**/*.[ch]pp
+    - ../backends/**/*.cu
+    - ../backends/**/*.cuh
+  eval: ["../tests/data/*.cpp", "../tests/deck/*.cpp"]   # no test is trained on
 packing: {token_budget: 512}
 optimizer: {lr: 5.0e-3, warmup_steps: 30}
-train: {steps: 600, packs_per_step: 4, eval_every: 200}
+train: {steps: 1500, packs_per_step: 4, eval_every: 500}

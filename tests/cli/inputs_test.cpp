@@ -1,0 +1,69 @@
+#include <array>
+#include <catch2/catch_test_macros.hpp>
+#include <cmath>
+#include <sstream>
+
+#include "cli/user.hpp"
+#include "deck/deck.hpp"
+
+namespace sheaf::test {
+namespace {
+
+/// In nats: the best loss for a model that ignores the context.
+double unigram_entropy(const std::string& text) {
+  std::array<double, 256> counts{};
+  for (const char c : text) ++counts.at(static_cast<unsigned char>(c));
+  double entropy = 0;
+  for (const double count : counts) {
+    const double share = count / static_cast<double>(text.size());
+    if (share > 0) entropy -= share * std::log(share);
+  }
+  return entropy;
+}
+
+TEST_CASE("every deck in inputs loads") {
+  int decks = 0;
+  for (const auto& entry : std::filesystem::directory_iterator(source_dir() / "inputs")) {
+    if (entry.path().extension() != ".yaml") continue;
+    CAPTURE(entry.path());
+    CHECK_NOTHROW(load_deck(entry.path(), {}));
+    ++decks;
+  }
+  CHECK(decks >= 6);
+}
+
+TEST_CASE("a short run of the quickstart beats the held-out text's unigram entropy") {
+  const User user;
+  user.succeed("train " + input_deck("quickstart.yaml") +
+               " train.steps=80 train.packs_per_step=1 optimizer.warmup_steps=10 output.dir=out");
+  std::string held_out;
+  for (const char* folder : {"tests/data", "tests/deck"}) {
+    for (const auto& entry : std::filesystem::directory_iterator(source_dir() / folder)) {
+      if (entry.path().extension() == ".cpp") held_out += read_file(entry.path());
+    }
+  }
+  const nlohmann::json last = user.records("out/eval.jsonl").back();
+  REQUIRE(last.at("targets") == held_out.size());
+  CHECK(last.at("loss").get<double>() < unigram_entropy(held_out) - 0.2);
+}
+
+TEST_CASE("a benchmark's steps hold the packs that the PyTorch peer reads") {
+  const User user;
+  user.succeed(
+      "train " + input_deck("small.yaml") +
+      " train.steps=2 output.dir=out model.vocab_size=64 model.hidden_size=16 model.num_hidden_layers=1"
+      " model.linear_num_key_heads=1 model.linear_num_value_heads=1 model.num_experts=4"
+      " model.moe_intermediate_size=8 model.shared_expert_intermediate_size=8");
+  const std::vector<std::string> packs = lines_of(read_file(source_dir() / "perf/packs/small.txt"));
+  const std::vector<nlohmann::json> steps = user.records("out/metrics.jsonl");
+  REQUIRE(steps.size() == 2);
+  for (std::size_t step = 0; step < steps.size(); ++step) {
+    std::istringstream lengths(packs.at(2 * step) + " " + packs.at(2 * step + 1));
+    Index tokens = 0;
+    for (Index length = 0; lengths >> length;) tokens += length;
+    CHECK(steps[step].at("tokens") == tokens);
+  }
+}
+
+}  // namespace
+}  // namespace sheaf::test
