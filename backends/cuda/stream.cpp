@@ -15,6 +15,8 @@ class EventMarker final : public Marker {
   void record() override { check(cudaEventRecord(event_, stream_), "recording an event"); }
   void wait() override { check(cudaEventSynchronize(event_), "waiting for the GPU"); }
 
+  bool is_timed_by_device() const override { return true; }
+
   double seconds_since(const Marker& earlier) const override {
     float milliseconds = 0;
     check(cudaEventElapsedTime(&milliseconds, dynamic_cast<const EventMarker&>(earlier).event_, event_),

@@ -14,13 +14,15 @@ class ClockMarker final : public Marker {
  public:
   explicit ClockMarker(const Device& device) : device_(device) {}
 
-  void record() override {
-    // Host kernels have finished when they return.
-    if (!Device::is_host()) device_.fence();
+  void record() override { time_ = Clock::now(); }
+
+  void wait() override {
+    if (Device::is_host()) return;  // its kernels have finished when they return
+    device_.fence();
     time_ = Clock::now();
   }
 
-  void wait() override {}
+  bool is_timed_by_device() const override { return false; }
 
   double seconds_since(const Marker& earlier) const override {
     return std::chrono::duration<double>(time_ - dynamic_cast<const ClockMarker&>(earlier).time_).count();

@@ -28,6 +28,8 @@ class Marker {
   virtual void record() = 0;
   /// Blocks until the device has reached the last `record`.
   virtual void wait() = 0;
+  /// If not, its time is right only if `wait` comes before any further work.
+  virtual bool is_timed_by_device() const = 0;
   /// Both markers have been reached, and come from one backend.
   virtual double seconds_since(const Marker& earlier) const = 0;
 };

@@ -57,7 +57,10 @@ void Engine::rehearse() {
   }
 }
 
-void Engine::restart_clock() { end_of(submitted_ - 1).record(); }
+void Engine::restart_clock() {
+  end_of(submitted_ - 1).record();
+  end_of(submitted_ - 1).wait();
+}
 
 void Engine::start(const Batch& batch, StepScalars scalars, bool trains, PartListener* listener) {
   if (in_flight() >= depth) fail("a step was submitted while {} were in flight", in_flight());

@@ -34,8 +34,8 @@ class Engine {
   StepResult collect();
 
   Index in_flight() const { return submitted_ - collected_; }
-  /// Whether to `collect` before the next `submit`. A host has done its work when that returns.
-  bool is_full() const { return in_flight() >= (Device::is_host() ? 1 : depth); }
+  /// Whether to `collect` before the next `submit`.
+  bool is_full() const { return in_flight() >= (end_of(0).is_timed_by_device() ? depth : 1); }
   /// Leaves the time until now out of the next step's. Nothing may be in flight.
   void restart_clock();
 

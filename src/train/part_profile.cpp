@@ -12,6 +12,7 @@ double sustained_seconds(Backend& backend, const std::function<void()>& work) {
   work();
   for (int calls = 1;; calls *= 2) {
     start->record();
+    start->wait();
     for (int i = 0; i < calls; ++i) work();
     end->record();
     end->wait();
@@ -53,11 +54,12 @@ PeakRates measure_peak_rates(Backend& backend, DType type, bool fp8) {
 }
 
 void PartProfile::enqueued(Part part, Index bytes) {
-  entries_.emplace_back(part, bytes, backend_.marker()).end->record();
+  Marker& end = *entries_.emplace_back(part, bytes, backend_.marker()).end;
+  end.record();
+  if (!end.is_timed_by_device()) end.wait();
 }
 
 std::array<PartProfile::Cost, part_count> PartProfile::costs(Index skipped) const {
-  entries_.back().end->wait();
   std::array<Cost, part_count> costs{};
   Index step = 0;
   const Marker* previous = nullptr;

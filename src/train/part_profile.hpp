@@ -29,7 +29,7 @@ class PartProfile final : public PartListener {
 
   void enqueued(Part part, Index bytes) override;
 
-  /// Waits for the device, and sums over all steps but the first `skipped`, of which there is at least one.
+  /// Sums over all steps, which have been collected, but the first `skipped`, of which there is at least one.
   std::array<Cost, part_count> costs(Index skipped) const;
 
  private:

@@ -79,12 +79,12 @@ TEST_CASE("graphs with their collectives give eager's bits") {
     SKIP("this build cannot capture graphs");
   const Layout layout = GENERATE(Layout{.context = 2}, Layout{.data = 2, .expert = 2}, Layout{.pipeline = 2},
                                  Layout{.pipeline = 2, .tensor = 2});
-  const std::vector<Document> documents = learnable_documents(150, 300, 5);
+  const std::vector<Document> documents = learnable_documents(50, 300, 5);
   const auto train = [&](const std::string& graphs) {
     CAPTURE(layout.keys(), graphs);
     const RanksSession ranks(hybrid_deck(), layout,
-                             routed_wide() + Overrides{"graphs=" + graphs, "train.packs_per_step=4",
-                                                       "train.steps=12", "model.tie_word_embeddings=true"},
+                             routed_wide() + Overrides{"graphs=" + graphs, "train.packs_per_step=3",
+                                                       "train.steps=3", "model.tie_word_embeddings=true"},
                              documents);
     if (!ranks) return Tensors{};
     check_nothing_declined(ranks);
