@@ -11,7 +11,8 @@ sheaf_library(sheaf_core KOKKOS SOURCES ${device_sources} PUBLIC sheaf_base)
 set(json nlohmann_json::nlohmann_json)
 sheaf_folder(deck PUBLIC sheaf_base PRIVATE yaml-cpp::yaml-cpp)
 sheaf_folder(data PUBLIC sheaf_deck
-             PRIVATE ${json} simdjson::simdjson PCRE2::PCRE2 utf8proc::utf8proc xxHash::xxHash)
+             PRIVATE ${json} simdjson::simdjson PCRE2::PCRE2 utf8proc::utf8proc xxHash::xxHash
+                     JPEG::JPEG PNG::PNG)
 sheaf_folder(pack PUBLIC sheaf_data)
 sheaf_folder(backend PUBLIC sheaf_core)
 sheaf_folder(kernels KOKKOS PUBLIC sheaf_backend PRIVATE Kokkos::kokkoskernels)

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "core/scalar.hpp"
@@ -40,6 +41,7 @@ struct Batch {
 
   std::vector<std::int32_t> values;
   std::vector<End> ends;
+  std::string images;  ///< stored `ImageReference`s, which count documents from this batch's first
   Tally tally;
 
   void end_document(bool labelled) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "data/image/image_corpus.hpp"
 #include "data/megatron.hpp"
 #include "data/token_cache.hpp"
 
@@ -14,6 +15,7 @@ class JoinedCorpus final : public Corpus {
   explicit JoinedCorpus(std::vector<Shard> shards) {
     for (Shard& shard : shards) {
       firsts_.push_back(firsts_.back() + shard.corpus->documents());
+      largest_image_ = std::max(largest_image_, shard.corpus->largest_image());
       parts_.push_back(std::move(shard.corpus));
     }
   }
@@ -35,6 +37,18 @@ class JoinedCorpus final : public Corpus {
     parts_[part]->read(document - firsts_[part], offset, tokens, targets);
   }
 
+  Index largest_image() const override { return largest_image_; }
+
+  std::vector<ImageItem> images(Index document) const override {
+    const Index part = part_of(document);
+    return parts_[part]->images(document - firsts_[part]);
+  }
+
+  void read_image(Index document, Index item, std::span<std::uint8_t> patches) const override {
+    const Index part = part_of(document);
+    parts_[part]->read_image(document - firsts_[part], item, patches);
+  }
+
  private:
   Index part_of(Index document) const {
     if (document < 0 || document >= documents()) fail("there is no document {} in {}", document, documents());
@@ -43,6 +57,7 @@ class JoinedCorpus final : public Corpus {
 
   std::vector<std::unique_ptr<Corpus>> parts_;
   std::vector<Index> firsts_{0};
+  Index largest_image_ = 0;
 };
 
 std::vector<Shard> open_shards(std::span<const Source> files, const Deck& deck, const Log& log) {
@@ -62,6 +77,7 @@ std::vector<Shard> open_shards(std::span<const Source> files, const Deck& deck, 
   auto next = cached.begin();
   for (Shard& shard : shards) {
     if (!shard.corpus) shard = std::move(*next++);
+    expand_images(shard, deck);
   }
   return shards;
 }
@@ -100,6 +116,19 @@ void report(const Tally& tally, Index megatron_sets, std::string_view name, cons
   }
 }
 
+void report_images(std::span<const Shard> shards, const Deck& deck, const Log& log) {
+  Index images = 0;
+  Index tokens = 0;
+  for (const Shard& shard : shards) {
+    images += shard.images;
+    tokens += shard.image_tokens;
+  }
+  if (images == 0) return;
+  const VisionConfig& vision = deck.model.vision.value();
+  log(fmt::format("data: {} in {}, with data.min_pixels {} and data.max_pixels {}", counted(images, "image"),
+                  counted(tokens, "token"), vision.min_pixels, vision.max_pixels));
+}
+
 }  // namespace
 
 void Corpus::read_image(Index document, Index item, std::span<std::uint8_t> /*patches*/) const {
@@ -118,6 +147,7 @@ std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& so
   std::string name = sources.front().string();
   if (sources.size() > 1) name += fmt::format(" and {} more", sources.size() - 1);
   report(tally, std::ranges::count_if(files, &Source::is_megatron), name, tell);
+  report_images(shards, deck, tell);
   if (tally.documents == 0) reject_input("{}: the data holds no document", name);
   if (std::ranges::none_of(shards, &Shard::has_target)) {
     reject_input("{}: the data holds no target: each document has one token, or only labels of -100", name);

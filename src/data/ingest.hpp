@@ -20,7 +20,7 @@ class Ingest {
 
  private:
   struct Worker {
-    explicit Worker(LazyTokenizer& tokenizer) : text(tokenizer), jsonl(tokenizer.vocabulary(), text) {}
+    explicit Worker(LazyTokenizer& tokenizer) : text(tokenizer), jsonl(tokenizer.deck(), text) {}
 
     std::optional<Block> next_block(BlockReader& reader);
     void append(Block& block, Batch& batch);

@@ -7,6 +7,7 @@
 
 #include "core/error.hpp"
 #include "data/corpus.hpp"
+#include "data/image/record.hpp"
 #include "data/unicode.hpp"
 
 namespace sheaf {
@@ -53,14 +54,15 @@ std::string explain(simdjson::error_code error, std::string_view line) {
 
 class JsonlParser::Records {
  public:
-  Records(Index vocabulary, TextEncoder& encoder) : vocabulary_(vocabulary), encoder_(encoder) {}
+  Records(const Deck& deck, TextEncoder& encoder)
+      : model_(deck.model), vocabulary_(deck.model.vocabulary), encoder_(encoder) {}
 
   /// simdjson's padding must follow `line`.
   void append(std::string_view line, const Place& place, Batch& batch) {
     place_ = place;
     line_ = line;
     parse();
-    if (has_images_) place.reject("records with `images` are not supported yet");
+    const Index first_value = std::ssize(batch.values);
     if (ids_.present) {
       append_ids(batch);
     } else if (has_chat_) {
@@ -74,6 +76,7 @@ class JsonlParser::Records {
     } else {
       encoder_.append_record(*text_, place, batch);
     }
+    attach_images(images_, model_, place, first_value, batch);
   }
 
  private:
@@ -90,7 +93,8 @@ class JsonlParser::Records {
   // Fields that Sheaf does not use are skipped unread, so a NaN or a huge number there does no harm.
   void parse() {
     text_.reset();
-    ids_.present = labels_.present = mask_.present = has_chat_ = has_images_ = false;
+    ids_.present = labels_.present = mask_.present = has_chat_ = false;
+    images_.clear();
     json::document document = open();
     for (auto result : valid(document.get_object())) {
       json::field field = valid(std::move(result));
@@ -106,8 +110,7 @@ class JsonlParser::Records {
       } else if (key == "messages" || key == "conversations") {
         has_chat_ |= type() == json::json_type::array;
       } else if (key == "images" && type() != json::json_type::null) {
-        has_images_ = type() != json::json_type::array || valid(value.count_elements()) > 0;
-        if (has_images_) return;
+        read_images(value);
       }
     }
     if (document.current_location().error() == simdjson::SUCCESS) {
@@ -147,6 +150,26 @@ class JsonlParser::Records {
       }
       numbers.values.push_back(number);
     }
+  }
+
+  /// Visits the elements of a list, or else the value itself.
+  template <class Visit>
+  void for_one_or_list(json::value value, const Visit& visit) const {
+    if (valid(value.type()) != json::json_type::array) return visit(value);
+    for (auto element : valid(value.get_array())) visit(valid(element));
+  }
+
+  void read_images(json::value& value) {
+    if (!images_.empty()) place_.reject("the record has `images` twice");
+    constexpr std::string_view form = "each of `images` must be a path, or a list of the paths of its frames";
+    for_one_or_list(value, [&](json::value item) {
+      std::vector<std::string>& paths = images_.emplace_back();
+      for_one_or_list(item, [&](json::value path) {
+        if (valid(path.type()) != json::json_type::string) place_.reject(form);
+        paths.emplace_back(valid(path.get_string()));
+      });
+      if (paths.empty()) place_.reject(form);
+    });
   }
 
   void read_per_token(std::string_view key, json::value& value, Numbers& numbers) const {
@@ -201,6 +224,7 @@ class JsonlParser::Records {
     batch.end_document(labels_.present);
   }
 
+  const ModelConfig& model_;
   Index vocabulary_;
   TextEncoder& encoder_;
   json::parser parser_;
@@ -213,11 +237,11 @@ class JsonlParser::Records {
   Numbers labels_;
   Numbers mask_;
   bool has_chat_ = false;
-  bool has_images_ = false;
+  ImagePaths images_;
 };
 
-JsonlParser::JsonlParser(Index vocabulary, TextEncoder& encoder)
-    : records_(std::make_unique<Records>(vocabulary, encoder)) {}
+JsonlParser::JsonlParser(const Deck& deck, TextEncoder& encoder)
+    : records_(std::make_unique<Records>(deck, encoder)) {}
 
 JsonlParser::~JsonlParser() = default;
 

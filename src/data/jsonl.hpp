@@ -11,7 +11,7 @@ namespace sheaf {
 /// Turns JSONL records into documents. Each thread needs its own.
 class JsonlParser {
  public:
-  JsonlParser(Index vocabulary, TextEncoder& encoder);
+  JsonlParser(const Deck& deck, TextEncoder& encoder);
   ~JsonlParser();
 
   void append(Block& block, Batch& batch);

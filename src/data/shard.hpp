@@ -10,6 +10,10 @@ struct Shard {
   std::unique_ptr<Corpus> corpus;
   Tally tally;
   bool has_target = false;
+  std::string_view image_references;  ///< as stored; they live as long as `corpus`
+  // Known once the images are expanded.
+  Index images = 0;
+  Index image_tokens = 0;
 };
 
 /// Lets a start check small shards in full, where a fault can still be mended or reported early, and keeps

@@ -1,9 +1,11 @@
 #include "data/sources.hpp"
 
 #include <fnmatch.h>
+#include <strings.h>
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <clocale>
 #include <set>
@@ -34,6 +36,12 @@ bool is_there(const fs::path& path) {
 bool is_same(const fs::path& a, const fs::path& b) {
   std::error_code ignored;
   return fs::equivalent(a, b, ignored);
+}
+
+bool is_named_as_image(const fs::path& path) {
+  const std::string extension = path.extension().string();
+  return std::ranges::any_of(std::array{".jpg", ".jpeg", ".png"},
+                             [&](const char* known) { return ::strcasecmp(extension.c_str(), known) == 0; });
 }
 
 /// Brackets are a set of characters, or else themselves, as in "data [old]*.jsonl".
@@ -73,7 +81,10 @@ class Search {
   void follow(const fs::path& path, std::span<const std::string> parts) {
     if (parts.empty()) {
       if (is_folder(path)) {
-        for (const fs::path& child : children(path, "*")) follow(child, parts);
+        // Records name their images, which often lie beside them.
+        for (const fs::path& child : children(path, "*")) {
+          if (!is_named_as_image(child) || is_folder(child)) follow(child, parts);
+        }
       } else {
         found_.insert(path);
       }

@@ -21,6 +21,7 @@ class LazyTokenizer {
   explicit LazyTokenizer(const Deck& deck) : deck_(deck) {}
 
   const Loaded& get();
+  const Deck& deck() const { return deck_; }
   Index vocabulary() const { return deck_.model.vocabulary; }
 
  private:

@@ -30,6 +30,7 @@ std::uint64_t digest_of_settings(const Deck& deck) {
   std::uint64_t state = digest(fmt::format("{} {} {} {}", token_file_version, deck.model.vocabulary,
                                            deck.model.end_token.value_or(-1), tokenizer.empty()),
                                0);
+  if (deck.model.vision) state = digest(bytes_of(&deck.model.vision->image_token), state);
   if (tokenizer.empty()) return state;
   for (const fs::path& file : {tokenizer, tokenizer_config_of(tokenizer)}) {
     std::error_code ignored;

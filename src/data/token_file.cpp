@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/error.hpp"
+#include "data/image/reference.hpp"
 
 namespace sheaf {
 namespace {
@@ -15,6 +16,7 @@ struct Summary {
   std::uint64_t stamp = 0;
   Index value_bytes = 0;
   Index values = 0;
+  Index image_bytes = 0;
   Tally tally;
 };
 
@@ -99,6 +101,10 @@ void TokenFileWriter::append(const Batch& batch) {
   }
   for (const Batch::End& end : batch.ends)
     bounds_.push_back(2 * (values_ + end.values) + (end.labelled ? 1 : 0));
+  for (ImageReference reference : parse_references(batch.images)) {
+    reference.numbers.document += tally_.documents;
+    append_reference(reference, images_);
+  }
   values_ += std::ssize(batch.values);
   tally_ += batch.tally;
   if (std::ssize(bounds_) * bound_bytes >= spool_bytes) {
@@ -116,7 +122,8 @@ void TokenFileWriter::finish(std::uint64_t stamp) {
     out_.append(piece);
   }
   out_.append(bytes_of(bounds_.data(), bounds_.size()));
-  const Summary summary{stamp, value_bytes_, values_, tally_};
+  out_.append(images_);
+  const Summary summary{stamp, value_bytes_, values_, std::ssize(images_), tally_};
   out_.append(bytes_of(&summary));
   out_.finish();
 }
@@ -131,9 +138,11 @@ std::optional<Shard> open_token_file(const std::filesystem::path& path, std::uin
   if (tail == nullptr) return std::nullopt;
   const auto summary = load<Summary>(tail);
   if (summary.stamp != stamp) return std::nullopt;
-  if (body != summary.values * summary.value_bytes + (summary.tally.documents + 1) * bound_bytes) {
-    return std::nullopt;
-  }
+  const Index images_start =
+      summary.values * summary.value_bytes + (summary.tally.documents + 1) * bound_bytes;
+  if (body != images_start + summary.image_bytes) return std::nullopt;
+  const char* images = file.read(images_start, summary.image_bytes);
+  if (images == nullptr) return std::nullopt;
   // A damaged entry must not use up the budget: it is opened again before it is replaced.
   if (CheckBudget rest = budget; rest.spend(body)) {
     if (file.read(0, body) == nullptr) return std::nullopt;
@@ -141,7 +150,7 @@ std::optional<Shard> open_token_file(const std::filesystem::path& path, std::uin
   }
   file.release();
   return Shard{std::make_unique<TokenFile>(path, std::move(file), summary), summary.tally,
-               summary.tally.targets > 0};
+               summary.tally.targets > 0, std::string_view(images, summary.image_bytes)};
 }
 
 }  // namespace sheaf

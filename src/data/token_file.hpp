@@ -10,10 +10,11 @@ namespace sheaf {
 // A token file is a checked file whose content is:
 //   values   each document's tokens, and then its labels if it has any; of 2 or 4 bytes, all ones for none
 //   bounds   u64 [documents + 1]: twice the values before each document's end, plus 1 if it has labels
+//   images   the records' references to image files
 //   summary  the stamp, the sizes and the tally
 
 /// Changes with this layout, and whenever the same input would give other tokens.
-inline constexpr int token_file_version = 1;
+inline constexpr int token_file_version = 2;
 
 class TokenFileWriter {
  public:
@@ -29,6 +30,7 @@ class TokenFileWriter {
   Index values_ = 0;
   Tally tally_;
   std::vector<std::uint16_t> narrowed_;
+  std::string images_;
 
   // The bounds come last in the file. They wait on disk, since there may be billions.
   File spool_;

@@ -91,7 +91,7 @@ TEST_CASE_METHOD(Workspace, "a bad record is named with its line and cause") {
       {"{\"text\": \"a\tb\"}", "control character"},
       {"{\"text\": \"caf\xE9\"}", "UTF-8"},
       {R"({"messages": [{"role": "user", "content": "hi"}]})", "not supported yet"},
-      {R"({"input_ids": [1, 2], "images": ["a.jpg"]})", "`images` are not supported yet"},
+      {R"({"input_ids": [1, 2], "images": ["a.jpg"]})", "has images, but the model has no vision_config"},
   };
   for (const auto& [record, cause] : cases) {
     CAPTURE(record);

@@ -1,0 +1,171 @@
+#include "data/image/image_corpus.hpp"
+
+#include <algorithm>
+
+#include "core/error.hpp"
+#include "data/image/processor.hpp"
+#include "data/image/reference.hpp"
+#include "data/pipeline.hpp"
+
+namespace sheaf {
+namespace {
+
+using References = std::span<const ImageReference>;
+
+void refresh_all(std::span<ImageReference> references) {
+  run_in_order(usable_cores(), [&](int /*thread*/) -> Job {
+    const auto some = references.first(std::min<std::size_t>(references.size(), 256));
+    references = references.subspan(some.size());
+    if (some.empty()) return {};
+    return [some](int /*thread*/) -> Delivery {
+      for (ImageReference& reference : some) reference.refresh();
+      return [] {};
+    };
+  });
+}
+
+Picture read_unchanged(const ImageReference& reference) {
+  try {
+    Picture picture = read_picture(reference.path);
+    if (picture.size == reference.numbers.size) return picture;
+    reject_input("the image {} changed its size during the run; start again", reference.path);
+  } catch (const InputError& error) {
+    reference.reject(error.what());
+  }
+}
+
+class ImageCorpus final : public Corpus {
+ public:
+  ImageCorpus(std::unique_ptr<Corpus> text, std::string_view references, const VisionConfig& vision)
+      : text_(std::move(text)), references_(parse_references(references)), vision_(vision) {
+    refresh_all(references_);
+    for (References rest = references_; !rest.empty(); rest = rest.subspan(items_.back().pictures.size())) {
+      const ImageReference::Numbers& first = rest.front().numbers;
+      const auto end = std::ranges::find_if(rest, [&](const ImageReference& other) {
+        return other.numbers.document != first.document || other.numbers.position != first.position;
+      });
+      add_item({rest.begin(), end});
+    }
+  }
+
+  /// Counts the images and their tokens, and refuses a document that is longer than `budget`.
+  void review(Index budget, Shard& shard) const {
+    for (const Item& item : items_) {
+      if (const Index needed = length(item.document); needed > budget) {
+        const Index count = std::ssize(items_of(item.document));
+        item.pictures.front().reject(fmt::format(
+            "the record needs {} tokens, {} of them for its {} image(s), and is never split; raise "
+            "packing.token_budget from {}, or lower data.max_pixels from {}",
+            needed, needed - text_->length(item.document) + count, count, budget, vision_.max_pixels));
+      }
+      ++shard.images;
+      shard.image_tokens += item.tokens;
+      shard.tally.tokens += item.tokens - 1;
+    }
+  }
+
+  Index documents() const override { return text_->documents(); }
+  Index largest_image() const override { return largest_; }
+
+  Index length(Index document) const override {
+    const auto items = items_of(document);
+    return text_->length(document) + (items.empty() ? 0 : items.back().shift_after());
+  }
+
+  void read(Index document, Index offset, std::span<std::int32_t> tokens,
+            std::span<std::int32_t> targets) const override {
+    const auto items = items_of(document);
+    if (items.empty()) {
+      text_->read(document, offset, tokens, targets);
+      return;
+    }
+    std::vector<std::int32_t> all_tokens(text_->length(document));
+    std::vector<std::int32_t> all_targets(all_tokens.size());
+    text_->read(document, 0, all_tokens, all_targets);
+    // The token that stood for the image becomes its last, which keeps its target.
+    for (const Item& item : items) {
+      const Index at = item.image.offset;
+      all_tokens.insert(all_tokens.begin() + at, item.tokens - 1, vision_.image_token);
+      all_targets.insert(all_targets.begin() + at, item.tokens - 1, no_target);
+      if (at > 0) all_targets[at - 1] = no_target;
+    }
+    std::copy_n(all_tokens.begin() + offset, tokens.size(), tokens.begin());
+    std::copy_n(all_targets.begin() + offset, tokens.size(), targets.begin());
+  }
+
+  std::vector<ImageItem> images(Index document) const override {
+    std::vector<ImageItem> images;
+    for (const Item& item : items_of(document)) images.push_back(item.image);
+    return images;
+  }
+
+  void read_image(Index document, Index number, std::span<std::uint8_t> patches) const override {
+    const auto items = items_of(document);
+    if (number < 0 || number >= std::ssize(items) ||
+        std::ssize(patches) != items[number].image.patches() * vision_.patch_values()) {
+      fail("document {} has no image {} of {} values", document, number, patches.size());
+    }
+    const Item& item = items[number];
+    const PictureSize size{item.image.columns * vision_.patch, item.image.rows * vision_.patch};
+    const Index frame_values = std::ssize(patches) / item.image.frames;
+    const Index times = vision_.temporal_patch;
+    Picture picture;
+    // The last picture fills the rest of its frame.
+    for (Index i = 0; i < item.image.frames * times; ++i) {
+      if (i < std::ssize(item.pictures)) picture = resized(read_unchanged(item.pictures[i]), size);
+      write_patches(picture, i % times, vision_, patches.subspan(i / times * frame_values, frame_values));
+    }
+  }
+
+ private:
+  struct Item {
+    Index document = 0;
+    References pictures;
+    ImageItem image;
+    Index tokens = 0;
+
+    /// How far this item and those before it move the tokens that follow.
+    Index shift_after() const { return image.offset + tokens - 1 - pictures.front().numbers.position; }
+  };
+
+  void add_item(References pictures) {
+    const ImageReference::Numbers& first = pictures.front().numbers;
+    for (const ImageReference& other : pictures) {
+      const PictureSize& size = other.numbers.size;
+      if (size == first.size) continue;
+      other.reject(fmt::format(
+          "the frames of one item must have one size, but {} has {} × {} pixels and {} has {} × {}",
+          pictures.front().path, first.size.width, first.size.height, other.path, size.width, size.height));
+    }
+    const Index frames = ceil_div(std::ssize(pictures), vision_.temporal_patch);
+    const PictureSize size = processed_size(first.size, frames, vision_);
+    const bool follows = !items_.empty() && items_.back().document == first.document;
+    const ImageItem image{first.position + (follows ? items_.back().shift_after() : 0), frames,
+                          size.height / vision_.patch, size.width / vision_.patch};
+    items_.push_back({first.document, pictures, image, image.patches() / vision_.token_patches()});
+    largest_ = std::max(largest_, image.patches());
+  }
+
+  std::span<const Item> items_of(Index document) const {
+    const auto found = std::ranges::equal_range(items_, document, {}, &Item::document);
+    return {found.begin(), found.end()};
+  }
+
+  std::unique_ptr<Corpus> text_;  ///< also holds the references' texts
+  std::vector<ImageReference> references_;
+  VisionConfig vision_;
+  std::vector<Item> items_;
+  Index largest_ = 0;
+};
+
+}  // namespace
+
+void expand_images(Shard& shard, const Deck& deck) {
+  if (shard.image_references.empty()) return;
+  auto corpus = std::make_unique<ImageCorpus>(std::move(shard.corpus), shard.image_references,
+                                              deck.model.vision.value());
+  corpus->review(deck.packing.token_budget, shard);
+  shard.corpus = std::move(corpus);
+}
+
+}  // namespace sheaf

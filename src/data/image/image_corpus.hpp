@@ -1,0 +1,11 @@
+#pragma once
+
+#include "data/shard.hpp"
+
+namespace sheaf {
+
+/// Expands each image token of a cached shard into the tokens of its image, at the deck's size. It reads the
+/// headers of images that changed since they were cached, and refuses a document that would not fit a pack.
+void expand_images(Shard& shard, const Deck& deck);
+
+}  // namespace sheaf

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "data/image/picture.hpp"
+#include "data/sources.hpp"
+
+namespace sheaf {
+
+/// A record's mention of an image file, as the cache keeps it. The frames of an item share their `position`.
+struct ImageReference {
+  struct Numbers {
+    Index document = 0;
+    Index position = 0;  ///< of its image token, before any is expanded
+    PictureSize size;
+    Source::State state;  ///< in which the file had that size
+  };
+
+  Numbers numbers;
+  std::string_view path;
+  std::string_view origin;  ///< the record's file and line
+
+  /// Reads the file's header, unless its state is the one noted.
+  void refresh();
+  /// Throws an `InputError` that starts with the origin.
+  [[noreturn]] void reject(std::string_view why) const;
+};
+
+void append_reference(const ImageReference& reference, std::string& bytes);
+
+/// The result points into `bytes`.
+std::vector<ImageReference> parse_references(std::string_view bytes);
+
+}  // namespace sheaf
