@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "backend/operation.hpp"
 
 namespace sheaf {
@@ -10,9 +12,28 @@ struct LinearShape {
   Index rows = 0;  ///< upper bound for a call
 };
 
-/// All are bf16.
+/// A layer's input: `x`, or the result of a last step on it. The step and the cast are one kernel, so that
+/// result never exists in bf16.
+struct LinearInput {
+  enum class Step : std::uint8_t {
+    none,
+    rms_norm,      ///< x / rms(x) × (offset + weight)
+    sigmoid_gate,  ///< x × σ(gate) × row_scales
+    silu_gate,     ///< x × SiLU(gate) × row_scales
+  };
+
+  Matrix x;  ///< [rows, inputs]
+  Step step = Step::none;
+  Matrix gate;
+  const float* row_scales = nullptr;  ///< optional
+  const float* weight = nullptr;
+  float offset = 0;
+  float eps = 0;
+};
+
+/// All matrices are bf16.
 struct LinearArgs {
-  Matrix x;       ///< [rows, inputs]
+  LinearInput input;
   Matrix weight;  ///< [outputs, inputs]
   Workspace workspace;
 };
@@ -31,9 +52,10 @@ class Fp8Linear : public Operation {
  public:
   bool runs_in_fp8() const final { return true; }
 
-  /// y = x · weightᵀ + addend. The addend is optional.
+  /// y = input · weightᵀ + addend. The addend is optional.
   virtual void forward(const LinearArgs& args, const Matrix& y, const Matrix& addend) = 0;
-  /// Takes x and the weight from what `forward` saved.
+  /// Takes the input and the weight from what `forward` saved; `args.input` may be empty. `grads.x` is the
+  /// gradient of the step's result.
   virtual void backward(const LinearArgs& args, const LinearGrads& grads) = 0;
   /// Only the product of the `forward` call just before, again: for measuring the hardware's rate.
   virtual void repeat_product(const LinearArgs& args, const Matrix& y) = 0;

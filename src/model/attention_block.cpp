@@ -104,8 +104,7 @@ class AttentionBlock final : public Block {
     const AttentionArgs& core = b.core;
     const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::attn, layer_, [&] {
-      residual_.enter(pass, b.edge, x);
-      project_.forward(pass, b.project_space, b.edge.normed, b.projected.all);
+      project_.forward(pass, b.project_space, residual_.enter(pass, b.edge, x), b.projected.all);
       queries_.forward(pass, b.projected.q, core.q);
       keys_.forward(pass, b.projected.k, b.k);
       if (b.gather) {
@@ -114,11 +113,7 @@ class AttentionBlock final : public Block {
       }
       attention_.forward(core);
       pass.enqueued(Part::attention, {core.q, core.k, core.v, core.out});
-      if (config_.output_gate) {
-        sigmoid_gate(context_.device(), core.out, b.projected.gate, b.gated);
-        pass.enqueued(Part::gates, {core.out, b.projected.gate, b.gated});
-      }
-      output_.forward(pass, b.output_space, b.gated, sum.target, sum.addend);
+      output_.forward(pass, b.output_space, apply_gate(pass, b), sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
     });
   }
@@ -157,7 +152,7 @@ class AttentionBlock final : public Block {
     Matrix d_k;
     AttentionArgs core;
     AttentionGrads d_core;
-    Matrix gated;
+    Matrix gated;  ///< absent if the output's product makes it
     float* head_partials = nullptr;
     Workspace project_space;
     Workspace output_space;
@@ -167,11 +162,19 @@ class AttentionBlock final : public Block {
     Matrix d_whole_kv;
   };
 
+  LinearInput apply_gate(const Pass& pass, const Buffers& b) const {
+    if (!config_.output_gate) return {b.core.out};
+    if (output_.makes_input()) return {b.core.out, LinearInput::Step::sigmoid_gate, b.projected.gate};
+    sigmoid_gate(context_.device(), b.core.out, b.projected.gate, b.gated);
+    pass.enqueued(Part::gates, {b.core.out, b.projected.gate, b.gated});
+    return {b.gated};
+  }
+
   Buffers lay_out(Arenas& arenas, const Pass& pass) const {
     const PieceTable& table = pass.table();
     const auto saved = [&](Index cols) { return arenas.saved.matrix(context_.type, table.rows, cols); };
     const auto scratch = [&](Index cols) { return arenas.scratch.matrix(context_.type, table.rows, cols); };
-    Buffers b{residual_.lay_out(arenas, pass),
+    Buffers b{residual_.lay_out(arenas, pass, &project_),
               {saved(project_.outputs()), context_},
               {scratch(project_.outputs()), context_}};
     const Index queries = b.projected.q.cols;
@@ -181,7 +184,7 @@ class AttentionBlock final : public Block {
     b.d_k = scratch(keys);
     b.core = {table, table, saved(queries), b.k, b.projected.v, saved(queries), arenas.workspace(attention_)};
     b.d_core = {scratch(queries), scratch(queries), b.d_k, b.d_projected.v};
-    b.gated = config_.output_gate ? saved(queries) : b.core.out;
+    if (!output_.makes_input()) b.gated = config_.output_gate ? saved(queries) : b.core.out;
     b.head_partials = queries_.take_partials(arenas.scratch);
     b.project_space = project_.lay_out(arenas);
     b.output_space = output_.lay_out(arenas);

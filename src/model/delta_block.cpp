@@ -89,13 +89,12 @@ class DeltaBlock final : public Block {
     const Buffers b = lay_out(arenas, pass);
     const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::attn, layer_, [&] {
-      residual_.enter(pass, b.edge, x);
-      project_.forward(pass, b.project_space, b.edge.normed, b.projected);
+      project_.forward(pass, b.project_space, residual_.enter(pass, b.edge, x), b.projected);
       trade(pass, b.projections, &HeadTrade::to_heads, b.projected, b.mixer.projected);
       if (mixer_ != nullptr) mixer_->forward(b.mixer);
       pass.enqueued(Part::delta, {b.mixer.projected, b.mixer.out});
       trade(pass, b.outputs, &HeadTrade::to_rows, b.mixer.out, b.mixed);
-      output_.forward(pass, b.output_space, b.mixed, sum.target, sum.addend);
+      output_.forward(pass, b.output_space, {b.mixed}, sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
     });
   }
@@ -156,7 +155,7 @@ class DeltaBlock final : public Block {
     const auto whole = [&](Arena& arena, Index cols) {
       return arena.matrix(context_.type, table.rows, cols);
     };
-    Buffers b{residual_.lay_out(arenas, pass),
+    Buffers b{residual_.lay_out(arenas, pass, &project_),
               {table, whole(arenas.saved, own_.projected_width()),
                parameters_.after(before_, &Parameter::floats), whole(arenas.saved, own_.value_width()),
                mixer_ != nullptr ? arenas.workspace(*mixer_) : Workspace{}},

@@ -10,15 +10,15 @@ Linear::Linear(const ModelContext& context, const Parameter& weight, Fp8 fp8)
       fp8_(context.operations.fp8_linear({inputs(), outputs(), context.shape.own_rows()},
                                          fp8 == Fp8::allowed)) {}
 
-void Linear::forward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& y,
+void Linear::forward(const Pass& pass, const Workspace& workspace, const LinearInput& input, const Matrix& y,
                      const Matrix& addend) const {
   const Matrix& weight = weight_.value();
   if (fp8_ != nullptr) {
-    fp8_->forward({x, weight, workspace}, y, addend);
+    fp8_->forward({input, weight, workspace}, y, addend);
   } else {
-    backend_.multiply(linear(x, weight, y, addend));
+    backend_.multiply(linear(input.x, weight, y, addend));
   }
-  pass.enqueued(Part::products, {x, weight, y, addend});
+  pass.enqueued(Part::products, {input.x, input.gate, weight, y, addend});
 }
 
 void Linear::backward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& dy,
@@ -26,7 +26,7 @@ void Linear::backward(const Pass& pass, const Workspace& workspace, const Matrix
   const Matrix& weight = weight_.value();
   const Matrix& grad = weight_.grad;
   if (fp8_ != nullptr) {
-    fp8_->backward({x, weight, workspace}, {dy, dx, addend, grad, pass.accumulate});
+    fp8_->backward({{}, weight, workspace}, {dy, dx, addend, grad, pass.accumulate});
   } else {
     backend_.multiply(linear_weight_grad(dy, x, grad, pass.accumulate));
     backend_.multiply(linear_input_grad(dy, weight, dx, addend));
@@ -71,16 +71,25 @@ Mlp::Buffers Mlp::lay_out(Arenas& arenas, const Pass& pass) const {
   const auto take = [&](Arena& arena, Index parts) {
     return arena.matrix(context_.type, pass.table().rows, parts * width_.count);
   };
-  return {take(arenas.saved, 2),   take(arenas.saved, 1),    take(arenas.scratch, 2),
-          take(arenas.scratch, 1), gate_up_.lay_out(arenas), down_.lay_out(arenas)};
+  return {take(arenas.saved, 2),    down_.makes_input() ? Matrix{} : take(arenas.saved, 1),
+          take(arenas.scratch, 2),  take(arenas.scratch, 1),
+          gate_up_.lay_out(arenas), down_.lay_out(arenas)};
 }
 
-void Mlp::forward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out,
-                  const Matrix& addend) const {
-  gate_up_.forward(pass, buffers.gate_up_space, x, buffers.gate_up);
+LinearInput Mlp::activate(const Pass& pass, const Buffers& buffers) const {
+  if (down_.makes_input()) {
+    return {buffers.gate_up.col_range(width_.count, width_.count), LinearInput::Step::silu_gate,
+            buffers.gate_up.col_range(0, width_.count), buffers.scale};
+  }
   swiglu(context_.device(), {buffers.gate_up, buffers.scale}, buffers.activation);
   pass.enqueued(Part::gates, {buffers.gate_up, buffers.activation});
-  down_.forward(pass, buffers.down_space, buffers.activation, out, addend);
+  return {buffers.activation};
+}
+
+void Mlp::forward(const Pass& pass, const Buffers& buffers, const LinearInput& input, const Matrix& out,
+                  const Matrix& addend) const {
+  gate_up_.forward(pass, buffers.gate_up_space, input, buffers.gate_up);
+  down_.forward(pass, buffers.down_space, activate(pass, buffers), out, addend);
 }
 
 void Mlp::backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& d_out,

@@ -17,13 +17,15 @@ class Linear {
   Index inputs() const { return weight_.cols; }
   Index outputs() const { return weight_.rows; }
 
+  /// In fp8 the layer runs its input's last step itself, and keeps its own copy for the backward pass.
+  bool makes_input() const { return fp8_ != nullptr; }
   /// Only fp8 takes memory.
   Workspace lay_out(Arenas& arenas) const { return fp8_ != nullptr ? arenas.workspace(*fp8_) : Workspace{}; }
 
-  /// y = x · weightᵀ + addend.
-  void forward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& y,
+  /// y = input · weightᵀ + addend. The input has no step unless `makes_input`.
+  void forward(const Pass& pass, const Workspace& workspace, const LinearInput& input, const Matrix& y,
                const Matrix& addend = {}) const;
-  /// The weight's gradient, and dx = dy · weight + addend.
+  /// The weight's gradient, and dx = dy · weight + addend. `x` may be absent if `makes_input`.
   void backward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& dy,
                 const Matrix& dx, const Matrix& addend = {}) const;
 
@@ -43,6 +45,14 @@ class Norm {
   }
 
   void forward(const Pass& pass, const Matrix& x, const Matrix& out, const Matrix& angles = {}) const;
+  /// Instead of `forward` over whole rows, for a `Linear` that makes its input.
+  LinearInput as_input(const Matrix& x) const {
+    return {.x = x,
+            .step = LinearInput::Step::rms_norm,
+            .weight = weight_.floats(),
+            .offset = offset_,
+            .eps = eps_};
+  }
   /// Takes `out`, `x`, `add_to_x` and `partials` from `grads`.
   void backward(const Pass& pass, const Matrix& x, NormGrads grads, const Matrix& angles = {}) const;
 
@@ -66,7 +76,7 @@ class Mlp {
  public:
   struct Buffers {
     Matrix gate_up;
-    Matrix activation;
+    Matrix activation;  ///< absent if the last product makes it
     Matrix d_gate_up;
     Matrix d_activation;
     Workspace gate_up_space;
@@ -78,13 +88,17 @@ class Mlp {
 
   Mlp(const ModelContext& context, const std::string& prefix, Index width);
 
+  const Linear& first() const { return gate_up_; }
+
   Buffers lay_out(Arenas& arenas, const Pass& pass) const;
-  void forward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out,
+  void forward(const Pass& pass, const Buffers& buffers, const LinearInput& input, const Matrix& out,
                const Matrix& addend) const;
   void backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& d_out,
                 const Matrix& d_x, const Matrix& addend = {}) const;
 
  private:
+  LinearInput activate(const Pass& pass, const Buffers& buffers) const;
+
   const ModelContext& context_;
   Share width_;
   Linear gate_up_;

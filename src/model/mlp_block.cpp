@@ -19,8 +19,7 @@ class MlpBlock final : public Block {
     const Buffers b = lay_out(arenas, pass);
     const Residual::Sum sum = Residual::sum(b.edge, x, out);
     pass.forward_region(Scope::mlp, layer_, [&] {
-      residual_.enter(pass, b.edge, x);
-      mlp_.forward(pass, b.mlp, b.edge.normed, sum.target, sum.addend);
+      mlp_.forward(pass, b.mlp, residual_.enter(pass, b.edge, x), sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
     });
   }
@@ -41,7 +40,7 @@ class MlpBlock final : public Block {
   };
 
   Buffers lay_out(Arenas& arenas, const Pass& pass) const {
-    return {residual_.lay_out(arenas, pass), mlp_.lay_out(arenas, pass)};
+    return {residual_.lay_out(arenas, pass, &mlp_.first()), mlp_.lay_out(arenas, pass)};
   }
 
   Index layer_;

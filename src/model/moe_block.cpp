@@ -73,7 +73,7 @@ class MoeBlock final : public Block {
       residual_.enter(pass, b.edge, x);
       router_.forward(pass, b.router, b.edge.normed);
       if (shared_) {
-        shared_->forward(pass, b.shared, b.edge.normed, sum.target, sum.addend);
+        shared_->forward(pass, b.shared, {b.edge.normed}, sum.target, sum.addend);
       } else {
         gather_rows(device, {.per_row = 0, .addend = sum.addend}, sum.target);
       }

@@ -10,19 +10,23 @@ Residual::Residual(const ModelContext& context, const std::string& norm_name)
       ranks_(context.mesh[Group::tensor]),
       norm_(context, norm_name, context.config.hidden) {}
 
-Residual::Buffers Residual::lay_out(Arenas& arenas, const Pass& pass) const {
+Residual::Buffers Residual::lay_out(Arenas& arenas, const Pass& pass, const Linear* only_reader) const {
   const auto take = [&](Arena& arena) {
     return arena.matrix(context_.type, pass.table().rows, context_.config.hidden);
   };
-  return {take(arenas.saved), take(arenas.scratch), ranks_.size() > 1 ? take(arenas.scratch) : Matrix{},
-          norm_.take_partials(arenas.scratch)};
+  const bool deferred = only_reader != nullptr && only_reader->makes_input() && ranks_.size() == 1;
+  return {deferred ? Matrix{} : take(arenas.saved), take(arenas.scratch),
+          ranks_.size() > 1 ? take(arenas.scratch) : Matrix{}, norm_.take_partials(arenas.scratch)};
 }
 
-void Residual::enter(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
+LinearInput Residual::enter(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
+  if (!buffers.normed) return norm_.as_input(x);
   norm_.forward(pass, x, own_rows(ranks_, buffers.normed));
-  if (!buffers.partial) return;
-  all_gather_rows(ranks_, buffers.normed);
-  pass.enqueued(Part::exchange, {buffers.normed});
+  if (buffers.partial) {
+    all_gather_rows(ranks_, buffers.normed);
+    pass.enqueued(Part::exchange, {buffers.normed});
+  }
+  return {buffers.normed};
 }
 
 Residual::Sum Residual::sum(const Buffers& buffers, const Matrix& x, const Matrix& out) {

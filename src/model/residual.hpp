@@ -11,7 +11,7 @@ namespace sheaf {
 class Residual {
  public:
   struct Buffers {
-    Matrix normed;    ///< the branch's input
+    Matrix normed;    ///< the branch's input; absent if its only reader makes it
     Matrix d_normed;  ///< the branch writes its gradient
     Matrix partial;   ///< the branch's output or its gradient; absent on one tensor rank
     float* norm_partials = nullptr;
@@ -25,9 +25,11 @@ class Residual {
 
   Residual(const ModelContext& context, const std::string& norm_name);
 
-  Buffers lay_out(Arenas& arenas, const Pass& pass) const;
+  /// `only_reader` is given if nothing else reads the normed rows.
+  Buffers lay_out(Arenas& arenas, const Pass& pass, const Linear* only_reader = nullptr) const;
 
-  void enter(const Pass& pass, const Buffers& buffers, const Matrix& x) const;
+  /// Returns the branch's input.
+  LinearInput enter(const Pass& pass, const Buffers& buffers, const Matrix& x) const;
   static Sum sum(const Buffers& buffers, const Matrix& x, const Matrix& out);
   void leave(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out) const;
 

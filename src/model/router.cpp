@@ -54,7 +54,7 @@ Router::Buffers Router::lay_out(Arenas& arenas, const Pass& pass) const {
 }
 
 void Router::forward(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
-  scores_.forward(pass, {}, x, buffers.args.scores);
+  scores_.forward(pass, {}, {x}, buffers.args.scores);
   route(context_.device(), buffers.args);
   tally_experts(context_.device(), pass.table(), buffers.args.choices, buffers.tally);
   pass.enqueued(Part::routing, {buffers.args.scores, buffers.args.scores});

@@ -25,7 +25,7 @@ double fp8_seconds(Backend& backend, const Product& product) {
   const auto layer = backend.fp8_linear({product.inner(), product.out.cols, product.out.rows}).operation;
   const Device::Block saved = backend.device().allocate("Bench::fp8_saved", layer->saved_bytes());
   const Device::Block scratch = backend.device().allocate("Bench::fp8_scratch", layer->scratch_bytes());
-  const LinearArgs args{product.a, product.b, {saved.get(), scratch.get()}};
+  const LinearArgs args{{product.a}, product.b, {saved.get(), scratch.get()}};
   layer->forward(args, product.out, {});
   return sustained_seconds(backend, [&] { layer->repeat_product(args, product.out); });
 }

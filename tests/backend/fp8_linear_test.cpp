@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <catch2/generators/catch_generators.hpp>
+#include <numeric>
 
 #include "forms.hpp"
 #include "support/fp8.hpp"
@@ -59,7 +60,7 @@ class Layer {
   explicit Layer(const Inputs& in) : linear_(backend->fp8_linear(shape).operation) {
     REQUIRE(linear_);
     const auto rows = [&](Index cols) { return with_margin(rig_, DType::bf16, in.rows, cols, 8); };
-    args = {rows(shape.inputs),
+    args = {{rows(shape.inputs)},
             rig_.matrix(DType::bf16, shape.outputs, shape.inputs),
             {rig_.poisoned(linear_->saved_bytes()), rig_.poisoned(linear_->scratch_bytes())}};
     y = rows(shape.outputs);
@@ -70,7 +71,7 @@ class Layer {
   }
 
   void load(const Inputs& in) const {
-    write(args.x, in.x);
+    write(args.input.x, in.x);
     write(args.weight, in.weight);
     write(grads.y, in.dy);
   }
@@ -151,6 +152,47 @@ TEST_CASE("an fp8 linear layer repeats bit for bit, whatever its workspace held,
   layer.load(other);
   graph->replay();
   CHECK((layer.results() == Layer(other)()));
+}
+
+TEST_CASE("an fp8 linear layer runs a norm or a gate inside its cast") {
+  fp8_backend();
+  using Step = LinearInput::Step;
+  const Step step = GENERATE(Step::rms_norm, Step::sigmoid_gate, Step::silu_gate);
+  CAPTURE(step);
+  constexpr float offset = 1;
+  constexpr float eps = 1e7;  // about the mean square
+  Inputs in(130);
+  const std::vector<float> gate = normal_values(std::ssize(in.x), 7, 3);
+  const std::vector<float> weight = normal_values(shape.inputs, 8);
+  const std::vector<float> row_scales = normal_values(in.rows, 9);
+  Rig rig;
+  Layer layer(in);
+  layer.args.input = {layer.args.input.x,
+                      step,
+                      rig.matrix(DType::bf16, in.rows, shape.inputs, gate),
+                      rig.array(row_scales),
+                      rig.array(weight),
+                      offset,
+                      eps};
+  const Results got = layer();
+
+  Inputs made = in;
+  for (Index row = 0; row < in.rows; ++row) {
+    const std::span x(&made.x[row * shape.inputs], shape.inputs);
+    const double rms = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / shape.inputs + eps);
+    for (Index col = 0; col < shape.inputs; ++col) {
+      const double own = gate[row * shape.inputs + col];
+      const double gated = (step == Step::silu_gate ? own : 1) / (1 + std::exp(-own)) * row_scales[row];
+      x[col] *= static_cast<float>(step == Step::rms_norm ? (weight[col] + offset) / rms : gated);
+    }
+  }
+  const Results expected = in_fp32(made);
+  CHECK(relative_error(got.y, expected.y, 0) < fp8_forward_error);
+  CHECK(relative_error(got.dweight, expected.dweight, 0) < fp8_gradient_error);
+
+  in.x.back() = INFINITY;
+  layer.load(in);
+  CHECK(all_nan(layer().y));
 }
 
 TEST_CASE("fp8 hides no infinity and no NaN") {

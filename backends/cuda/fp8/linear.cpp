@@ -8,22 +8,26 @@ namespace {
 struct Factors {
   Copies x;
   Copies weight;
+  float* row_scratch;
 
   Factors(Arena& saved, Arena& scratch, const LinearShape& shape)
       : x(Copies::lay_out(Format::e4m3, shape.rows, shape.inputs, &scratch, &saved)),
-        weight(Copies::lay_out(Format::e4m3, shape.outputs, shape.inputs, &scratch, &saved)) {}
+        weight(Copies::lay_out(Format::e4m3, shape.outputs, shape.inputs, &scratch, &saved)),
+        row_scratch(scratch.take<float>(shape.rows)) {}
 };
 
 Copies lay_out_gradient(Arena& scratch, const LinearShape& shape) {
   return Copies::lay_out(Format::e5m2, shape.rows, shape.outputs, &scratch, &scratch);
 }
 
-LinearShape shape_of(const LinearArgs& args) { return {args.weight.cols, args.weight.rows, args.x.rows}; }
+LinearShape shape_of(const LinearArgs& args, Index rows) {
+  return {args.weight.cols, args.weight.rows, rows};
+}
 
-Factors factors_of(const LinearArgs& args) {
+Factors factors_of(const LinearArgs& args, Index rows) {
   Arena saved(args.workspace.saved);
   Arena scratch(args.workspace.scratch);
-  return {saved, scratch, shape_of(args)};
+  return {saved, scratch, shape_of(args, rows)};
 }
 
 class CudaLinear final : public Fp8Linear {
@@ -44,23 +48,25 @@ class CudaLinear final : public Fp8Linear {
   Index scratch_bytes() const override { return scratch_bytes_; }
 
   void forward(const LinearArgs& args, const Matrix& y, const Matrix& addend) override {
-    const Factors factors = factors_of(args);
-    quantize(context_, args.x, factors.x);
+    const Factors factors = factors_of(args, y.rows);
+    quantize_input(context_, args.input, factors.x, factors.row_scratch);
     quantize(context_, args.weight, factors.weight);
     multiply(factors, y, addend);
   }
 
   void backward(const LinearArgs& args, const LinearGrads& grads) override {
-    const Factors factors = factors_of(args);
+    const Factors factors = factors_of(args, grads.y.rows);
     Arena scratch(args.workspace.scratch);
-    const Copies dy = lay_out_gradient(scratch, shape_of(args));
+    const Copies dy = lay_out_gradient(scratch, shape_of(args, grads.y.rows));
     quantize(context_, grads.y, dy);
     products_.multiply(Product{dy.transposed, factors.x.transposed, grads.weight,
                                grads.accumulate ? grads.weight : Matrix{}});
     products_.multiply(Product{dy.plain, factors.weight.transposed, grads.x, grads.addend});
   }
 
-  void repeat_product(const LinearArgs& args, const Matrix& y) override { multiply(factors_of(args), y, {}); }
+  void repeat_product(const LinearArgs& args, const Matrix& y) override {
+    multiply(factors_of(args, y.rows), y, {});
+  }
 
  private:
   void multiply(const Factors& factors, const Matrix& y, const Matrix& addend) {
