@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <limits>
 
@@ -43,11 +44,37 @@ void convert(const char* from, std::span<float> to) {
   }
 }
 
+double to_f64(float value) { return value; }
+Bf16 to_bf16(float value) { return Bf16(value); }
+
+/// To the nearest, ties to even.
+std::uint16_t to_f16(float value) {
+  const auto bits = bits_as<std::uint32_t>(value);
+  const std::uint32_t magnitude = bits & 0x7fffffffU;
+  std::uint32_t half = 0;
+  if (magnitude > 0x7f800000U) {
+    half = 0x7e00U;
+  } else if (magnitude < bits_as<std::uint32_t>(0x1p-14F)) {
+    half = static_cast<std::uint32_t>(std::nearbyint(bits_as<float>(magnitude) * 0x1p24F));
+  } else {
+    half = std::min((magnitude - ((127U - 15U) << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13, 0x7c00U);
+  }
+  return static_cast<std::uint16_t>(half | (bits >> 16 & 0x8000U));
+}
+
+template <class Stored, Stored (*narrow)(float)>
+void store(std::span<const float> from, char* to) {
+  for (std::size_t i = 0; i < from.size(); ++i) {
+    const Stored value = narrow(from[i]);
+    std::memcpy(to + i * sizeof(Stored), &value, sizeof(Stored));
+  }
+}
+
 constexpr auto types = std::to_array<StoredType>({
-    {"F64", 8, convert<double, from_f64>},
-    {"F32", 4, convert<float, from_f32>},
-    {"F16", 2, convert<std::uint16_t, from_f16>},
-    {"BF16", 2, convert<Bf16, from_bf16>},
+    {"F64", 8, convert<double, from_f64>, store<double, to_f64>},
+    {"F32", 4, convert<float, from_f32>, store<float, from_f32>},
+    {"F16", 2, convert<std::uint16_t, from_f16>, store<std::uint16_t, to_f16>},
+    {"BF16", 2, convert<Bf16, from_bf16>, store<Bf16, to_bf16>},
     {"F8_E5M2", 1, convert<std::uint8_t, from_e5m2>},
     {"F8_E4M3", 1, convert<std::uint8_t, from_e4m3>},
     {"BOOL", 1, nullptr},

@@ -6,9 +6,13 @@
 #include <system_error>
 
 #include "backend/registry.hpp"
+#include "checkpoint/export.hpp"
+#include "cli/signals.hpp"
 #include "core/error.hpp"
 #include "train/bench.hpp"
+#include "train/generate.hpp"
 #include "train/run.hpp"
+#include "train/weights.hpp"
 
 namespace sheaf {
 namespace {
@@ -20,6 +24,8 @@ constexpr const char* examples = R"(Examples:
   sheaf train inputs/quickstart.yaml
   sheaf train inputs/quickstart.yaml optimizer.lr=1e-3 train.steps=50
   sheaf eval deck.yaml model.from=Qwen3-0.6B data.eval=held_out.jsonl
+  sheaf generate inputs/quickstart.yaml --prompt "#include"
+  sheaf export runs/quickstart my-model
   sheaf bench inputs/proxy.yaml)";
 
 /// Only rank 0 prints. It flushes each line, so that a batch job's log is current.
@@ -44,7 +50,26 @@ int end_with_error(Job* job, std::string_view message, int status) {
   return status;
 }
 
-int run(Job& job, int argc, char** argv) {
+void add_generate_options(CLI::App& command, GenerateOptions& options) {
+  command.add_option("--prompt", options.prompt, "The text to continue")->required();
+  command.add_option("--max-tokens", options.max_tokens, "Stop after so many, if no end token comes")
+      ->check(CLI::Range(1, 1 << 20))
+      ->capture_default_str();
+  command.add_option("--temperature", options.temperature, "0 takes the likeliest token")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+  command.add_option("--seed", options.seed, "Seeds the sampling")->capture_default_str();
+}
+
+void add_export_options(CLI::App& command, ExportOptions& options) {
+  command.add_option("run", options.run, "A run's output.dir, or one of its checkpoints")->required();
+  command.add_option("folder", options.target, "A new or empty folder")->required();
+  command.add_option("--step", options.step, "Export this step's checkpoint instead of the newest");
+  command.add_option("--source", options.source, "The run's model.from, if it has moved");
+  command.add_option("--tokenizer", options.tokenizer, "The run's tokenizer.json, if it has moved");
+}
+
+int run(Job& job, int argc, char** argv, RunOptions run_options) {
   CLI::App app("Trains Mixture-of-Experts language models on packed documents.", "sheaf");
   app.set_version_flag("--version", SHEAF_VERSION);
   app.require_subcommand(1);
@@ -57,8 +82,18 @@ int run(Job& job, int argc, char** argv) {
     command->add_option("overrides", overrides, "Keys that replace the deck's, such as optimizer.lr=3e-4");
     return command;
   };
-  const CLI::App* train = add_command("train", "Train the deck's model");
-  const CLI::App* eval = add_command("eval", "Print the loss on data.eval as one line of JSON");
+  CLI::App* train = add_command("train", "Train the deck's model, or continue from its newest checkpoint");
+  CLI::App* eval = add_command("eval", "Print the loss on data.eval as one line of JSON");
+  CLI::App* generate = add_command("generate", "Print what the model writes after a prompt");
+  for (CLI::App* command : {train, eval, generate}) {
+    command->add_option("--step", run_options.step,
+                        "Use this step's checkpoint instead of the newest; 0 for the run's first weights");
+  }
+  GenerateOptions generate_options;
+  add_generate_options(*generate, generate_options);
+  CLI::App* exporter = app.add_subcommand("export", "Write a checkpoint as a Hugging Face model");
+  ExportOptions export_options;
+  add_export_options(*exporter, export_options);
   CLI::App* bench = add_command("bench", "Time steps for each graph scope, and the parts of a step");
   BenchOptions options;
   bench->add_option("--steps", options.steps, "Steps in each run; the first quarter is not timed")
@@ -77,16 +112,25 @@ int run(Job& job, int argc, char** argv) {
     reject_input("{}\nRun with --help for more information.", error.what());
   }
 
-  const Deck deck = load_deck(deck_file, overrides, eval->parsed() ? DeckUse::eval : DeckUse::train);
+  const Log out = lines_to(stdout, job);
+  const Log err = lines_to(stderr, job);
+  if (exporter->parsed()) {
+    export_model(job, export_options, declared_name, out);
+    return 0;
+  }
+
+  const DeckUse use = eval->parsed()       ? DeckUse::eval
+                      : generate->parsed() ? DeckUse::generate
+                                           : DeckUse::train;
+  const Deck deck = load_deck(deck_file, overrides, use);
   job.set_timeout(deck.parallel.timeout);
 
   if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
   const Device device;
-  const Log out = lines_to(stdout, job);
-  const Log err = lines_to(stderr, job);
   // Standard output holds a command's result, which for training is its log.
-  if (train->parsed()) train_deck(job, device, deck, out);
-  if (eval->parsed()) out(to_json(evaluate_deck(job, device, deck, err)));
+  if (train->parsed()) train_deck(job, device, deck, out, run_options);
+  if (eval->parsed()) out(to_json(evaluate_deck(job, device, deck, err, run_options.step)));
+  if (generate->parsed()) out(generate_text(job, device, deck, generate_options, run_options.step, err));
   if (bench->parsed()) bench_deck(job, device, deck, options, out, err);
   return 0;
 }
@@ -96,6 +140,7 @@ int run(Job& job, int argc, char** argv) {
 
 int main(int argc, char** argv) {
   using namespace sheaf;
+  const RunOptions run_options{.stop_requested = stop_was_signalled};  // starts the clock
   std::unique_ptr<Job> job;
   // The watchdog runs from inside make_world until inside the job's destructor.
   static std::atomic<Job*> to_end = nullptr;
@@ -105,7 +150,7 @@ int main(int argc, char** argv) {
           end_with_error(to_end, message + ". If that is too soon, raise parallel.timeout", failure_status));
     });
     to_end = job.get();
-    return run(*job, argc, argv);
+    return run(*job, argc, argv, run_options);
   } catch (const InputError& error) {
     return end_with_error(job.get(), error.what(), bad_input_status);
   } catch (const std::exception& error) {

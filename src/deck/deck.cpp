@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "deck/key_table.hpp"
 #include "deck/model_section.hpp"
@@ -171,10 +172,25 @@ void declare_run(KeyTable& keys, TrainKeys& train, OutputKeys& output) {
            "Steps between evaluations, besides those at the start and the end; 0 for none.");
   keys.add("train.max_bad_steps", train.max_bad_steps, integer(1), "3",
            "Steps in a row with a non-finite gradient that stop the run.");
-  keys.add_refused("train.stop_after", "this needs checkpoints, which are not supported yet");
-  keys.add_optional("output.dir", output.dir, file_path(), "`runs/<deck name>`; none on synthetic data",
-                    "The folder for `metrics.jsonl`.");
-  keys.add_fixed("output.checkpoint_every", integer(0), "0", "Sheaf saves no checkpoints yet.");
+  keys.add_optional("train.stop_after", train.stop_after, integer(1), "none",
+                    "Save and stop after this step. The schedule stays that of the whole run.");
+  keys.add_optional("train.max_minutes", train.max_minutes, number(open, 0), "none",
+                    "Save and stop within this time from the program's start.");
+  keys.add_optional("train.init_from", train.init_from, file_path(), "none",
+                    "Another run's folder, or one of its checkpoints, whose weights start this run.");
+  keys.add_optional("output.dir", output.dir, file_path(),
+                    "`runs/<deck name>`; none on synthetic data that saves nothing",
+                    "The folder for metrics and [checkpoints](checkpoints.md).");
+  keys.add_optional("output.checkpoint_every", output.checkpoint_every, integer(0),
+                    "`500`; `0` on synthetic data, unless another key asks for saves",
+                    "Steps between checkpoints, besides the one at the end; 0 saves nothing.");
+  keys.add_optional("output.checkpoint_minutes", output.checkpoint_minutes, number(closed, 0),
+                    "`30`; `0` if `checkpoint_every` is",
+                    "Also save this long after the last save; 0 for never.");
+  keys.add("output.milestone_every", output.milestone_every, integer(0), "0",
+           "Steps between checkpoints that are never removed; 0 for none.");
+  keys.add("output.keep_checkpoints", output.keep_checkpoints, integer(1), "2",
+           "How many of the newest checkpoints stay.");
 }
 
 KeyTable declare_keys(Deck& deck, SyntheticKeys& synthetic) {
@@ -262,13 +278,22 @@ void finish_vision(const Value& root, Deck& deck) {
   }
 }
 
+void finish_saving(const Value& root, Deck& deck) {
+  OutputKeys& output = deck.output;
+  const bool is_wanted = !deck.data.synthetic || output.saves() || deck.train.stop_after ||
+                         deck.train.max_minutes || root.find("output.keep_checkpoints") != nullptr;
+  if (is_wanted && root.find("output.checkpoint_every") == nullptr) output.checkpoint_every = 500;
+  if (output.checkpoint_every > 0 && root.find("output.checkpoint_minutes") == nullptr)
+    output.checkpoint_minutes = 30;
+}
+
 void finish_paths(const Value& root, const fs::path& file, Deck& deck) {
   // Even if the folder lacks the file: text must then fail, and not be read as bytes.
   if (root.find("data.tokenizer") == nullptr && !deck.model_folder.empty()) {
     deck.data.tokenizer = deck.model_folder / "tokenizer.json";
   }
   if (deck.data.cache.empty()) deck.data.cache = default_cache();
-  if (deck.output.dir.empty() && !deck.data.synthetic)
+  if (deck.output.dir.empty() && (!deck.data.synthetic || deck.output.saves()))
     deck.output.dir = fs::current_path() / "runs" / file.stem();
 }
 
@@ -287,8 +312,13 @@ void check_training(const Value& root, const Deck& deck) {
                    "data.synthetic never ends; give train.steps or train.tokens");
     }
   }
-  if (!deck.model_folder.empty() && root.find("optimizer.lr") == nullptr) {
-    reject_value(root.nearest("model.from"),
+  if (!train.init_from.empty() && !deck.output.dir.empty() &&
+      (train.init_from == deck.output.dir ||
+       train.init_from.parent_path().parent_path() == deck.output.dir)) {
+    reject_value(root.nearest("train.init_from"), "this is the run's own folder; give another output.dir");
+  }
+  if ((!deck.model_folder.empty() || !train.init_from.empty()) && root.find("optimizer.lr") == nullptr) {
+    reject_value(root.nearest(train.init_from.empty() ? "model.from" : "train.init_from"),
                  "give optimizer.lr, such as 1e-5: the default for fresh weights would harm trained ones");
   }
   if (deck.optimizer.min_lr > deck.optimizer.lr) {
@@ -315,14 +345,17 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   declare_keys(deck, synthetic).read(root);
   if (root.find("model") == nullptr) reject_value(root, "no model; give model.from or model.model_type");
 
-  deck.values += root.flatten();
+  Settings of_config = std::exchange(deck.values, {});
+  add_settings(root, "", deck.values);
+  deck.values.merge(of_config);
   finish_packing(root, deck);
   if (const Value* section = root.find("data.synthetic")) finish_synthetic(*section, synthetic, deck);
   finish_vision(root, deck);
+  finish_saving(root, deck);
   finish_paths(root, file, deck);
   if (use == DeckUse::train) {
     check_training(root, deck);
-  } else if (deck.data.eval.empty()) {
+  } else if (use == DeckUse::eval && deck.data.eval.empty()) {
     reject_value(root.nearest("data"), "nothing to evaluate; give data.eval");
   }
   return deck;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "deck/model_config.hpp"
+#include "deck/settings.hpp"
 
 namespace sheaf {
 
@@ -101,10 +102,21 @@ struct TrainKeys {
   bool recompute = false;
   Index eval_every = 0;     ///< steps; 0 evaluates only before the first step and after the last
   Index max_bad_steps = 3;  ///< non-finite gradients in a row that stop the run
+  // These end an invocation, and leave the schedule as it is.
+  std::optional<Index> stop_after;
+  std::optional<double> max_minutes;
+  std::filesystem::path init_from;  ///< a run's folder or a checkpoint, for the first weights
 };
 
 struct OutputKeys {
   std::filesystem::path dir;  ///< empty if the run writes nothing
+  // 0 for never.
+  Index checkpoint_every = 0;
+  double checkpoint_minutes = 0;
+  Index milestone_every = 0;
+  Index keep_checkpoints = 2;
+
+  bool saves() const { return checkpoint_every > 0 || checkpoint_minutes > 0 || milestone_every > 0; }
 };
 
 /// A checked deck, with its overrides applied and its defaults filled in.
@@ -122,11 +134,12 @@ struct Deck {
   OptimizerKeys optimizer;
   TrainKeys train;
   OutputKeys output;
-  std::string values;  ///< every key given and its value, those of config.json too: for comparing decks
+  Settings values;           ///< every key given, and those of config.json below `model`
+  std::string fresh_config;  ///< without `model.from`, the model as a config.json
 };
 
-/// Evaluating needs no training data, run length or learning rate.
-enum class DeckUse : std::uint8_t { train, eval };
+/// Evaluating needs no training data, run length or learning rate, and generating no data at all.
+enum class DeckUse : std::uint8_t { train, eval, generate };
 
 /// `overrides` are `dotted.key=value`. Throws `InputError` with the file, line and key.
 Deck load_deck(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},

@@ -163,6 +163,7 @@ void read_model_section(const Value& section, Deck& deck) {
       reject_value(*ignored, "this needs model.from");
     deck.model = finish_model(std::move(config));
     read_vision(section, {}, deck.model);
+    deck.fresh_config = config_json(section);
     return;
   }
   const FolderKeys folder = read_folder_keys(section);
@@ -172,7 +173,7 @@ void read_model_section(const Value& section, Deck& deck) {
   deck.model = finish_model(std::move(config));
   read_vision(file, folder.folder, deck.model);
   deck.model_folder = folder.folder;
-  deck.values = file.flatten();
+  add_settings(file, "model.", deck.values);
 }
 
 std::string model_key_reference() {

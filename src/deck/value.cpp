@@ -32,12 +32,6 @@ std::string Value::describe() const {
   return fmt::format("'{}{}'", text.substr(0, longest), text.size() > longest ? "..." : "");
 }
 
-std::string Value::flatten() const {
-  std::string lines = kind == Kind::scalar ? key + "=" + text + "\n" : "";
-  for (const Value& item : items) lines += item.flatten();
-  return lines;
-}
-
 std::string dotted_key(std::string_view section, std::string_view name) {
   return fmt::format("{}{}{}", section, section.empty() ? "" : ".", name);
 }

@@ -34,9 +34,6 @@ struct Value {
 
   /// For messages.
   std::string describe() const;
-
-  /// A line with the key and the text of each scalar below.
-  std::string flatten() const;
 };
 
 /// Throws an `InputError` that starts with the value's place and key.

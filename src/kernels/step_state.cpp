@@ -11,6 +11,7 @@ void start_step(const Device& device, StepScalars* scalars, StepTotals* totals) 
         scalars->inverse_targets = scalars->targets > 0 ? static_cast<float>(1 / scalars->targets) : 0;
         totals->targets = scalars->targets;
         totals->sums = {};
+        totals->sums.votes = scalars->votes;
         if (scalars->redo != 0) totals->held = 0;
       });
 }

@@ -6,6 +6,13 @@
 
 namespace sheaf {
 
+/// What the hosts have to agree on. Each rank gives 0 or 1, and the step adds them up.
+struct Votes {
+  double stop = 0;
+  double save = 0;
+  double writing = 0;  ///< its files of a checkpoint
+};
+
 /// What the host tells the device before a step. Graphs read it from device memory.
 struct StepScalars {
   double targets = 0;  ///< in this rank's packs, until the ranks add theirs up
@@ -14,6 +21,7 @@ struct StepScalars {
   std::int32_t rehearsal = 0;  ///< a warm-up: run every kernel, and change nothing
   std::int32_t redo = 0;       ///< the step that overflowed, again
   float inverse_targets = 0;   ///< written by `start_step`
+  Votes votes;
 };
 
 /// What each rank adds up during a step, and all ranks at its end.
@@ -22,6 +30,7 @@ struct StepSums {
   double router_loss = 0;
   double gradient_squares = 0;
   double overflow = 0;  ///< not 0 if rows did not fit the buffers between the experts' ranks
+  Votes votes;
 };
 
 /// A step's state on the device. The host gets a copy a little later.

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/communicator.hpp"
+#include "checkpoint/run_state.hpp"
 #include "model/pass.hpp"
 #include "pack/pass_input.hpp"
 
@@ -28,6 +29,7 @@ struct Batch {
   Index packs = 0;
   Index tokens = 0;
   double length_squares = 0;
+  DataPosition next;  ///< where the batch after it starts
 };
 
 /// Data ranks take the packs in turn, and read no others. All get as many passes, empty ones if need be.

@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "core/error.hpp"
+#include "train/snapshot.hpp"
 #include "train/weights.hpp"
 
 namespace sheaf {
@@ -18,7 +19,7 @@ std::vector<Region> training_regions(const Plan& plan) {
 
 }  // namespace
 
-Engine::Engine(std::unique_ptr<Plan> plan, const Log& log)
+Engine::Engine(std::unique_ptr<Plan> plan, const Log& log, const SavedTensors* saved)
     : plan_(std::move(plan)),
       device_(plan_->backend.device()),
       buffers_(plan_->memory.allocate()),
@@ -27,7 +28,9 @@ Engine::Engine(std::unique_ptr<Plan> plan, const Log& log)
   const Deck& deck = plan_->deck;
   for (auto& marker : ends_) marker = plan_->backend.marker();
   device_.upload<float>(buffers_.inverse_frequencies, deck.model.attention.inverse_frequencies);
-  if (deck.model_folder.empty()) {
+  if (saved != nullptr) {
+    load_weights(device_, plan_->decoder.parameters(), *saved);
+  } else if (deck.model_folder.empty()) {
     draw_weights(device_, plan_->decoder.parameters(), deck.train.seed);
   } else {
     load_weights(device_, plan_->decoder.parameters(), deck.model_folder);
@@ -57,6 +60,11 @@ void Engine::rehearse() {
   }
 }
 
+void Engine::restore(const SavedTensors& saved, Index updates) {
+  restore_optimizer(*plan_, saved);
+  device_.upload<std::int64_t>(&buffers_.totals->updates, {&updates, 1});
+}
+
 void Engine::restart_clock() {
   end_of(submitted_ - 1).record();
   end_of(submitted_ - 1).wait();
@@ -78,12 +86,14 @@ void Engine::enqueue(Index step, PartListener* listener) {
   end_of(step).record();
 }
 
-void Engine::submit(const Batch& batch, double learning_rate, PartListener* listener) {
+void Engine::submit(const Batch& batch, double learning_rate, PartListener* listener, const Votes& votes) {
   if (plan_->use != DeckUse::train) fail("this run was planned for evaluation, and cannot train");
-  start(batch, {.learning_rate = static_cast<float>(learning_rate)}, true, listener);
+  start(batch, {.learning_rate = static_cast<float>(learning_rate), .votes = votes}, true, listener);
 }
 
-void Engine::submit_forward(const Batch& batch) { start(batch, {}, false, nullptr); }
+void Engine::submit_forward(const Batch& batch, const Votes& votes) {
+  start(batch, {.votes = votes}, false, nullptr);
+}
 
 StepResult Engine::collect() {
   if (in_flight() == 0) fail("no step is in flight");
@@ -106,12 +116,18 @@ StepResult Engine::collect() {
           .gradient_norm = std::sqrt(totals.sums.gradient_squares),
           .applied = totals.applied != 0,
           .redone = overflowed,
-          .seconds = end_of(step).seconds_since(end_of(step - 1))};
+          .seconds = end_of(step).seconds_since(end_of(step - 1)),
+          .votes = totals.sums.votes};
 }
 
 std::vector<float> Engine::token_losses() const {
   const Pass& pass = buffers_.frames.front();
   return device_.download(pass.token_losses, pass.table().rows);
+}
+
+std::vector<float> Engine::output_row(Index row) const {
+  const Matrix values = plan_->decoder.output(buffers_.frames.front()).row_range(row, 1);
+  return read_tensor(device_, {values}, {"", {values.cols}, {{{0, 1}, {0, values.cols}}}});
 }
 
 double Engine::expert_imbalance() const {

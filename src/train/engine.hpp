@@ -7,6 +7,8 @@
 
 namespace sheaf {
 
+class SavedTensors;
+
 /// Over all ranks.
 struct StepResult {
   double loss_sum = 0;
@@ -16,21 +18,24 @@ struct StepResult {
   bool applied = false;
   bool redone = false;  ///< after the buffers between the experts' ranks overflowed
   double seconds = 0;   ///< since the step before ended, or since `restart_clock`
+  Votes votes;
 };
 
 /// Runs steps on the device. The host stays a step ahead, so the device never waits for it: `submit` only
 /// enqueues, and `collect` waits for the oldest step in flight. All ranks make the same calls.
 class Engine {
  public:
-  /// Allocates the plan's memory, draws or loads the weights, and captures the graphs.
-  Engine(std::unique_ptr<Plan> plan, const Log& log);
+  /// Allocates the plan's memory, draws or loads the weights, and captures the graphs. `saved` weights take
+  /// the place of the deck's.
+  Engine(std::unique_ptr<Plan> plan, const Log& log, const SavedTensors* saved = nullptr);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
   /// Forward, backward and the update. `listener` is for eager runs.
-  void submit(const Batch& batch, double learning_rate, PartListener* listener = nullptr);
-  void submit_forward(const Batch& batch);
+  void submit(const Batch& batch, double learning_rate, PartListener* listener = nullptr,
+              const Votes& votes = {});
+  void submit_forward(const Batch& batch, const Votes& votes = {});
   StepResult collect();
 
   Index in_flight() const { return submitted_ - collected_; }
@@ -39,10 +44,15 @@ class Engine {
   /// Leaves the time until now out of the next step's. Nothing may be in flight.
   void restart_clock();
 
+  /// Takes the optimizer's state from a checkpoint, before the first step.
+  void restore(const SavedTensors& saved, Index updates);
+
   const Plan& plan() const { return *plan_; }
   const Graphs& graphs() const { return graphs_; }
   /// Of this rank's rows in the last pass, on the last stage.
   std::vector<float> token_losses() const;
+  /// The last block's output for one row of the last pass, on one rank.
+  std::vector<float> output_row(Index row) const;
   /// The busiest expert's rows over its layer's mean in the last step, on this stage; 0 without experts.
   double expert_imbalance() const;
 

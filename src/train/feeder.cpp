@@ -5,7 +5,7 @@
 namespace sheaf {
 
 Feeder::Feeder(const Corpus& corpus, const Plan& plan, const FeedOrder& order)
-    : corpus_(corpus), plan_(plan), order_(order) {
+    : corpus_(corpus), plan_(plan), order_(order), position_(order.start) {
   read_ahead();
 }
 
@@ -21,21 +21,26 @@ void Feeder::read_ahead() {
 
 std::optional<Batch> Feeder::produce() {
   std::vector<Pack> packs;
-  while (packs.empty() && (!order_.epochs || epoch_ < *order_.epochs)) {
-    const bool starts_epoch = !stream_;
-    if (!stream_) stream_.emplace(corpus_, plan_.deck.packing, order_.shuffle, order_.seed, epoch_);
+  while (packs.empty() && (!order_.epochs || position_.epoch < *order_.epochs)) {
+    const bool starts_epoch = !stream_ && position_.packs == PackPosition{};
+    if (!stream_)
+      stream_.emplace(corpus_, plan_.deck.packing, order_.shuffle, order_.seed, position_.epoch,
+                      position_.packs);
     while (stream_ && std::ssize(packs) < order_.packs_per_batch) {
       if (std::optional<Pack> pack = stream_->next()) {
         packs.push_back(std::move(*pack));
+        position_.packs = stream_->position();
       } else {
         stream_.reset();
-        ++epoch_;
+        position_ = {position_.epoch + 1, {}};
       }
     }
     if (starts_epoch && packs.empty()) reject_input("the data holds no token");
   }
   if (packs.empty()) return std::nullopt;
-  return make_batch(corpus_, plan_.deck.packing, plan_.shape, packs, plan_.mesh[Group::data]);
+  Batch batch = make_batch(corpus_, plan_.deck.packing, plan_.shape, packs, plan_.mesh[Group::data]);
+  batch.next = position_;
+  return batch;
 }
 
 }  // namespace sheaf

@@ -15,6 +15,7 @@ struct FeedOrder {
   std::optional<Index> epochs;  ///< endless if absent
   bool shuffle = false;
   std::uint64_t seed = 0;
+  DataPosition start;
 };
 
 /// Packs and reads the next batch on another thread while the current one runs. A batch never spans two
@@ -35,7 +36,7 @@ class Feeder {
   const Corpus& corpus_;
   const Plan& plan_;
   FeedOrder order_;
-  Index epoch_ = 0;
+  DataPosition position_;
   std::optional<PackStream> stream_;
   std::future<std::optional<Batch>> ahead_;  // last, so that its thread ends first
 };

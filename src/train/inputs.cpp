@@ -1,10 +1,11 @@
 #include "train/inputs.hpp"
 
-#include <xxhash.h>
-
 #include <algorithm>
+#include <numeric>
 
+#include "checkpoint/durable.hpp"
 #include "core/error.hpp"
+#include "data/file.hpp"
 
 namespace sheaf {
 namespace {
@@ -18,28 +19,39 @@ void check_same(World& world, std::uint64_t digest, const char* what) {
                other - digests.begin(), what);
 }
 
-/// A start must not read a huge corpus, so this takes evenly spread documents up to a bound on the tokens.
+}  // namespace
+
 std::uint64_t digest_of(const Corpus& corpus) {
-  constexpr Index most_documents = 1 << 14;
-  constexpr Index most_tokens = 1 << 24;
-  const Index step = ceil_div(corpus.documents(), most_documents);
-  const Index tokens_each = most_tokens / ceil_div(corpus.documents(), step);
-  std::uint64_t digest = corpus.documents();
+  constexpr Index most_lengths = Index{1} << 20;
+  constexpr Index most_tokens = Index{1} << 26;
+  constexpr Index sampled_documents = Index{1} << 12;
+  constexpr Index tokens_at_once = Index{1} << 12;
+  const Index documents = corpus.documents();
+  std::vector<Index> lengths;
+  for (Index document = 0; document < documents; document += ceil_div(documents, most_lengths))
+    lengths.push_back(corpus.length(document));
+  std::uint64_t digest = checksum_of(bytes_of(lengths.data(), lengths.size()), documents);
+
+  const bool reads_all =
+      documents <= most_lengths && std::reduce(lengths.begin(), lengths.end()) <= most_tokens;
   std::vector<std::int32_t> values;
-  for (Index document = 0; document < corpus.documents(); document += step) {
-    const Index count = std::min(corpus.length(document), tokens_each);
-    values.resize(2 * count);
-    corpus.read(document, 0, std::span(values).first(count), std::span(values).last(count));
-    digest = XXH3_64bits_withSeed(values.data(), values.size() * sizeof(std::int32_t),
-                                  digest + corpus.length(document));
+  for (Index document = 0; document < documents;
+       document += reads_all ? 1 : ceil_div(documents, sampled_documents)) {
+    const Index end = reads_all ? corpus.length(document) : std::min(corpus.length(document), tokens_at_once);
+    for (Index offset = 0; offset < end; offset += tokens_at_once) {
+      const Index count = std::min(end - offset, tokens_at_once);
+      values.resize(2 * count);
+      corpus.read(document, offset, std::span(values).first(count), std::span(values).last(count));
+      digest = checksum_of(bytes_of(values.data(), values.size()), digest);
+    }
   }
   return digest;
 }
 
-}  // namespace
-
 void check_same_deck(World& world, const Deck& deck) {
-  check_same(world, XXH3_64bits(deck.values.data(), deck.values.size()), "deck, overrides and model config");
+  std::uint64_t digest = 0;
+  for (const auto& [key, text] : deck.values) digest = checksum_of(text, checksum_of(key, digest));
+  check_same(world, digest, "deck, overrides and model config");
 }
 
 std::unique_ptr<Corpus> open_on_all_ranks(World& world, const std::vector<std::filesystem::path>& sources,

@@ -8,6 +8,10 @@
 
 namespace sheaf {
 
+/// Of all tokens and targets, or of a sample where a start would take too long. Checkpoints store it, so it
+/// must stay as it is.
+std::uint64_t digest_of(const Corpus& corpus);
+
 void check_same_deck(World& world, const Deck& deck);
 
 /// Rank 0 goes first, so that text is tokenized once where the ranks share the cache.

@@ -5,7 +5,6 @@
 #include "core/error.hpp"
 #include "model/flops.hpp"
 #include "train/feeder.hpp"
-#include "train/schedule.hpp"
 
 namespace sheaf {
 namespace {
@@ -29,13 +28,21 @@ StepMetrics describe(const Plan& plan, const Batch& batch) {
 
 }  // namespace
 
-Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, const Log& log) {
+RunSchedule schedule_of(const Deck& deck, const Corpus& corpus, const RunState& state) {
+  return {deck.optimizer, deck.train, epoch_tokens(deck, corpus), state.schedule};
+}
+
+RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, const Log& log,
+                   RunState state) {
   const Deck& deck = engine.plan().deck;
   const TrainKeys& keys = deck.train;
-  Feeder feeder(corpus, engine.plan(), {keys.packs_per_step, keys.epochs, deck.data.shuffle, keys.seed});
-  RunSchedule schedule(deck.optimizer, keys, epoch_tokens(deck, corpus));
+  Feeder feeder(corpus, engine.plan(),
+                {keys.packs_per_step, keys.epochs, deck.data.shuffle, keys.seed, state.data});
+  RunSchedule schedule = schedule_of(deck, corpus, state);
+  LoopControl passive;
+  LoopControl& control = hooks.control != nullptr ? *hooks.control : passive;
   std::deque<StepMetrics> in_flight;
-  Index bad_steps = 0;
+  Index& bad_steps = state.bad_steps;
 
   const auto finish_oldest = [&] {
     const StepResult result = engine.collect();
@@ -49,6 +56,8 @@ Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, co
     metrics.skipped = !result.applied;
     metrics.redone = result.redone;
     hooks.on_step(metrics);
+    control.hear(result.votes);
+    state.updates += result.applied ? 1 : 0;
     bad_steps = result.applied ? 0 : bad_steps + 1;
     if (bad_steps == 0) return;
     log(fmt::format(
@@ -71,36 +80,47 @@ Index run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, co
     schedule.advance(batch->tokens);
     metrics.step = schedule.steps();
     metrics.progress = schedule.progress();
-    engine.submit(*batch, metrics.lr, hooks.listener);
+    state.schedule = schedule.state();
+    state.data = batch->next;
+    engine.submit(*batch, metrics.lr, hooks.listener, control.vote());
     if (engine.is_full()) finish_oldest();
 
-    if (hooks.on_pause && keys.eval_every > 0 && schedule.steps() % keys.eval_every == 0 &&
-        !schedule.is_finished()) {
+    if (!schedule.is_finished() && control.wants_pause(schedule.steps())) {
       while (!in_flight.empty()) finish_oldest();
-      hooks.on_pause(schedule.steps());
+      if (!control.pause(state)) return state;
       engine.restart_clock();
     }
   }
   while (!in_flight.empty()) finish_oldest();
-  return schedule.steps();
+  state.finished = true;
+  return state;
 }
 
-EvalMetrics evaluate(Engine& engine, const Corpus& corpus) {
+std::optional<EvalMetrics> evaluate(Engine& engine, const Corpus& corpus, LoopControl& control) {
   const Deck& deck = engine.plan().deck;
   Feeder feeder(corpus, engine.plan(), {.packs_per_batch = deck.train.packs_per_step, .epochs = 1});
   double loss_sum = 0;
   Index targets = 0;
+  bool goes_on = true;
   const auto finish_oldest = [&] {
     const StepResult result = engine.collect();
     loss_sum += result.loss_sum;
     targets += result.targets;
+    goes_on = control.hear(result.votes);
   };
-  while (const std::optional<Batch> batch = feeder.next()) {
-    engine.submit_forward(*batch);
+  std::optional<Batch> batch;
+  while ((batch = feeder.next()) && goes_on) {
+    engine.submit_forward(*batch, control.vote());
     if (engine.is_full()) finish_oldest();
   }
   while (engine.in_flight() > 0) finish_oldest();
-  return {loss_sum / static_cast<double>(targets), targets};
+  if (batch) return std::nullopt;
+  return EvalMetrics{loss_sum / static_cast<double>(targets), targets};
+}
+
+EvalMetrics evaluate(Engine& engine, const Corpus& corpus) {
+  LoopControl passive;
+  return evaluate(engine, corpus, passive).value_or(EvalMetrics{});
 }
 
 }  // namespace sheaf

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <system_error>
 
+#include "checkpoint/durable.hpp"
 #include "core/error.hpp"
 
 namespace sheaf {
@@ -17,8 +18,26 @@ std::string format_duration(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
-[[noreturn]] void report_unwritable(const std::filesystem::path& path, std::error_code cause) {
-  fail("cannot write {}: {}", path.string(), cause.message());
+struct Lines {
+  std::uintmax_t bytes = 0;
+  Index last_step = -1;
+};
+
+/// The whole lines at the start of a file, up to that of `step`.
+Lines lines_up_to(const std::filesystem::path& path, Index step) {
+  constexpr std::string_view start = R"({"step": )";
+  Lines lines;
+  if (std::error_code error; !std::filesystem::is_regular_file(path, error)) return lines;
+  std::ifstream stream(path);
+  for (std::string line; std::getline(stream, line) && !stream.eof(); lines.bytes += line.size() + 1) {
+    if (!line.starts_with(start)) continue;
+    const Index found = std::strtoll(line.c_str() + start.size(), nullptr, 10);
+    if (found > step) break;
+    lines.last_step = found;
+  }
+  if (stream.bad() || !stream.is_open())
+    fail("cannot read {}: {}", path.string(), std::generic_category().message(errno));
+  return lines;
 }
 
 }  // namespace
@@ -40,10 +59,12 @@ std::string to_json(const EvalMetrics& metrics, Index step) {
   return fmt::format(R"({{"step": {}, {})", step, to_json(metrics).substr(1));
 }
 
-LineFile::LineFile(std::filesystem::path path, const Log& log) : path_(std::move(path)) {
+LineFile::LineFile(std::filesystem::path path, Index step, const Log& log) : path_(std::move(path)) {
   try {
-    std::filesystem::create_directories(path_.parent_path());
-    if (std::filesystem::is_regular_file(path_) && !std::filesystem::is_empty(path_)) {
+    const bool has_lines = std::filesystem::is_regular_file(path_) && !std::filesystem::is_empty(path_);
+    if (has_lines && step > 0) {
+      std::filesystem::resize_file(path_, lines_up_to(path_, step).bytes);
+    } else if (has_lines) {
       std::filesystem::path kept;
       for (int n = 1; kept.empty() || std::filesystem::exists(kept); ++n) {
         kept = std::filesystem::path(path_).replace_extension(fmt::format("{}.jsonl", n));
@@ -54,12 +75,16 @@ LineFile::LineFile(std::filesystem::path path, const Log& log) : path_(std::move
   } catch (const std::filesystem::filesystem_error& error) {
     report_unwritable(path_, error.code());
   }
-  stream_.open(path_);
-  if (!stream_) report_unwritable(path_, {errno, std::generic_category()});
+  stream_.open(path_, std::ios::app);
+  if (!stream_) report_unwritable(path_);
+}
+
+bool LineFile::has_line(const std::filesystem::path& path, Index step) {
+  return lines_up_to(path, step).last_step == step;
 }
 
 void LineFile::append(const std::string& line) {
-  if (!(stream_ << line << '\n' << std::flush)) report_unwritable(path_, {errno, std::generic_category()});
+  if (!(stream_ << line << '\n' << std::flush)) report_unwritable(path_);
 }
 
 void ProgressLines::add(const StepMetrics& m) {
@@ -72,7 +97,7 @@ void ProgressLines::add(const StepMetrics& m) {
     window_.loss += m.loss * static_cast<double>(m.targets);
     window_.targets += static_cast<double>(m.targets);
   }
-  if (m.step > 1 && m.progress < 1 && window_.seconds < std::clamp(elapsed_ / 20, 3.0, 60.0)) return;
+  if (++steps_ > 1 && m.progress < 1 && window_.seconds < std::clamp(elapsed_ / 20, 3.0, 60.0)) return;
 
   const double left = (1 - m.progress) / (m.progress - logged_progress_) * window_.seconds;
   log_(fmt::format(
@@ -82,7 +107,7 @@ void ProgressLines::add(const StepMetrics& m) {
       window_.targets > 0 ? fmt::format("{:.4f}", window_.loss / window_.targets) : "none", m.grad_norm, m.lr,
       window_.tokens / window_.seconds, window_.flops / window_.seconds * 1e-12, format_duration(left),
       redone_ > 0 ? fmt::format("  {:.1f}% of steps redone",
-                                100 * static_cast<double>(redone_) / static_cast<double>(m.step))
+                                100 * static_cast<double>(redone_) / static_cast<double>(steps_))
                   : ""));
   window_ = {};
   logged_progress_ = m.progress;

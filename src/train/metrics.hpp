@@ -38,8 +38,11 @@ std::string to_json(const EvalMetrics& metrics, Index step);
 /// A file of JSON lines, each of which is flushed at once.
 class LineFile {
  public:
-  /// An earlier run's file is kept under a numbered name.
-  LineFile(std::filesystem::path path, const Log& log);
+  /// A run that continues after `step` keeps the lines up to it. At step 0 the file is an earlier run's,
+  /// and is kept under a numbered name.
+  LineFile(std::filesystem::path path, Index step, const Log& log);
+
+  static bool has_line(const std::filesystem::path& path, Index step);
 
   void append(const std::string& line);
 
@@ -51,7 +54,7 @@ class LineFile {
 /// Logs a whole line every few seconds, and more rarely as a run goes on, so that a batch log stays short.
 class ProgressLines {
  public:
-  explicit ProgressLines(Log log) : log_(std::move(log)) {}
+  ProgressLines(Log log, double progress) : log_(std::move(log)), logged_progress_(progress) {}
 
   void add(const StepMetrics& metrics);
 
@@ -67,9 +70,10 @@ class ProgressLines {
 
   Log log_;
   Window window_;
+  Index steps_ = 0;
   Index redone_ = 0;
   double elapsed_ = 0;
-  double logged_progress_ = 0;
+  double logged_progress_;
 };
 
 }  // namespace sheaf

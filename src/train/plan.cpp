@@ -20,7 +20,7 @@ DType compute_type(const Deck& deck, const Backend& backend) {
 }
 
 Keep keep_for(const Deck& deck, DeckUse use) {
-  if (use == DeckUse::eval) return Keep::nothing;
+  if (use != DeckUse::train) return Keep::nothing;
   return deck.train.recompute ? Keep::layer_inputs : Keep::everything;
 }
 
@@ -76,10 +76,9 @@ void Plan::describe(const Log& log) const {
         shape.tensor, mesh.size(Group::expert)));
   }
   log(fmt::format("backend: {} in {} on {}", backend.name(), precision(), backend.hardware().name));
-  log(fmt::format("model: {}, {} layers, {:.2f}M parameters{}, {}", model.model_type, model.layers.size(),
+  log(fmt::format("model: {}, {} layers, {:.2f}M parameters{}", model.model_type, model.layers.size(),
                   static_cast<double>(decoder.parameters().count()) * 1e-6,
-                  mesh.is_last_stage() ? "" : " in the first stage",
-                  deck.model_folder.empty() ? "fresh weights" : "from " + deck.model_folder.string()));
+                  mesh.is_last_stage() ? "" : " in the first stage"));
   for (const Operations::Choice& choice : decoder.operations().choices()) {
     log(fmt::format("  {}: {}{}", choice.operation, choice.runs,
                     choice.declined.empty()

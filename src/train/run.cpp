@@ -5,46 +5,131 @@
 #include "backend/registry.hpp"
 #include "core/error.hpp"
 #include "train/inputs.hpp"
-#include "train/loop.hpp"
+#include "train/origin.hpp"
+#include "train/start.hpp"
+#include "train/supervisor.hpp"
 
 namespace sheaf {
+namespace {
 
-void train_deck(World& world, const Device& device, const Deck& deck, const Log& log) {
+/// Keeps `output.dir` for this job, and its status file true. It does nothing for a run without a folder.
+class Output {
+ public:
+  Output(World& world, const Deck& deck, const Log& log) : world_(world), folder_(deck.output.dir) {
+    if (folder_.path().empty()) return;
+    if (world.rank() == 0) lock_.emplace(folder_.path(), log);
+    world.gather_text({});
+    if (deck.output.saves() && !std::filesystem::exists(FolderLock::file_in(folder_.path()))) {
+      reject_input("this rank does not see rank 0's {}; output.dir must be on a file system that all share",
+                   folder_.path().string());
+    }
+    log("output: " + folder_.path().string());
+  }
+
+  const RunFolder& folder() const { return folder_; }
+  FolderLock* lock() { return lock_ ? &*lock_ : nullptr; }
+
+  std::optional<Checkpoint> find(std::optional<Index> step, const Log& log) const {
+    if (step == 0 || (!step && folder_.path().empty())) return std::nullopt;
+    return find_checkpoint(world_, folder_.path(), step, FileKind::optimizer, log);
+  }
+
+  bool has_evaluation(Index step) const {
+    const bool has_line = lock_ && LineFile::has_line(folder_.evaluations(), step);
+    return world_.gather_text(has_line ? "yes" : "").front() == "yes";
+  }
+
+  /// The first change to the run that the folder holds.
+  void continue_after(Index step, const Log& log) {
+    has_begun_ = true;
+    if (lock_) {
+      folder_.set_status(RunStatus::running);
+      folder_.remove_partials();
+      folder_.set_aside_after(step, log);
+    }
+    world_.gather_text({});
+  }
+
+  void set_status(RunStatus status) const {
+    if (lock_) folder_.set_status(status);
+  }
+
+  /// The rank that meets an error ends the others, so it must write this itself.
+  void report_failure() {
+    if (folder_.path().empty() || (!has_begun_ && folder_.has_status(RunStatus::finished))) return;
+    try {
+      if (lock_) lock_->check();
+      folder_.set_status(RunStatus::failed, world_.rank());
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the first error is the one to report
+    }
+  }
+
+ private:
+  World& world_;
+  RunFolder folder_;
+  std::optional<FolderLock> lock_;
+  bool has_begun_ = false;
+};
+
+RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions& options, const Log& log) {
+  const Deck& deck = plan->deck;
+  World& world = plan->mesh.world();
+  const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
+  std::optional<Checkpoint> checkpoint = output.find(options.step, log);
+  Supervisor::Parts parts{.corpus = *corpus, .lock = output.lock()};
+  if (checkpoint || deck.output.saves()) parts.origin = origin_of(deck, corpus.get());
+
+  RunState& state = parts.start;
+  if (checkpoint) {
+    const RunOrigin& before = checkpoint->manifest.origin;
+    state = checkpoint->manifest.state;
+    state.finished = (state.finished && has_same_length(before, parts.origin)) ||
+                     schedule_of(deck, *corpus, state).is_finished();
+    check_same_run(*checkpoint, parts.origin, state.finished, log);
+    // A run may go on without the source's weights at hand, and must not forget which they were.
+    parts.origin.fixed.insert(before.fixed.begin(), before.fixed.end());
+    parts.start_is_evaluated =
+        output.has_evaluation(state.step()) || deck.data.eval.empty() || !before.given.contains("data.eval");
+    if (state.finished && parts.start_is_evaluated) {
+      log(fmt::format(
+          "this run has already finished, after step {}. To train on, raise its length, such as train.steps; "
+          "to start anew, give another output.dir",
+          state.step()));
+      return RunStatus::finished;
+    }
+    log(fmt::format("continuing after step {}", state.step()));
+  }
+
+  const std::unique_ptr<Corpus> held_out =
+      deck.data.eval.empty() ? nullptr : open_on_all_ranks(world, deck.data.eval, deck, log);
+  parts.held_out = held_out.get();
+  const std::unique_ptr<Engine> engine = start_engine(std::move(plan), checkpoint, log);
+  if (checkpoint) engine->restore(checkpoint->tensors, state.updates);
+  checkpoint.reset();
+  output.continue_after(state.step(), log);
+  return Supervisor(*engine, parts, options, log).run();
+}
+
+}  // namespace
+
+void train_deck(World& world, const Device& device, const Deck& deck, const Log& log,
+                const RunOptions& options) {
   check_same_deck(world, deck);
   const Mesh mesh(world, device, deck);
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
-  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::train, *backend, mesh);
-  plan->describe(log);
-  const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
-  const std::unique_ptr<Corpus> held_out =
-      deck.data.eval.empty() ? nullptr : open_on_all_ranks(world, deck.data.eval, deck, log);
-  Engine engine(std::move(plan), log);
-
-  std::optional<LineFile> step_file;
-  std::optional<LineFile> eval_file;
-  if (!deck.output.dir.empty() && world.rank() == 0) {
-    step_file.emplace(deck.output.dir / "metrics.jsonl", log);
-    if (held_out) eval_file.emplace(deck.output.dir / "eval.jsonl", log);
-    log("output: " + deck.output.dir.string());
+  Output output(world, deck, log);
+  try {
+    std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::train, *backend, mesh);
+    plan->describe(log);
+    output.set_status(train_in(output, std::move(plan), options, log));
+  } catch (const std::exception&) {
+    output.report_failure();
+    throw;
   }
-  ProgressLines progress(log);
-  const auto on_step = [&](const StepMetrics& metrics) {
-    if (step_file) step_file->append(to_json(metrics));
-    progress.add(metrics);
-  };
-  const auto evaluate_at = [&](Index step) {
-    if (!held_out) return;
-    const EvalMetrics metrics = evaluate(engine, *held_out);
-    if (eval_file) eval_file->append(to_json(metrics, step));
-    log(fmt::format("step {:>6}       held-out loss {:.4f} over {} targets", step, metrics.loss,
-                    metrics.targets));
-  };
-
-  evaluate_at(0);
-  evaluate_at(run_steps(engine, *corpus, {on_step, evaluate_at}, log));
 }
 
-EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log) {
+EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log,
+                          std::optional<Index> step) {
   if (deck.data.eval.empty()) reject_input("there is nothing to evaluate: set data.eval");
   check_same_deck(world, deck);
   const Mesh mesh(world, device, deck);
@@ -52,8 +137,7 @@ EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, 
   std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend, mesh);
   plan->describe(log);
   const std::unique_ptr<Corpus> corpus = open_on_all_ranks(world, deck.data.eval, deck, log);
-  Engine engine(std::move(plan), log);
-  const EvalMetrics metrics = evaluate(engine, *corpus);
+  const EvalMetrics metrics = evaluate(*start_trained_engine(std::move(plan), step, log), *corpus);
   if (!std::isfinite(metrics.loss)) fail("the loss is not finite; check the model's weights");
   return metrics;
 }

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <chrono>
+#include <functional>
+#include <optional>
+
 #include "backend/communicator.hpp"
 #include "core/log.hpp"
 #include "deck/deck.hpp"
@@ -9,9 +13,21 @@
 
 namespace sheaf {
 
-/// Trains, evaluates on `data.eval` if there is one, and on rank 0 writes the metrics to `output.dir`.
-void train_deck(World& world, const Device& device, const Deck& deck, const Log& log);
+struct RunOptions {
+  /// The checkpoint to use instead of the newest; 0 for the weights that the run starts from.
+  std::optional<Index> step;
+  /// Asked before each step. True on any rank makes all save and stop.
+  std::function<bool()> stop_requested;
+  /// Where `train.max_minutes` counts from.
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
+};
 
-EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log);
+/// Trains, or continues from the checkpoints in `output.dir`. Evaluates on `data.eval` if there is one.
+void train_deck(World& world, const Device& device, const Deck& deck, const Log& log,
+                const RunOptions& options = {});
+
+/// With the run's checkpoint, or with its first weights if it has none.
+EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log,
+                          std::optional<Index> step = {});
 
 }  // namespace sheaf

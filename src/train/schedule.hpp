@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "checkpoint/run_state.hpp"
 #include "deck/deck.hpp"
 
 namespace sheaf {
@@ -13,24 +14,26 @@ namespace sheaf {
 class RunSchedule {
  public:
   /// `epoch_tokens` is needed only if the deck limits the epochs.
-  RunSchedule(const OptimizerKeys& optimizer, const TrainKeys& train, std::optional<Index> epoch_tokens);
+  RunSchedule(const OptimizerKeys& optimizer, const TrainKeys& train, std::optional<Index> epoch_tokens,
+              const ScheduleState& start = {});
 
   /// From 0 to 1.
-  double progress() const;
+  double progress() const { return progress_at(state_.steps, state_.tokens); }
   bool is_finished() const { return progress() >= 1; }
   /// For the next step. Warm-up reaches the full rate in its last step; the decay starts after it.
   double learning_rate() const;
 
   void advance(Index tokens);
-  Index steps() const { return steps_; }
+  Index steps() const { return state_.steps; }
+  const ScheduleState& state() const { return state_; }
 
  private:
+  double progress_at(Index steps, Index tokens) const;
+
   OptimizerKeys optimizer_;
   std::optional<Index> step_limit_;
   std::optional<double> token_limit_;
-  Index steps_ = 0;
-  Index tokens_ = 0;
-  double warmed_up_at_ = 0;
+  ScheduleState state_;
 };
 
 }  // namespace sheaf

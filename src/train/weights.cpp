@@ -5,6 +5,7 @@
 #include <xxhash.h>
 
 #include <algorithm>
+#include <functional>
 #include <map>
 
 #include "checkpoint/weight_folder.hpp"
@@ -96,6 +97,39 @@ std::vector<Match> match_tensors(const Parameters& parameters, const std::filesy
   return matches;
 }
 
+struct Source {
+  const Parameter* parameter;
+  const NamedTensor* tensor;
+  std::function<void(Index first, std::span<float> values)> read;
+};
+
+void copy_in(const Device& device, const Parameters& parameters, const std::vector<Source>& sources) {
+  // Small enough to stay in the host's cache. The device reads one half while the host fills the other.
+  Index capacity = Index{1} << 20;
+  for (const Parameter& parameter : parameters.all()) capacity = std::max(capacity, parameter.cols);
+  const Device::Block staging =
+      device.allocate_staging("Weights::staging", 2 * capacity * size_of(DType::f32));
+  Index half = 0;
+  for (const auto& [parameter, tensor, read] : sources) {
+    for (const NamedTensor::Part& part : tensor->parts) {
+      const Index cols = part.cols.count;
+      for (Index done = 0; cols > 0 && done < part.rows.count; half = 1 - half) {
+        const Index rows = std::min(part.rows.count - done, capacity / cols);
+        float* const values = static_cast<float*>(staging.get()) + half * capacity;
+        const Index rows_per_read = part.stride == cols ? rows : 1;
+        for (Index row = 0; row < rows; row += rows_per_read) {
+          read(part.first + (done + row) * part.stride, std::span(values + row * cols, rows_per_read * cols));
+        }
+        device.fence();
+        set_weights(device, parameter->weights.block({part.rows.first + done, rows}, part.cols), values,
+                    cols);
+        done += rows;
+      }
+    }
+  }
+  device.fence();
+}
+
 }  // namespace
 
 std::string declared_name(const std::string& stored_name) {
@@ -123,31 +157,23 @@ void draw_weights(const Device& device, const Parameters& parameters, std::uint6
 
 void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder) {
   const std::vector<Match> matches = match_tensors(parameters, folder);
-  // Small enough to stay in the host's cache. The device reads one half while the host fills the other.
-  Index capacity = Index{1} << 20;
-  for (const Parameter& parameter : parameters.all()) capacity = std::max(capacity, parameter.cols);
-  const Device::Block staging =
-      device.allocate_staging("Weights::staging", 2 * capacity * size_of(DType::f32));
-  Index half = 0;
-  for (const auto& [parameter, tensor, stored] : matches) {
-    for (const NamedTensor::Part& part : tensor->parts) {
-      const Index cols = part.cols.count;
-      for (Index done = 0; cols > 0 && done < part.rows.count; half = 1 - half) {
-        const Index rows = std::min(part.rows.count - done, capacity / cols);
-        float* const values = static_cast<float*>(staging.get()) + half * capacity;
-        const Index rows_per_read = part.stride == cols ? rows : 1;
-        for (Index row = 0; row < rows; row += rows_per_read) {
-          stored.read(part.first + (done + row) * part.stride,
-                      std::span(values + row * cols, rows_per_read * cols));
-        }
-        device.fence();
-        set_weights(device, parameter->weights.block({part.rows.first + done, rows}, part.cols), values,
-                    cols);
-        done += rows;
-      }
+  std::vector<Source> sources;
+  for (const Match& match : matches)
+    sources.push_back({match.parameter, match.tensor, std::bind_front(&StoredTensor::read, &match.stored)});
+  copy_in(device, parameters, sources);
+}
+
+void load_weights(const Device& device, const Parameters& parameters, const SavedTensors& saved) {
+  std::vector<Source> sources;
+  for (const Parameter& parameter : parameters.all()) {
+    for (const NamedTensor& tensor : parameter.tensors) {
+      const SavedTensor* from = &saved.at(saved::weight, tensor.name, tensor.shape);
+      sources.push_back({&parameter, &tensor, [from](Index first, std::span<float> values) {
+                           from->read(first, std::ssize(values), values.data());
+                         }});
     }
   }
-  device.fence();
+  copy_in(device, parameters, sources);
 }
 
 std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor) {

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "checkpoint/slices.hpp"
 #include "model/parameters.hpp"
 
 // Moves parameters between Hugging Face's named tensors and the device.
@@ -13,6 +14,7 @@ void draw_weights(const Device& device, const Parameters& parameters, std::uint6
 
 /// Throws `InputError`, naming the tensor, if one is missing, unknown or misshapen.
 void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder);
+void load_weights(const Device& device, const Parameters& parameters, const SavedTensors& saved);
 
 /// The name under which parameters declare a stored tensor.
 std::string declared_name(const std::string& stored_name);

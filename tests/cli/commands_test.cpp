@@ -79,7 +79,8 @@ TEST_CASE("train writes one line of metrics for each step") {
 TEST_CASE("a second process gives the same bits, and keeps the first one's metrics") {
   const User user;
   const std::string train =
-      std::string("train deck.yaml output.dir=out precision=") + GENERATE("fp32", "bf16");
+      std::string("train deck.yaml output.dir=out output.checkpoint_every=0 precision=") +
+      GENERATE("fp32", "bf16");
   user.succeed(train);
   const std::string first = user.read("out/metrics.jsonl");
   CHECK_THAT(user.succeed(train).out, ContainsSubstring("metrics.1.jsonl"));

@@ -36,13 +36,13 @@ optimizer: {lr: 1.0e-2, warmup_steps: 2}
 train: {steps: 5, packs_per_step: 2}
 )";
 
+}  // namespace
+
 std::string shell_word(const std::filesystem::path& path) {
   std::string word = "'";
   for (const char c : path.string()) word += c == '\'' ? "'\\''" : std::string(1, c);
   return word + "'";
 }
-
-}  // namespace
 
 User::User() {
   if (const std::string missing = missing_hardware(); !missing.empty()) SKIP(missing);

@@ -33,6 +33,8 @@ class User : public TempDir {
 std::string read_file(const std::filesystem::path& path);
 std::vector<std::string> lines_of(const std::string& text);
 
+std::string shell_word(const std::filesystem::path& path);
+
 /// A deck of inputs/, quoted for the shell.
 std::string input_deck(const std::string& name);
 

@@ -206,10 +206,15 @@ TEST_CASE_METHOD(DeckFolder, "Evaluating needs only a model and held-out data") 
   CHECK_THROWS_AS(load(small_deck, {}, DeckUse::eval), InputError);
 }
 
-TEST_CASE_METHOD(DeckFolder, "Features that Sheaf lacks are refused") {
-  for (const char* text : {"train.stop_after=1", "output.checkpoint_every=5"}) {
-    refuses(small_deck, {text}, {text, "not supported"});
-  }
+TEST_CASE_METHOD(DeckFolder, "Runs save by default, but not on synthetic data") {
+  const OutputKeys output = load(small_deck).output;
+  CHECK((output.checkpoint_every == 500 && output.checkpoint_minutes == 30 && output.keep_checkpoints == 2));
+  CHECK_FALSE(load(small_deck, {"output.checkpoint_every=0"}).output.saves());
+  CHECK_FALSE(load(small_deck, {"data.train=null", "data.synthetic.mean=9"}).output.saves());
+  const Deck asked = load(small_deck, {"data.train=null", "data.synthetic.mean=9", "train.stop_after=1"});
+  CHECK((asked.output.saves() && !asked.output.dir.empty()));
+  refuses(small_deck, {"train.init_from=a", "output.dir=a/", "optimizer.lr=1"}, {"own folder"});
+  refuses(small_deck, {"train.init_from=a"}, {"optimizer.lr"});
 }
 
 TEST_CASE("The manual's tables are the declarations'") {

@@ -1,0 +1,102 @@
+#include "checkpoint/checkpoint.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "checkpoint/safetensors_writer.hpp"
+#include "checkpoint/stored_type.hpp"
+#include "data/file.hpp"
+
+namespace sheaf {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check_file(const fs::path& file, const FileSum& sum, bool reads_it) {
+  const Mapping mapping(file);
+  if (mapping.size() != sum.bytes)
+    reject_input("{}: it has {} bytes, and was saved with {}", file.string(), mapping.size(), sum.bytes);
+  if (reads_it && checksum_of(bytes_of(mapping.data(), mapping.size())) != sum.checksum)
+    reject_input("{}: its checksum is wrong", file.string());
+}
+
+Checkpoint open_checkpoint(const World& world, const fs::path& folder, FileKind needed) {
+  Manifest manifest = read_manifest(folder);
+  std::vector<fs::path> files;
+  for (const FileSum& sum : manifest.files) {
+    if (needed == FileKind::weights && !is_of_kind(sum.name, FileKind::weights)) continue;
+    check_file(folder / sum.name, sum, std::ssize(files) % world.size() == world.rank());
+    files.push_back(folder / sum.name);
+  }
+  return {folder, std::move(manifest), SavedTensors(files)};
+}
+
+std::vector<fs::path> candidates(World& world, const fs::path& path, std::optional<Index> step) {
+  if (std::error_code error; fs::exists(path / Manifest::file_name, error)) {
+    if (step) reject_input("{} is one checkpoint; --step needs the run's folder", path.string());
+    return {path};
+  }
+  // Rank 0's list counts, since nodes may see a folder as it was a while ago.
+  const RunFolder run(path);
+  std::istringstream listed(
+      world.gather_text(world.rank() == 0 ? fmt::format("{}", fmt::join(run.steps(), " ")) : "").front());
+  std::vector<fs::path> folders;
+  for (Index found = 0; listed >> found;) {
+    if (step.value_or(found) == found) folders.push_back(run.checkpoint(found));
+  }
+  if (step && folders.empty()) {
+    reject_input("{} has no checkpoint of step {}; it has: {}", path.string(), *step,
+                 listed.str().empty() ? "none" : listed.str());
+  }
+  return folders;
+}
+
+}  // namespace
+
+std::optional<Checkpoint> find_checkpoint(World& world, const fs::path& path, std::optional<Index> step,
+                                          FileKind needed, const Log& log) {
+  std::string damage;
+  for (const fs::path& folder : candidates(world, path, step)) {
+    if (!damage.empty()) log(fmt::format("passing over a damaged checkpoint: {}", damage));
+    std::optional<Checkpoint> checkpoint;
+    std::string own_damage;
+    try {
+      checkpoint = open_checkpoint(world, folder, needed);
+    } catch (const NewerFormat&) {
+      throw;
+    } catch (const InputError& error) {
+      own_damage = error.what();
+    }
+    damage = std::ranges::max(world.gather_text(own_damage));
+    if (damage.empty()) return checkpoint;
+  }
+  if (damage.empty()) return std::nullopt;
+  reject_input("the checkpoint is damaged{}: {}. Restore it from a copy, or {}",
+               step ? "" : ", and no older one is left", damage,
+               step ? "choose another step" : "start a new run in another output.dir");
+}
+
+Checkpoint require_checkpoint(World& world, const fs::path& path, std::optional<Index> step, const Log& log) {
+  std::optional<Checkpoint> checkpoint = find_checkpoint(world, path, step, FileKind::weights, log);
+  if (!checkpoint) reject_input("{} holds no checkpoint; give a run's output.dir", path.string());
+  return std::move(*checkpoint);
+}
+
+std::string digest_of_weights(const fs::path& folder) {
+  constexpr Index sampled_bytes = 1024;
+  std::uint64_t digest = 0;
+  try {
+    for (const auto& [name, tensor] : open_weight_folder(folder)) {
+      const StoredType* type = find_stored_type(tensor.dtype);
+      const Index bytes = type == nullptr ? 0 : elements_of(tensor.shape) * type->bytes;
+      digest = checksum_of(bytes_of(tensor.data.get(), std::min(bytes, sampled_bytes)), digest);
+    }
+  } catch (const InputError&) {
+    return "";  // a run that continues does not need them, and one that starts will say what is wrong
+  }
+  return fmt::format("weights with digest {:016x}", digest);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/communicator.hpp"
+#include "checkpoint/run_folder.hpp"
+#include "checkpoint/slices.hpp"
+
+namespace sheaf {
+
+/// An open checkpoint whose checksums hold.
+struct Checkpoint {
+  std::filesystem::path folder;
+  Manifest manifest;
+  SavedTensors tensors;
+};
+
+/// The newest sound checkpoint of a run's folder, or that of `step`; nothing if the run has none at all.
+/// `path` may also be one checkpoint's own folder. Files beyond the kind `needed` are not opened.
+///
+/// Logs each damaged one that it passes, and throws `InputError` if no other is left. All ranks call it
+/// together, share the checking and get the same one.
+std::optional<Checkpoint> find_checkpoint(World& world, const std::filesystem::path& path,
+                                          std::optional<Index> step, FileKind needed, const Log& log);
+
+/// The same for the weights alone, where it is an error that there is no checkpoint.
+Checkpoint require_checkpoint(World& world, const std::filesystem::path& path, std::optional<Index> step,
+                              const Log& log);
+
+/// Tells the weights of two Hugging Face folders apart, by a sample of each tensor. Empty if the folder has
+/// none that can be read.
+std::string digest_of_weights(const std::filesystem::path& folder);
+
+}  // namespace sheaf

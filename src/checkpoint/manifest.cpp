@@ -1,0 +1,103 @@
+#include "checkpoint/manifest.hpp"
+
+#include <nlohmann/json.hpp>
+
+#include "data/file.hpp"
+
+namespace sheaf {
+namespace {
+
+namespace fs = std::filesystem;
+using nlohmann::json;
+
+constexpr const char* format_name = "sheaf checkpoint";
+constexpr Index max_bytes = Index{64} << 20;
+constexpr std::string_view seal_start = ",\n \"checksum\": \"";
+
+/// Closes the object that `body` leaves open, with the checksum of `body`.
+std::string seal(std::string_view body) {
+  return fmt::format("{}{}{:016x}\"\n}}\n", body, seal_start, checksum_of(body));
+}
+
+/// Calls `visit(name, count)` for each of the state's counts.
+template <class State, class Visit>
+void for_counts(State& state, const Visit& visit) {
+  visit("step", state.schedule.steps);
+  visit("tokens", state.schedule.tokens);
+  visit("warmup_steps", state.schedule.warmup_steps);
+  visit("warmup_tokens", state.schedule.warmup_tokens);
+  visit("updates", state.updates);
+  visit("bad_steps", state.bad_steps);
+  visit("epoch", state.data.epoch);
+  visit("window_document", state.data.packs.place);
+  visit("window_token", state.data.packs.offset);
+  visit("window_packs", state.data.packs.packs);
+}
+
+Manifest read_fields(const json& root, const fs::path& file) {
+  Manifest manifest;
+  for_counts(manifest.state, [&](const char* name, Index& count) {
+    const json& value = root.at("state").at(name);
+    if (!value.is_number_unsigned() || value.get<std::uint64_t>() >> 62 != 0)
+      reject_input("{}: state.{} is not a count", file.string(), name);
+    count = value.get<Index>();
+  });
+  manifest.state.finished = root.at("finished").get<bool>();
+  manifest.milestone = root.at("milestone").get<bool>();
+  const auto text = [&](const char* name) { return root.at(name).get<std::string>(); };
+  manifest.origin = {root.at("deck").get<Settings>(), root.at("fixed").get<Settings>(), text("source"),
+                     text("config"), text("tokenizer")};
+  for (const auto& [name, entry] : root.at("files").items()) {
+    if (name.find('/') != std::string::npos)
+      reject_input("{}: '{}' is not a file of this folder", file.string(), name);
+    manifest.files.push_back({name, entry.at("bytes").get<Index>(),
+                              std::strtoull(entry.at("checksum").get<std::string>().c_str(), nullptr, 16)});
+  }
+  return manifest;
+}
+
+}  // namespace
+
+void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
+  const RunOrigin& origin = manifest.origin;
+  json root;
+  root["format"] = format_name;
+  root["version"] = Manifest::version;
+  for_counts(manifest.state, [&](const char* name, Index count) { root["state"][name] = count; });
+  root["finished"] = manifest.state.finished;
+  root["milestone"] = manifest.milestone;
+  root["deck"] = origin.given;
+  root["fixed"] = origin.fixed;
+  root["source"] = origin.source.string();
+  root["config"] = origin.config;
+  root["tokenizer"] = origin.tokenizer.string();
+  for (const FileSum& file : manifest.files) {
+    root["files"][file.name]["bytes"] = file.bytes;
+    root["files"][file.name]["checksum"] = fmt::format("{:016x}", file.checksum);
+  }
+  const std::string text = root.dump(1, ' ', false, json::error_handler_t::replace);
+  write_durably(checkpoint / Manifest::file_name, seal(text.substr(0, text.rfind('\n'))));
+}
+
+Manifest read_manifest(const fs::path& checkpoint) {
+  const fs::path file = checkpoint / Manifest::file_name;
+  if (File::to_read(file).size() > max_bytes)
+    reject_input("{}: a manifest has at most {} bytes", file.string(), max_bytes);
+  const std::string text = read_file(file);
+  try {
+    const json root = json::parse(text);
+    if (root.at("format") != format_name) reject_input("{}: this is not Sheaf's manifest", file.string());
+    if (const auto version = root.at("version").get<Index>(); version > Manifest::version) {
+      throw NewerFormat(
+          fmt::format("{}: it has format version {}, and this Sheaf reads up to {}; use a newer Sheaf",
+                      file.string(), version, Manifest::version));
+    }
+    if (seal(text.substr(0, text.rfind(seal_start))) != text)
+      reject_input("{}: its checksum is wrong", file.string());
+    return read_fields(root, file);
+  } catch (const json::exception& error) {
+    reject_input("{}: {}", file.string(), std::string_view(error.what()).substr(0, 200));
+  }
+}
+
+}  // namespace sheaf

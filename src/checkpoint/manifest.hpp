@@ -1,0 +1,42 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/durable.hpp"
+#include "checkpoint/run_state.hpp"
+#include "core/error.hpp"
+#include "deck/settings.hpp"
+
+namespace sheaf {
+
+/// What a run was started with.
+struct RunOrigin {
+  Settings given;                   ///< as `Deck::values`
+  Settings fixed;                   ///< `fixed_settings`, and the digests of the data and of `model.from`
+  std::filesystem::path source;     ///< `model.from`
+  std::string config;               ///< as `Deck::fresh_config`
+  std::filesystem::path tokenizer;  ///< empty for bytes
+};
+
+/// A checkpoint's manifest.json, which docs/checkpoints.md describes. Every version must stay readable.
+struct Manifest {
+  static constexpr int version = 1;
+  static constexpr const char* file_name = "manifest.json";
+
+  RunState state;
+  bool milestone = false;
+  RunOrigin origin;
+  std::vector<FileSum> files;
+};
+
+/// The checkpoint may be sound, so no older one may take its place.
+class NewerFormat : public InputError {
+ public:
+  using InputError::InputError;
+};
+
+void write_manifest(const std::filesystem::path& checkpoint, const Manifest& manifest);
+/// Throws `InputError` if it is missing or damaged.
+Manifest read_manifest(const std::filesystem::path& checkpoint);
+
+}  // namespace sheaf

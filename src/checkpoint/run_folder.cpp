@@ -1,0 +1,137 @@
+#include "checkpoint/run_folder.hpp"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <fstream>
+
+namespace sheaf {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* checkpoints_name = "checkpoints";
+constexpr std::string_view partial_suffix = ".partial";
+constexpr std::array kind_names{"weights", "optimizer"};
+constexpr std::array status_names{"running", "finished", "stopped", "interrupted", "failed"};
+
+/// The number after the first hyphen, or 0.
+Index number_in(const std::string& name) {
+  Index number = 0;
+  std::from_chars(name.data() + (name.find('-') + 1), name.data() + name.size(), number);
+  return number;
+}
+
+std::string folder_name_of(Index step, std::string_view suffix = "") {
+  return fmt::format("step-{:08}{}", step, suffix);
+}
+
+std::vector<fs::directory_entry> entries_of(const fs::path& folder) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  // A folder that cannot be listed must not pass for an empty one.
+  if (error && error != std::errc::no_such_file_or_directory && error != std::errc::not_a_directory)
+    fail("cannot read {}: {}", folder.string(), error.message());
+  return {begin(entries), end(entries)};
+}
+
+/// Anything that Sheaf did not write stays, and the folder with it.
+void remove_own_files(const fs::path& folder) {
+  std::error_code error;
+  if (!fs::is_directory(fs::symlink_status(folder, error))) return;
+  for (const fs::directory_entry& entry : entries_of(folder)) {
+    const std::string name = entry.path().filename().string();
+    const bool is_own = name == Manifest::file_name || is_of_kind(name, FileKind::weights) ||
+                        is_of_kind(name, FileKind::optimizer);
+    if (is_own && fs::is_regular_file(entry.symlink_status(error))) fs::remove(entry, error);
+    if (error) fail("cannot remove {}: {}", entry.path().string(), error.message());
+  }
+  fs::remove(folder, error);
+}
+
+}  // namespace
+
+std::string file_name_of(FileKind kind, int rank) {
+  return fmt::format("{}-{:05}.safetensors", kind_names.at(static_cast<std::size_t>(kind)), rank);
+}
+
+bool is_of_kind(const std::string& file_name, FileKind kind) {
+  return file_name == file_name_of(kind, static_cast<int>(number_in(file_name)));
+}
+
+fs::path RunFolder::checkpoint(Index step) const { return path_ / checkpoints_name / folder_name_of(step); }
+
+fs::path RunFolder::partial(Index step) const {
+  return path_ / checkpoints_name / folder_name_of(step, partial_suffix);
+}
+
+std::vector<Index> RunFolder::steps_with(std::string_view suffix) const {
+  std::vector<Index> steps;
+  for (const fs::directory_entry& entry : entries_of(path_ / checkpoints_name)) {
+    const std::string name = entry.path().filename().string();
+    if (name == folder_name_of(number_in(name), suffix)) steps.push_back(number_in(name));
+  }
+  std::ranges::sort(steps, std::greater<>());
+  return steps;
+}
+
+std::vector<Index> RunFolder::steps() const { return steps_with(""); }
+
+void RunFolder::publish(const Manifest& manifest) const {
+  const Index step = manifest.state.step();
+  write_manifest(partial(step), manifest);
+  sync_path(partial(step));
+  // A run that continues from here must find the metrics of all steps before.
+  if (fs::exists(metrics())) sync_path(metrics());
+  sync_path(path_);
+  rename_durably(partial(step), checkpoint(step));
+}
+
+void RunFolder::prune(Index keep) const {
+  for (const Index step : steps()) {
+    try {
+      const bool is_milestone = read_manifest(checkpoint(step)).milestone;
+      if (keep-- > 0 || is_milestone || fs::is_symlink(checkpoint(step))) continue;
+    } catch (const InputError&) {
+      continue;  // nothing shows that this is ours
+    }
+    rename_durably(checkpoint(step), partial(step));
+    remove_own_files(partial(step));
+  }
+}
+
+void RunFolder::remove_partials() const {
+  for (const Index step : steps_with(partial_suffix)) remove_own_files(partial(step));
+}
+
+void RunFolder::set_aside_after(Index step, const Log& log) const {
+  std::vector<Index> later = steps();
+  std::erase_if(later, [&](Index other) { return other <= step; });
+  if (later.empty()) return;
+  RunFolder aside({});
+  for (int n = 1; aside.path_.empty() || fs::exists(aside.path_); ++n)
+    aside.path_ = path_ / fmt::format("set-aside-{}", n);
+  make_folders(aside.path_ / checkpoints_name);
+  for (const fs::path& file : {metrics(), evaluations()}) {
+    std::error_code error;
+    if (fs::exists(file) && !fs::copy_file(file, aside.path_ / file.filename(), error))
+      report_unwritable(aside.path_ / file.filename(), error);
+  }
+  for (const Index other : later) rename_durably(checkpoint(other), aside.checkpoint(other));
+  log(fmt::format("the checkpoints after step {} are now in {}", step, aside.path_.string()));
+}
+
+bool RunFolder::has_status(RunStatus status) const {
+  std::string word;
+  std::ifstream(path_ / "status") >> word;
+  return word == status_names.at(static_cast<std::size_t>(status));
+}
+
+void RunFolder::set_status(RunStatus status, int rank) const {
+  if (has_status(status)) return;
+  const fs::path draft = path_ / fmt::format("status.{}{}", rank, partial_suffix);
+  write_durably(draft, fmt::format("{}\n", status_names.at(static_cast<std::size_t>(status))));
+  rename_durably(draft, path_ / "status");
+}
+
+}  // namespace sheaf

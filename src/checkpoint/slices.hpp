@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "checkpoint/weight_folder.hpp"
+
+// A checkpoint stores each tensor as slices, in whichever files the ranks that owned them wrote.
+
+namespace sheaf {
+
+/// What is stored under a tensor's name.
+namespace saved {
+inline constexpr const char* weight = "weight";
+inline constexpr const char* mean = "mean";
+inline constexpr const char* variance = "variance";
+inline constexpr const char* count = "count";  ///< int32; the others are fp32
+}  // namespace saved
+
+/// The name in its file of a matrix whose element (row, col) is the tensor's `first + row × stride + col`.
+std::string slice_name(const std::string& kind, const std::string& tensor, const std::vector<Index>& shape,
+                       Index first, Index stride);
+
+/// A whole tensor of 4-byte elements, which are read only on demand.
+class SavedTensor {
+ public:
+  const std::vector<Index>& shape() const { return shape_; }
+  void read(Index first, Index count, void* values) const;
+
+ private:
+  friend class SavedTensors;
+
+  struct Slice {
+    Index first;
+    Index stride;
+    StoredTensor stored;
+    Index reach = 0;  ///< the end of this slice or an earlier one, whichever is greater
+  };
+
+  std::vector<Index> shape_;
+  std::vector<Slice> slices_;  ///< by `first`
+};
+
+class SavedTensors {
+ public:
+  using ByName = std::map<std::string, SavedTensor>;
+
+  /// Throws `InputError` unless the files hold whole tensors.
+  explicit SavedTensors(const std::vector<std::filesystem::path>& files);
+
+  const ByName& all(const std::string& kind) const;
+  /// Throws `InputError` if it is missing or has another shape.
+  const SavedTensor& at(const std::string& kind, const std::string& name,
+                        const std::vector<Index>& shape) const;
+
+ private:
+  void add(const StoredTensor& stored);
+
+  std::filesystem::path folder_;
+  std::map<std::string, ByName> kinds_;
+};
+
+}  // namespace sheaf

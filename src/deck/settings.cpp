@@ -1,0 +1,153 @@
+#include "deck/settings.hpp"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+#include <optional>
+
+#include "deck/deck.hpp"
+#include "deck/types.hpp"
+
+namespace sheaf {
+namespace {
+
+template <class T>
+std::optional<T> read_as(const Type<T>& type, const std::string& text) {
+  try {
+    return type.read({.kind = Value::Kind::scalar, .text = text});
+  } catch (const InputError&) {
+    return std::nullopt;
+  }
+}
+
+std::optional<double> as_number(const std::string& text) {
+  return read_as(number(Bound::closed, std::numeric_limits<float>::lowest()), text);
+}
+
+/// transformers refuses an integer where it expects a float.
+bool holds_float(std::string_view key) {
+  return std::ranges::any_of(std::array{"_coef", "_eps", "_range", "_theta", "factor", "_dropout"},
+                             [&](const char* ending) { return key.ends_with(ending); });
+}
+
+std::string scalar_json(const Value& value) {
+  const auto whole = read_as(integer(std::numeric_limits<std::int32_t>::min()), value.text);
+  if (whole && !holds_float(value.key)) return fmt::format("{}", *whole);
+  if (const auto real = as_number(value.text)) return fmt::format("{:.17e}", *real);
+  if (const auto flag = read_as(boolean(), value.text)) return fmt::format("{}", *flag);
+  return json_string(value.text);
+}
+
+void add_model(const ModelConfig& model, Settings& settings) {
+  const auto add = [&](const char* key, const auto& value) {
+    settings[dotted_key("model", key)] = fmt::format("{}", value);
+  };
+  add("model_type", model.model_type.substr(0, model.model_type.rfind("_text")));
+  add("vocab_size", model.vocabulary);
+  add("hidden_size", model.hidden);
+  add("intermediate_size", model.mlp_width);
+  add("num_hidden_layers", model.layers.size());
+  add("rms_norm_eps", model.norm_eps);
+  add("tie_word_embeddings", model.tied_head);
+  std::string layers;  // attention or delta, in capitals with experts
+  for (const LayerKind& layer : model.layers)
+    layers += (layer.routed ? "AD" : "ad")[layer.mixer == MixerKind::delta ? 1 : 0];
+  add("layer_types", layers);
+
+  const AttentionConfig& attention = model.attention;
+  add("num_attention_heads", attention.query_heads);
+  add("num_key_value_heads", attention.kv_heads);
+  add("head_dim", attention.head_size);
+  // Few digits, since the last ones may depend on the machine.
+  const std::vector<float>& frequencies = attention.inverse_frequencies;
+  add("rope_parameters", fmt::format("{} frequencies down to {:.3e}, with a sum of {:.4f}",
+                                     frequencies.size(), frequencies.empty() ? 0 : frequencies.back(),
+                                     std::accumulate(frequencies.begin(), frequencies.end(), 0.0)));
+
+  add("linear_num_key_heads", model.delta.key_heads);
+  add("linear_num_value_heads", model.delta.value_heads);
+  add("linear_key_head_dim", model.delta.key_size);
+  add("linear_value_head_dim", model.delta.value_size);
+  add("linear_conv_kernel_dim", model.delta.conv_width);
+
+  add("num_experts", model.moe.experts);
+  add("num_experts_per_tok", model.moe.top_k);
+  add("moe_intermediate_size", model.moe.width);
+  add("shared_expert_intermediate_size", model.moe.shared_width);
+  add("norm_topk_prob", model.moe.renormalize);
+}
+
+}  // namespace
+
+void add_settings(const Value& value, const std::string& prefix, Settings& settings) {
+  if (value.kind == Value::Kind::scalar) {
+    const auto [entry, is_new] = settings.try_emplace(prefix + value.key, value.text);
+    if (!is_new) entry->second += ", " + value.text;
+  }
+  for (const Value& item : value.items) add_settings(item, prefix, settings);
+}
+
+Settings fixed_settings(const Deck& deck) {
+  Settings settings;
+  add_model(deck.model, settings);
+  const auto add = [&](const char* key, const auto& value) { settings[key] = fmt::format("{}", value); };
+  add("packing.policy", deck.packing.policy == PackingPolicy::greedy ? "greedy" : "best_fit");
+  add("packing.token_budget", deck.packing.token_budget);
+  add("packing.max_sequences", deck.packing.max_sequences);
+  add("packing.alignment", deck.packing.alignment);
+  add("train.seed", deck.train.seed);
+  add("data.shuffle", deck.data.shuffle);
+  const auto& synthetic = deck.data.synthetic;
+  add("data.synthetic", synthetic ? fmt::format("{{mean: {}, sigma: {}, min: {}, max: {}}}", synthetic->mean,
+                                                synthetic->sigma, synthetic->min, synthetic->max)
+                                  : "none");
+  return settings;
+}
+
+std::vector<std::string> differing_keys(const Settings& before, const Settings& now) {
+  Settings all = before;
+  all.insert(now.begin(), now.end());
+  std::vector<std::string> keys;
+  for (const auto& [key, text] : all) {
+    if (before.contains(key) && now.contains(key)) {
+      const std::string& other = now.at(key);
+      if (text == other) continue;
+      // Beyond this, two integers may be one double.
+      const auto value = as_number(text);
+      if (value && *value < 0x1p53 && value == as_number(other)) continue;
+    }
+    keys.push_back(key);
+  }
+  return keys;
+}
+
+std::string config_json(const Value& section) {
+  if (section.kind == Value::Kind::scalar) {
+    const bool is_list = section.name == "layer_types" || section.name == "mlp_only_layers";
+    return is_list ? '[' + scalar_json(section) + ']' : scalar_json(section);
+  }
+  const bool is_map = section.kind == Value::Kind::map;
+  std::vector<std::string> items;
+  for (const Value& item : section.items) {
+    if (item.kind == Value::Kind::null) continue;
+    if (is_map) {
+      items.push_back(json_string(item.name) + ": " + config_json(item));
+    } else {
+      items.push_back(item.kind == Value::Kind::scalar ? scalar_json(item) : config_json(item));
+    }
+  }
+  return fmt::format("{}{}{}", is_map ? '{' : '[', fmt::join(items, ", "), is_map ? '}' : ']');
+}
+
+std::string json_string(std::string_view text) {
+  std::string quoted = "\"";
+  for (const char c : text) {
+    const auto byte = static_cast<unsigned char>(c);
+    quoted += byte < 0x20 || c == '"' || c == '\\' ? fmt::format("\\u{:04x}", byte) : std::string(1, c);
+  }
+  return quoted + '"';
+}
+
+}  // namespace sheaf

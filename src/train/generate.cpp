@@ -1,0 +1,124 @@
+#include "train/generate.hpp"
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "backend/registry.hpp"
+#include "data/tokenizer.hpp"
+#include "data/unicode.hpp"
+#include "train/start.hpp"
+#include "train/weights.hpp"
+
+namespace sheaf {
+namespace {
+
+/// The one document so far. Nothing in it is a target.
+struct Text final : Corpus {
+  Index documents() const override { return 1; }
+  Index length(Index /*document*/) const override { return std::ssize(ids); }
+  void read(Index /*document*/, Index offset, std::span<std::int32_t> tokens,
+            std::span<std::int32_t> targets) const override {
+    std::ranges::copy(std::span(ids).subspan(offset, tokens.size()), tokens.begin());
+    std::ranges::fill(targets, no_target);
+  }
+
+  std::vector<std::int32_t> ids;
+};
+
+/// The final norm and the head for one row, on the host. The backends' heads give only losses.
+class RowHead {
+ public:
+  explicit RowHead(const Plan& plan)
+      : model_(plan.deck.model),
+        norm_(weight_of(plan, "model.norm.weight")),
+        head_(weight_of(plan, model_.tied_head ? "model.embed_tokens.weight" : "lm_head.weight")) {}
+
+  std::vector<double> logits(std::vector<float> row) const {
+    const float squares = std::transform_reduce(row.begin(), row.end(), row.begin(), 0.0F);
+    const float scale = 1 / std::sqrt(squares / static_cast<float>(row.size()) + model_.norm_eps);
+    for (std::size_t i = 0; i < row.size(); ++i)
+      row[i] *= scale * (model_.zero_centered_norms ? 1 + norm_[i] : norm_[i]);
+    std::vector<double> logits(model_.vocabulary);
+    for (Index token = 0; token < model_.vocabulary; ++token)
+      logits[token] = std::transform_reduce(row.begin(), row.end(), &head_[token * model_.hidden], 0.0F);
+    return logits;
+  }
+
+ private:
+  static std::vector<float> weight_of(const Plan& plan, const std::string& name) {
+    for (const Parameter& parameter : plan.decoder.parameters().all()) {
+      for (const NamedTensor& tensor : parameter.tensors) {
+        if (tensor.name == name) return read_tensor(plan.mesh.device(), parameter.weights, tensor);
+      }
+    }
+    fail("the model has no {}", name);
+  }
+
+  const ModelConfig& model_;
+  std::vector<float> norm_;
+  std::vector<float> head_;
+};
+
+/// `uniform` is in [0, 1).
+std::int32_t choose(std::vector<double> logits, double temperature, double uniform) {
+  if (!std::isfinite(std::reduce(logits.begin(), logits.end())))
+    fail("the logits are not finite; check the model's weights");
+  auto chosen = std::ranges::max_element(logits);
+  if (temperature > 0) {
+    double sum = 0;
+    for (const double top = *chosen; double& value : logits)
+      value = sum += std::exp((value - top) / temperature);
+    chosen = std::upper_bound(logits.begin(), logits.end() - 1, uniform * sum);
+  }
+  return static_cast<std::int32_t>(chosen - logits.begin());
+}
+
+/// One document on one rank, whatever layout trained the model.
+void fit_to_one_text(Deck& deck, Index tokens) {
+  deck.packing = {PackingPolicy::greedy, round_up(tokens, chunk_rows), 1, 1, false};
+  deck.parallel = {};
+  deck.graphs = {};
+  deck.train.packs_per_step = 1;
+  deck.train.packs_per_pass = 1;
+}
+
+}  // namespace
+
+std::string generate_text(World& world, const Device& device, Deck deck, const GenerateOptions& options,
+                          std::optional<Index> step, const Log& log) {
+  if (world.size() > 1) reject_input("sheaf generate runs on one rank");
+  if (find_invalid_utf8(options.prompt) != std::string_view::npos) reject_input("the prompt is not UTF-8");
+  const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(deck.data.tokenizer);
+  const Frame frame = tokenizer->document_frame(deck.model.end_token);
+  Text text;
+  text.ids = frame.before;
+  tokenizer->encoder()->encode(options.prompt, text.ids);
+  if (text.ids.empty()) reject_input("the prompt holds no token");
+  if (const Index largest = std::ranges::max(text.ids); largest >= deck.model.vocabulary) {
+    reject_input("the prompt holds token {}, and the model's vocabulary has {}; check data.tokenizer",
+                 largest, deck.model.vocabulary);
+  }
+  const Index prompt_tokens = std::ssize(text.ids);
+
+  fit_to_one_text(deck, prompt_tokens + options.max_tokens);
+  const Mesh mesh(world, device, deck);
+  const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
+  const std::unique_ptr<Engine> engine =
+      start_trained_engine(plan_run(deck, DeckUse::generate, *backend, mesh), step, log);
+  const RowHead head(engine->plan());
+  const Random random(options.seed);
+  for (Index length = prompt_tokens; length < prompt_tokens + options.max_tokens; ++length) {
+    const Pack pack{{{0, 0, length}}};
+    engine->submit_forward(
+        make_batch(text, deck.packing, engine->plan().shape, {&pack, 1}, mesh[Group::data]));
+    engine->collect();
+    const std::int32_t token =
+        choose(head.logits(engine->output_row(length - 1)), options.temperature, random.uniform(length));
+    if (!frame.after.empty() && token == frame.after.back()) break;
+    text.ids.push_back(token);
+  }
+  return tokenizer->decode(std::span(text.ids).subspan(prompt_tokens));
+}
+
+}  // namespace sheaf

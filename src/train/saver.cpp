@@ -1,0 +1,93 @@
+#include "train/saver.hpp"
+
+#include <sstream>
+
+namespace sheaf {
+namespace {
+
+template <class T>
+bool is_ready(const std::future<T>& future) {
+  return future.valid() && future.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
+}
+
+double seconds_since(std::chrono::steady_clock::time_point start) {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+std::vector<FileSum> files_of_all(World& world, const std::vector<FileSum>& own) {
+  std::string text;
+  for (const FileSum& file : own) text += fmt::format("{} {} {}\n", file.name, file.bytes, file.checksum);
+  std::vector<FileSum> all;
+  for (const std::string& lines : world.gather_text(text)) {
+    std::istringstream words(lines);
+    for (FileSum file; words >> file.name >> file.bytes >> file.checksum;) all.push_back(file);
+  }
+  return all;
+}
+
+}  // namespace
+
+Saver::Saver(const Plan& plan, RunOrigin origin, FolderLock* lock, Log log)
+    : world_(plan.mesh.world()),
+      folder_(plan.deck.output.dir),
+      keep_(plan.deck.output.keep_checkpoints),
+      lock_(lock),
+      log_(std::move(log)),
+      snapshot_(plan),
+      manifest_{.origin = std::move(origin)} {}
+
+void Saver::start(const RunState& state, bool milestone) {
+  const Clock::time_point start = Clock::now();
+  finish();
+  manifest_.state = state;
+  manifest_.milestone = milestone;
+  unpublished_ = true;
+  snapshot_.take();
+  writing_ = std::async(std::launch::async, [this, start] {
+    manifest_.files = snapshot_.write(folder_.partial(manifest_.state.step()));
+    return seconds_since(start);
+  });
+  if (!snapshot_.is_copy()) collect_files();
+  paused_seconds_ = seconds_since(start);
+}
+
+bool Saver::is_writing() {
+  if (is_ready(publishing_)) collect_publication();
+  if (is_ready(writing_)) collect_files();
+  return writing_.valid();
+}
+
+void Saver::collect_files() { longest_seconds_ = std::max(longest_seconds_, writing_.get()); }
+
+void Saver::publish() {
+  if (!std::exchange(unpublished_, false)) return;
+  if (writing_.valid()) collect_files();
+  manifest_.files = files_of_all(world_, manifest_.files);
+  if (lock_ == nullptr) return;
+  publishing_ = std::async(std::launch::async, [this] {
+    lock_->check();
+    folder_.publish(manifest_);
+    folder_.prune(keep_);
+  });
+}
+
+void Saver::collect_publication() {
+  publishing_.get();
+  Index bytes = 0;
+  for (const FileSum& file : manifest_.files) bytes += file.bytes;
+  const Index step = manifest_.state.step();
+  log_(fmt::format("step {:>6}       saved {} ({}; the steps waited {:.0f} ms)", step,
+                   folder_.checkpoint(step).string(), format_bytes(bytes), 1e3 * paused_seconds_));
+}
+
+void Saver::finish() {
+  publish();
+  if (publishing_.valid()) collect_publication();
+}
+
+double Saver::expected_seconds() const {
+  constexpr double slow_disk = 100e6;  // bytes a second
+  return longest_seconds_ > 0 ? longest_seconds_ : static_cast<double>(snapshot_.bytes()) / slow_disk;
+}
+
+}  // namespace sheaf

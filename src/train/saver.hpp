@@ -1,0 +1,50 @@
+#pragma once
+
+#include <future>
+
+#include "checkpoint/folder_lock.hpp"
+#include "train/snapshot.hpp"
+
+namespace sheaf {
+
+/// Saves checkpoints beside the steps: each rank writes its files on a thread, and once all have, rank 0
+/// publishes them on another. All ranks make the same calls, and any call may throw what a thread has met.
+class Saver {
+ public:
+  /// `lock` is rank 0's, and null on the others.
+  Saver(const Plan& plan, RunOrigin origin, FolderLock* lock, Log log);
+
+  /// Waits for the save before, and for the copy to the host. No step may be in flight.
+  void start(const RunState& state, bool milestone);
+  /// Whether this rank still writes its files. It never waits.
+  bool is_writing();
+  /// Waits until all ranks have written, if a save was started.
+  void publish();
+  /// Returns once the last checkpoint is complete.
+  void finish();
+
+  /// What a whole save may take: the longest so far, or a guess.
+  double expected_seconds() const;
+
+ private:
+  using Clock = std::chrono::steady_clock;
+
+  void collect_files();
+  void collect_publication();
+
+  World& world_;
+  RunFolder folder_;
+  Index keep_;
+  FolderLock* lock_;
+  Log log_;
+  Snapshot snapshot_;
+  Manifest manifest_;
+  bool unpublished_ = false;
+  double paused_seconds_ = 0;
+  double longest_seconds_ = 0;
+  // Last, so that their threads end first.
+  std::future<double> writing_;
+  std::future<void> publishing_;
+};
+
+}  // namespace sheaf

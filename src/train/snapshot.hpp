@@ -1,0 +1,49 @@
+#pragma once
+
+#include "checkpoint/run_folder.hpp"
+#include "checkpoint/slices.hpp"
+#include "train/plan.hpp"
+
+// Moves the tensors that a run needs to continue between the device and a checkpoint.
+
+namespace sheaf {
+
+/// What this rank owns of the master weights and the moments, on the host.
+class Snapshot {
+ public:
+  /// The plan's memory must be allocated. On a GPU this takes its own at once, so that no save waits for it.
+  explicit Snapshot(const Plan& plan);
+
+  Index bytes() const { return bytes_; }
+  /// False on a host without room for a copy. Then no step may run between `take` and the end of `write`.
+  bool is_copy() const { return is_copy_; }
+
+  /// No step may be in flight.
+  void take();
+  /// Touches no device, so any thread may call it.
+  std::vector<FileSum> write(const std::filesystem::path& folder) const;
+
+ private:
+  /// A bucket's arrays, each from the first element that this rank owns.
+  struct Arrays {
+    const Bucket* bucket;
+    const void* value;
+    const std::int16_t* remainder;
+    const float* mean;
+    const float* variance;
+  };
+
+  void gather(Arena& arena, bool copies);
+
+  const Plan& plan_;
+  Index bytes_ = 0;
+  bool is_copy_ = true;
+  Device::Block block_;
+  std::vector<Arrays> arrays_;
+  std::vector<std::int32_t> loads_;
+};
+
+/// The moments, and the expert loads of the last step.
+void restore_optimizer(const Plan& plan, const SavedTensors& tensors);
+
+}  // namespace sheaf

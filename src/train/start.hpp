@@ -1,0 +1,18 @@
+#pragma once
+
+#include "checkpoint/checkpoint.hpp"
+#include "train/engine.hpp"
+
+// Chooses the weights that an engine starts with, and logs the choice.
+
+namespace sheaf {
+
+/// With those of `checkpoint`, if there is one; or else of `train.init_from`, of `model.from`, or fresh ones.
+std::unique_ptr<Engine> start_engine(std::unique_ptr<Plan> plan, const std::optional<Checkpoint>& checkpoint,
+                                     const Log& log);
+
+/// For a command that only reads the run: with its newest checkpoint, or that of `step`.
+std::unique_ptr<Engine> start_trained_engine(std::unique_ptr<Plan> plan, std::optional<Index> step,
+                                             const Log& log);
+
+}  // namespace sheaf

@@ -1,0 +1,140 @@
+// What reads a run's weights: eval, export, generate and train.init_from.
+
+#include <catch2/catch_approx.hpp>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <cmath>
+
+#include "checkpoint/safetensors_writer.hpp"
+#include "checkpoint/stored_type.hpp"
+#include "checkpoint/weight_folder.hpp"
+#include "cli/runs.hpp"
+#include "core/error.hpp"
+
+namespace sheaf::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Catch::Matchers::ContainsSubstring;
+using nlohmann::json;
+
+double loss_of(const User& user, const std::string& arguments) {
+  return json::parse(user.succeed("eval " + arguments).out).at("loss");
+}
+
+std::string_view bytes_in(const StoredTensor& tensor) {
+  return {tensor.data.get(),
+          static_cast<std::size_t>(elements_of(tensor.shape) * find_stored_type(tensor.dtype)->bytes)};
+}
+
+TEST_CASE("eval and train.init_from take the newest checkpoint, or the step that is named") {
+  const Trainer user;
+  user.complete("out", "data.eval=eval.jsonl train.steps=4 train.eval_every=2 output.checkpoint_every=2");
+  const std::vector<json> expected = user.records("out/eval.jsonl");
+  const std::string deck = "deck.yaml output.dir=out data.eval=eval.jsonl ";
+  CHECK(loss_of(user, deck) == expected.at(2).at("loss"));
+  CHECK(loss_of(user, deck + "--step 2") == expected.at(1).at("loss"));
+  CHECK(loss_of(user, deck + "--step 0") == expected.at(0).at("loss"));
+  CHECK_THAT(user.sheaf("eval " + deck + "model.num_experts_per_tok=1").err,
+             ContainsSubstring("model.num_experts_per_tok was 2"));
+
+  const std::string phase = "data.train=eval.jsonl data.eval=eval.jsonl train.init_from=out";
+  user.complete("next", phase);
+  CHECK(user.records("next/eval.jsonl").front().at("loss") == expected.at(2).at("loss"));
+  user.complete("older", phase + "/checkpoints/step-00000002");
+  CHECK(user.records("older/eval.jsonl").front().at("loss") == expected.at(1).at("loss"));
+  CHECK(user.train("none", phase + "/absent").status == 2);
+}
+
+TEST_CASE("an export is its source with other values") {
+  const std::string model = GENERATE("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe");
+  CAPTURE(model);
+  const Trainer user;
+  fs::copy(source_dir() / "tests/fixtures/models" / model, user / "source");
+  user.write("source/chat_template.jinja", "{{ messages }}");
+  user.write("source/pytorch_model.bin", "stale");
+  user.write("deck.yaml",
+             "model: {from: source}\ndata: {train: source/documents.jsonl, eval: source/documents.jsonl}\n"
+             "packing: {token_budget: 256}\nprecision: fp32\ntrain: {steps: 2}\noptimizer: {lr: 0}\n");
+
+  // Without learning, every byte must come back.
+  user.complete("still");
+  user.succeed("export still same");
+  const auto source = open_weight_folder(user / "source");
+  const auto same = open_weight_folder(user / "same");
+  REQUIRE(same.size() == source.size());
+  for (const auto& [name, tensor] : source) {
+    const StoredTensor& copy = same.at(name);
+    CAPTURE(name);
+    CHECK((copy.dtype == tensor.dtype && copy.shape == tensor.shape && bytes_in(copy) == bytes_in(tensor)));
+    CHECK(copy.file.filename() == tensor.file.filename());
+  }
+  for (const std::string name : {"config.json", "chat_template.jinja"})
+    CHECK(user.read("same/" + name) == user.read("source/" + name));
+  CHECK_FALSE(fs::exists(user / "same/pytorch_model.bin"));
+
+  user.complete("out", "optimizer.lr=1e-2");
+  user.succeed("export out trained/");
+  const std::vector<json> losses = user.records("out/eval.jsonl");
+  const double before = losses.front().at("loss");
+  const double after = losses.back().at("loss");
+  // The source's types round the weights.
+  CHECK(std::abs(loss_of(user, "deck.yaml output.dir=out model.from=trained") - after) <
+        0.01 * (before - after));
+
+  CHECK_THAT(user.train("out", "model.from=trained").err, ContainsSubstring("model.from was"));
+  CHECK_THAT(user.sheaf("export out trained").err, ContainsSubstring("exists already"));
+  fs::rename(user / "source", user / "moved");
+  CHECK_THAT(user.sheaf("export out again").err, ContainsSubstring("--source"));
+  user.succeed("export out again --source moved");
+  CHECK((user.files("again") == user.files("trained")));
+}
+
+TEST_CASE("a fresh model is exported with its config and its tokenizer") {
+  const Trainer user;
+  user.write("eval.jsonl", "{\"text\": \"3 is 1+1+1, né?\\n\\u0001\"}\n");
+  user.complete("out", "data.eval=eval.jsonl");
+  user.succeed("export out model");
+  user.write("plain.yaml", "model: {from: model}\ndata: {eval: eval.jsonl}\nprecision: fp32\n");
+  CHECK(loss_of(user, "plain.yaml") ==
+        Catch::Approx(user.records("out/eval.jsonl").back().at("loss").get<double>()).epsilon(1e-6));
+}
+
+TEST_CASE("generate continues what the run has learnt, up to the end token") {
+  const Trainer user;
+  user.write("train.jsonl", "{\"text\": \"a sheaf of wheat\"}\n");
+  user.complete("out", "train.epochs=200 train.packs_per_step=1 optimizer.lr=3e-2");
+  const std::string generate = "generate deck.yaml output.dir=out --prompt 'a sh' ";
+  CHECK(user.succeed(generate).out == "eaf of wheat\n");
+  CHECK(user.succeed(generate + "--max-tokens 3").out == "eaf\n");
+  const std::string sampled = user.succeed(generate + "--temperature 9").out;
+  CHECK(sampled == user.succeed(generate + "--temperature 9").out);
+  CHECK(sampled != user.succeed(generate + "--temperature 9 --seed 1").out);
+}
+
+TEST_CASE("floats are rounded to the nearest half, ties to even") {
+  const StoredType& type = *find_stored_type("F16");
+  const auto widen = [&](std::uint16_t half) {
+    float value = 0;
+    type.convert(reinterpret_cast<const char*>(&half), {&value, 1});
+    return value;
+  };
+  const auto narrow = [&](float value) {
+    std::uint16_t half = 0;
+    type.store({&value, 1}, reinterpret_cast<char*>(&half));
+    return half;
+  };
+  int wrong = 0;
+  for (std::uint16_t half = 0; half < 0x7c00; ++half) {
+    const float middle = half == 0x7bff ? 65520 : (widen(half) + widen(half + 1)) / 2;
+    const bool is_right = narrow(-widen(half)) == (half | 0x8000) && narrow(middle) == half + half % 2 &&
+                          narrow(std::nextafter(middle, 0.0F)) == half &&
+                          narrow(std::nextafter(middle, 1e9F)) == half + 1;
+    wrong += is_right ? 0 : 1;
+  }
+  CHECK(wrong == 0);
+}
+
+}  // namespace
+}  // namespace sheaf::test

@@ -1,0 +1,294 @@
+// A run that is stopped, killed or moved to other ranks ends as if nothing had happened.
+
+#include <algorithm>
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+#include <csignal>
+#include <thread>
+
+#include "checkpoint/folder_lock.hpp"
+#include "checkpoint/manifest.hpp"
+#include "cli/runs.hpp"
+#include "core/random.hpp"
+
+namespace sheaf::test {
+namespace {
+
+namespace fs = std::filesystem;
+using Catch::Matchers::ContainsSubstring;
+using nlohmann::json;
+using Names = std::vector<std::string>;
+
+void check_same_bits(const Trainer& user, const std::string& dir, const std::string& expected) {
+  CHECK(user.metrics(dir) == user.metrics(expected));
+  CHECK((user.tensors(dir) == user.tensors(expected)));
+}
+
+void flip_last_bit(const Trainer& user, const std::string& file, std::size_t from_end = 1) {
+  std::string bytes = user.read(file);
+  bytes.at(bytes.size() - from_end) ^= 1;
+  user.write(file, bytes);
+}
+
+TEST_CASE("a run that stops after every step equals the uninterrupted one bit for bit") {
+  const Trainer user;
+  const std::string keys =
+      std::string("data.eval=eval.jsonl train.eval_every=4 ") +
+      GENERATE("precision=bf16", "packing.policy=greedy train.packs_per_step=5 train.packs_per_pass=1");
+  user.complete("whole", keys);
+  const std::size_t steps = user.metrics("whole").size();
+  for (std::size_t step = 1; step <= steps; ++step) {
+    user.complete("out", fmt::format("{} train.stop_after={}", keys, step));
+    CHECK(user.metrics("out").size() == step);
+    CHECK(user.read("out/status") == (step < steps ? "stopped\n" : "finished\n"));
+  }
+  check_same_bits(user, "out", "whole");
+  CHECK(user.read("out/eval.jsonl") == user.read("whole/eval.jsonl"));
+}
+
+TEST_CASE("the packer's pending document is not lost") {
+  const Trainer user;
+  user.write("train.jsonl",
+             "{\"text\": \"aaaa\"}\n{\"text\": \"bbbbb\"}\n{\"text\": \"c\"}\n{\"text\": \"dddddd\"}\n");
+  for (const char* last : {"1", "4", "null"}) {
+    user.complete("out", fmt::format("packing.policy=greedy packing.token_budget=8 data.shuffle=false "
+                                     "train.packs_per_step=1 train.stop_after={}",
+                                     last));
+  }
+  std::vector<int> tokens;
+  for (const json& step : user.metrics("out")) tokens.push_back(step.at("tokens"));
+  CHECK(tokens == std::vector{5, 6 + 2, 7, 5, 6 + 2, 7});
+}
+
+TEST_CASE("a run continues on other layouts, with the same packs") {
+  const Trainer user;
+  user.complete("whole");
+  user.complete("out", "train.stop_after=3", 4);
+  user.complete("out", "train.stop_after=6 parallel.context=2 parallel.pipeline=2", 4);
+  user.complete("out", "train.stop_after=9 parallel.tensor=2 parallel.expert=2", 4);
+  user.complete("out", "train.stop_after=11 backend=portable", 3);
+  user.complete("out");
+  check_same_steps(user.metrics("out"), user.metrics("whole"));
+
+  std::size_t tokens = 0;
+  for (const json& step : user.metrics("out")) tokens += step.at("tokens").get<std::size_t>();
+  for (const json& record : user.records("train.jsonl"))
+    tokens -= 2 * (record.at("text").get<std::string>().size() + 1);
+  CHECK(tokens == 0);
+}
+
+TEST_CASE("a checkpoint of every format version continues") {
+  for (int version = 1; version <= Manifest::version; ++version) {
+    const Trainer user;
+    fs::copy(checkpoint_fixture(fmt::format("v{}", version)), user / "out", fs::copy_options::recursive);
+    CHECK_THAT(user.complete("out"), ContainsSubstring("continuing after step 4"));
+    check_same_steps(user.metrics("out"), user.records("out/whole.jsonl"));
+  }
+}
+
+TEST_CASE("a run that is killed 50 times equals the uninterrupted one") {
+  constexpr int kills = 50;
+  const int ranks = GENERATE(1, 4);
+  const Trainer user;
+  std::string keys =
+      fmt::format("train.epochs=null train.steps={} output.keep_checkpoints=1 precision=bf16 {}", 3 * kills,
+                  ranks > 1 ? "parallel.pipeline=2 parallel.expert=2" : "");
+  user.complete("whole", keys, ranks);
+  keys += " output.checkpoint_every=1";
+  const Random random(ranks);
+  int during_saves = 0;
+  for (int kill = 0; kill < kills; ++kill) {
+    const Outcome outcome = user.train_while("out", keys, ranks, [&](const std::vector<pid_t>& pids) {
+      user.wait_for_step("out", 2 * kill + 1);
+      std::this_thread::sleep_for(std::chrono::microseconds(random.bits(kill) % 3000));
+      for (const pid_t pid : pids) ::kill(pid, SIGKILL);
+    });
+    CHECK_THAT(outcome.out + outcome.err, !ContainsSubstring("damaged") && !ContainsSubstring("another job"));
+    if (outcome.status == 0) break;  // the test was held up for as long as the run took
+    during_saves +=
+        std::ranges::any_of(user.checkpoints("out"), [](auto& name) { return name.ends_with("partial"); });
+  }
+  CHECK(during_saves > 0);
+  user.complete("out", keys, ranks);
+  check_same_bits(user, "out", "whole");
+}
+
+TEST_CASE("a signal to one rank makes all save and stop") {
+  const auto [signal, ranks] = GENERATE(table<int, int>({{SIGTERM, 1}, {SIGINT, 1}, {SIGUSR1, 3}}));
+  const Trainer user;
+  const std::string endless = "train.epochs=null train.steps=20000 output.checkpoint_every=20000";
+  const Outcome outcome = user.train_while("out", endless, ranks, [&, sent = signal](const auto& pids) {
+    user.wait_for_step("out", 2);
+    CHECK(user.read("out/status") == "running\n");
+    ::kill(pids.back(), sent);
+  });
+  CHECK(outcome.status == 0);
+  CHECK(user.read("out/status") == "interrupted\n");
+  CHECK(user.checkpoints("out") == Names{fmt::format("step-{:08}", user.metrics("out").size())});
+}
+
+TEST_CASE("the clock saves and stops a run") {
+  const Trainer user;
+  user.complete("out", "train.max_minutes=1e-9");
+  CHECK(user.read("out/status") == "interrupted\n");
+  CHECK(user.checkpoints("out") == Names{fmt::format("step-{:08}", user.metrics("out").size())});
+  user.complete("out", "output.checkpoint_minutes=1e-9 output.keep_checkpoints=99");
+  CHECK(user.checkpoints("out").size() > 4);
+}
+
+TEST_CASE("the newest checkpoints stay, and milestones, and whatever Sheaf did not write") {
+  const Trainer user;
+  const std::string keys = "train.steps=9 output.checkpoint_every=2 output.milestone_every=3";
+  user.complete("out", keys + " train.stop_after=2");
+  user.write("out/checkpoints/step-00000002/notes.txt", "mine");
+  user.write("out/checkpoints/step-1/manifest.json", "mine");
+  user.complete("out", keys);
+  CHECK(user.checkpoints("out") == Names{"step-00000002.partial", "step-00000003", "step-00000006",
+                                         "step-00000008", "step-00000009", "step-1"});
+  CHECK(user.files("out/checkpoints/step-00000002.partial").size() == 1);
+
+  // Going back destroys nothing.
+  const auto later = user.files("out/checkpoints/step-00000009");
+  const std::vector<json> steps = user.metrics("out");
+  user.complete("out", keys + " --step 6 optimizer.lr=0.5");
+  CHECK((user.files("out/set-aside-1/checkpoints/step-00000009") == later));
+  CHECK(user.metrics("out/set-aside-1") == steps);
+  CHECK(user.metrics("out").at(5) == steps.at(5));
+  CHECK(user.metrics("out").at(6) != steps.at(6));
+  CHECK_THAT(user.train("out", "--step 5").err, ContainsSubstring("no checkpoint of step 5"));
+}
+
+TEST_CASE("a finished run changes nothing, until it is made longer") {
+  const Trainer user;
+  user.complete("out", "train.steps=4");
+  const auto before = user.files("out");
+  const std::string data = user.read("train.jsonl");
+  user.write("train.jsonl", data + "{\"text\": \"more\"}\n");
+  CHECK_THAT(user.complete("out", "train.steps=4 optimizer.lr=0.5"),
+             ContainsSubstring("already finished") && ContainsSubstring("ignored: optimizer.lr") &&
+                 ContainsSubstring("data.train have changed"));
+  CHECK(user.train("out", "train.steps=6").status == 2);
+  CHECK((user.files("out") == before));
+
+  user.write("train.jsonl", data);
+  CHECK_THAT(user.complete("out", "train.steps=6 optimizer.lr=0.5 optimizer.schedule=constant"),
+             ContainsSubstring("changed: train.steps was 4, and is now 6"));
+  CHECK(user.metrics("out").at(5).at("lr") == 0.5);
+}
+
+TEST_CASE("a deck that no longer fits is refused with its keys, but moved files are the same data") {
+  const Trainer user;
+  user.complete("out", "train.stop_after=2");
+  const auto before = user.files("out/checkpoints");
+  std::string data = user.read("train.jsonl");
+  user.write("moved/a.jsonl", data);
+  data.at(data.rfind('+')) = '-';
+  user.write("edited.jsonl", data);
+  for (const std::string key :
+       {"model.hidden_size=16", "model.num_experts_per_tok=1", "packing.token_budget=48",
+        "packing.policy=greedy", "train.seed=1", "data.shuffle=false", "data.train=edited.jsonl",
+        "model.partial_rotary_factor=0.5"}) {
+    const Outcome outcome = user.train("out", key);
+    CHECK(outcome.status == 2);
+    CHECK_THAT(outcome.err, ContainsSubstring(key.substr(0, key.find('=')) + " was "));
+  }
+  CHECK(user.read("out/status") == "failed\n");
+  CHECK((user.files("out/checkpoints") == before));
+  CHECK_THAT(user.complete("out", "data.train=moved packing.alignment=1 optimizer.lr=0.003"),
+             ContainsSubstring("continuing after step 2") && !ContainsSubstring("optimizer.lr"));
+}
+
+TEST_CASE("a damaged checkpoint is named and passed over, and the last one stops the run") {
+  const Trainer user;
+  const std::string keys = "train.steps=6 output.checkpoint_every=2";
+  user.complete("whole", keys);
+  user.complete("out", keys + " train.stop_after=4");
+  const std::string file =
+      std::string("out/checkpoints/step-00000004/") +
+      GENERATE("manifest.json", "weights-00000.safetensors", "optimizer-00000.safetensors");
+  SECTION("one bit") { flip_last_bit(user, file, 60); }
+  SECTION("cut short") { fs::resize_file(user / file, 100); }
+  SECTION("missing") { fs::remove(user / file); }
+
+  fs::copy(user / "out", user / "lost", fs::copy_options::recursive);
+  CHECK_THAT(user.complete("out", keys), ContainsSubstring(file) && ContainsSubstring("after step 2"));
+  check_same_bits(user, "out", "whole");
+
+  flip_last_bit(user, "lost/checkpoints/step-00000002/weights-00000.safetensors");
+  const Outcome outcome = user.train("lost", keys);
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, ContainsSubstring("no older one"));
+  CHECK(user.metrics("lost").size() == 4);
+}
+
+TEST_CASE("a newer format is not taken for damage") {
+  const Trainer user;
+  user.complete("out", "output.checkpoint_every=1 train.stop_after=2");
+  const std::string file = "out/checkpoints/step-00000002/manifest.json";
+  json manifest = json::parse(user.read(file));
+  manifest["version"] = Manifest::version + 1;
+  user.write(file, manifest.dump());
+  CHECK_THAT(user.train("out").err, ContainsSubstring("newer Sheaf"));
+}
+
+TEST_CASE("a save that fails ends all ranks, and the run continues once that is mended") {
+  const auto [name, cause] =
+      GENERATE(table<std::string, std::string>({{"optimizer-00001.safetensors", "No space left"},
+                                                {"manifest.json", "No space left"},
+                                                {"", "cannot write"}}));
+  const Trainer user;
+  const std::string keys = "train.steps=6 output.checkpoint_every=2 output.keep_checkpoints=1";
+  user.complete("whole", keys);
+  const fs::path partial = user / "out/checkpoints/step-00000004.partial";
+  const fs::path obstacle = name.empty() ? partial : partial / name;
+  // Not by permissions, which do not bind root.
+  fs::create_directories(obstacle.parent_path());
+  fs::create_symlink("/dev/full", obstacle);
+
+  const Outcome outcome = user.train("out", keys, 2);
+  CHECK(outcome.status == 1);
+  CHECK_THAT(outcome.err, ContainsSubstring(obstacle.filename().string()) && ContainsSubstring(cause));
+  CHECK(user.read("out/status") == "failed\n");
+  fs::remove(obstacle);
+  CHECK_THAT(user.complete("out", keys), ContainsSubstring("continuing after step 2"));
+  check_same_steps(user.metrics("out"), user.metrics("whole"));
+  CHECK(user.checkpoints("out") == Names{"step-00000006"});
+}
+
+TEST_CASE("two jobs cannot share a folder") {
+  const Trainer user;
+  const Log quiet = [](std::string_view) {};
+  constexpr FolderLock::Duration patience(600);
+  SECTION("on one machine") {
+    const FolderLock lock(user / "out", quiet);
+    const Outcome outcome = user.train("out");
+    CHECK(outcome.status == 2);
+    CHECK_THAT(outcome.err, ContainsSubstring("another job is using"));
+    CHECK(user.files("out").size() == 1);
+  }
+  SECTION("where the other's lock is not seen, until it has died") {
+    user.write("out/lock", "host elsewhere, beat 0\n");
+    const Log beat = [&](std::string_view) { user.write("out/lock", "host elsewhere, beat 1\n"); };
+    CHECK_THROWS_WITH(FolderLock(user / "out", beat, patience), ContainsSubstring("elsewhere"));
+    FolderLock lock(user / "out", quiet, patience);
+    CHECK_NOTHROW(lock.check());
+
+    fs::rename(user.write("other", "host elsewhere, beat 2\n"), user / "out/lock");
+    std::this_thread::sleep_for(patience / 2);
+    CHECK_THROWS_WITH(lock.check(), ContainsSubstring("taken it over"));
+  }
+}
+
+TEST_CASE("synthetic runs save nothing unless asked") {
+  const Trainer user;
+  const std::string keys = "data.train=null data.synthetic.mean=20 train.steps=4";
+  user.complete("whole", keys);
+  CHECK(user.checkpoints("whole").empty());
+  user.complete("out", keys + " train.stop_after=2");
+  CHECK_THAT(user.complete("out", keys), ContainsSubstring("continuing after step 2"));
+  CHECK(user.metrics("out") == user.metrics("whole"));
+}
+
+}  // namespace
+}  // namespace sheaf::test
