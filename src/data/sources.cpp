@@ -151,6 +151,7 @@ Source::State state_of(const fs::path& file) {
     const std::string cause = std::generic_category().message(errno);
     reject_input("cannot read {}: {}", file.string(), cause);
   }
+  if (S_ISDIR(status.st_mode)) reject_input("{} is a folder, not a file", file.string());
   if (!S_ISREG(status.st_mode)) {
     reject_input("{} is a pipe or a device; save the data to a file first", file.string());
   }

@@ -176,5 +176,35 @@ TEST_CASE_METHOD(ModelFolder, "Sizes that do not fit together, and keys without 
   for (const auto& [model, cause] : cases) refuses(fresh + model, {}, {"deck.yaml:3: model", cause});
 }
 
+TEST_CASE_METHOD(DeckFolder, "The encoder's keys and its processor's are read") {
+  const std::string folder = "model: {from: " + (source_dir() / "tests/fixtures/models/qwen3_5_vl").string() +
+                             "}\ndata: {train: a.jsonl}\ntrain: {steps: 1}\noptimizer: {lr: 1}\n";
+  const Deck deck =
+      load(folder, {"mdp=false", "vision={lr: 0.5, recompute: true, balance: replica, locality_slack: 7}"});
+  const VisionConfig& vision = deck.model.vision.value();
+  CHECK((vision.depth == 2 && vision.hidden == 24 && vision.mlp_width == 22 && vision.head_size() == 12));
+  CHECK((vision.patch_values() == 96 && vision.position_side == 5 && vision.image_token == 64));
+  CHECK((vision.rope_sections == std::array<Index, 3>{3, 2, 1} && vision.mean[2] == 0.41F &&
+         vision.deviation[0] == 0.27F));
+  CHECK((vision.min_pixels == 64 && vision.max_pixels == 65536));
+  CHECK((!deck.mdp && deck.vision.lr == 0.5 && deck.vision.recompute && deck.vision.locality_slack == 7 &&
+         deck.vision.balance == ImageBalance::replica));
+  CHECK(load(folder, {"packing.token_budget=100"}).model.vision.value().max_pixels == 3200);
+  CHECK(load(folder, {"data.max_pixels=1e6"}).model.vision.value().max_pixels == 1'000'000);
+  refuses(folder, {"data.min_pixels=1e6"}, {"above data.max_pixels"});
+  refuses(folder, {"vision={freeze: true, lr: 1}"}, {"vision.lr", "no effect"});
+}
+
+TEST_CASE_METHOD(DeckFolder, "An encoder that cannot be used is an error only where it is needed") {
+  const std::string deck =
+      "model: {model_type: qwen3_5, vocab_size: 300, vision_config: {depth: 1}}\n"
+      "data: {synthetic: {mean: 9}}\ntrain: {steps: 1}\n";
+  CHECK(!load(deck).model.vision);
+  refuses(deck, {"data.synthetic.images=true"}, {"image_token_id, 248056, is outside the vocabulary"});
+  refuses(deck, {"model.vision_config.dept=1"}, {"nearest is 'model.vision_config.depth'"});
+  refuses(deck, {"model.image_token_id=1", "data.synthetic={images: true, max: 5000}"}, {"never split"});
+  refuses(small_deck, {"vision.freeze=true"}, {"no vision_config"});
+}
+
 }  // namespace
 }  // namespace sheaf::test
