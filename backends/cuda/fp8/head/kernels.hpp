@@ -13,7 +13,7 @@
 //
 // The input's gradient applies the shares as it adds up the spans. The weight's gradient sums over the rows,
 // so it needs a transposed copy; that one is in e5m2, with the shares applied and −1 as the largest code.
-// So nothing overflows, and the probabilities that round to zero are 6e-4 of a row's miss at most.
+// So nothing overflows, and the probabilities that round to zero are less than 7e-4 of a row's miss.
 
 namespace sheaf::cuda::fp8::head {
 
