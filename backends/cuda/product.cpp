@@ -4,8 +4,10 @@
 
 #include <array>
 #include <map>
+#include <optional>
 
 #include "core/error.hpp"
+#include "core/share.hpp"
 
 namespace sheaf::cuda {
 namespace {
@@ -128,6 +130,34 @@ struct Plan {
   }
 };
 
+/// cuBLASLt's fast kernels need every extent to be a multiple of 8, even where the strides are; others run
+/// at a third of the speed. So an odd extent, such as a vocabulary of 50,257, becomes a thin product and an
+/// even one.
+std::optional<std::array<Product, 2>> split_off_remainder(const Product& whole) {
+  if (whole.a.type != DType::bf16) return std::nullopt;
+  const auto cut = [](Matrix& m, bool by_rows, Share range) {
+    if (m) m = by_rows ? m.row_range(range.first, range.count) : m.col_range(range.first, range.count);
+  };
+  enum Axis : std::uint8_t { rows, cols, inner };
+  for (const auto& [axis, extent] :
+       {std::pair{rows, whole.out.rows}, {cols, whole.out.cols}, {inner, whole.inner()}}) {
+    if (extent % 8 == 0 || extent < 64) continue;
+    const auto part = [&, axis = axis](Share range) {
+      Product p = whole;
+      if (axis != cols) cut(p.a, (axis == rows) != p.transpose_a, range);
+      if (axis != rows) cut(p.b, (axis == inner) != p.transpose_b, range);
+      if (axis != inner) cut(p.out, axis == rows, range);
+      if (axis != inner) cut(p.addend, axis == rows, range);
+      return p;
+    };
+    const Index even = extent - extent % 8;
+    std::array parts{part({even, extent - even}), part({0, even})};
+    if (axis == inner) parts[1].addend = whole.out;
+    return parts;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 struct Products::State {
@@ -159,6 +189,10 @@ Products::Products(const Device& device, const Context& context) : state_(std::m
 Products::~Products() { cublasLtDestroy(state_->handle); }
 
 void Products::multiply(const Product& product) {
+  if (const auto parts = split_off_remainder(product)) {
+    for (const Product& part : *parts) multiply(part);
+    return;
+  }
   Call call(product);
   call.transpose_a = product.transpose_a;
   call.transpose_b = product.transpose_b;

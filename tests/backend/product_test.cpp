@@ -105,7 +105,7 @@ void check_forms(Backend& backend, Case c) {
 TEST_CASE("products match double precision") {
   const auto backend = make_backend(GENERATE(from_range(backend_names())), device());
   for (const Case& sizes : {Case{1, 1, 1}, Case{64, 64, 64}, Case{70, 131, 37}, Case{3, 17, 1201},
-                            Case{270, 1, 16}, Case{13, 600, 8}}) {
+                            Case{270, 1, 16}, Case{13, 600, 8}, Case{67, 75, 83}}) {
     check_forms(*backend, sizes);
   }
 }
