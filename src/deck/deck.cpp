@@ -16,6 +16,8 @@ using enum Bound;
 
 constexpr Index max_budget = Index{1} << 24;
 constexpr Index max_packs = Index{1} << 20;
+// The host stages a whole step, and the experts' loads in it are 32-bit counts.
+constexpr Index max_step_rows = Index{1} << 28;
 constexpr Index max_length = std::numeric_limits<std::int32_t>::max();
 
 Type<std::vector<fs::path>> data_paths() {
@@ -91,7 +93,7 @@ void declare_packing(KeyTable& keys, PackingKeys& packing) {
   keys.add("packing.token_budget", packing.token_budget, integer(1, max_budget), "4096",
            "Rows in a pack. A longer document is split.");
   keys.add_optional("packing.max_sequences", packing.max_sequences, integer(1, max_budget),
-                    "budget / 16, at least 64", "The most documents in a pack.");
+                    "budget / 16, at least 64", "The most documents in a pack. Memory grows with it.");
   keys.add("packing.alignment", packing.alignment, integer(1, max_budget), "1",
            "Pad each document to a multiple of this, which must divide the budget.");
   keys.add("packing.static", packing.is_static, boolean(), "true",
@@ -162,7 +164,8 @@ void declare_run(KeyTable& keys, TrainKeys& train, OutputKeys& output) {
   keys.add_optional("train.epochs", train.epochs, integer(1), "none",
                     "End after this many passes over the data.");
   keys.add_optional("train.tokens", train.tokens, integer(1), "none", "End after this many real tokens.");
-  keys.add("train.packs_per_step", train.packs_per_step, integer(1, max_packs), "1", "Packs in one update.");
+  keys.add("train.packs_per_step", train.packs_per_step, integer(1, max_packs), "1",
+           "Packs in one update, of at most 2^28 rows in all.");
   keys.add_optional("train.packs_per_pass", train.packs_per_pass, integer(1, max_packs),
                     "chosen for the device", "Packs that go through the layers together.");
   keys.add("train.seed", train.seed, integer(0), "0", "Seeds fresh weights, the shuffle and synthetic data.");
@@ -221,10 +224,10 @@ void finish_packing(const Value& root, Deck& deck) {
     reject_value(root.nearest("packing.alignment"), "{} does not divide packing.token_budget, {}",
                  packing.alignment, packing.token_budget);
   }
-  if (root.find("packing.max_sequences") == nullptr) {
-    packing.max_sequences =
-        std::min(std::max<Index>(packing.token_budget / 16, 64), packing.token_budget / packing.alignment);
-  }
+  if (root.find("packing.max_sequences") == nullptr)
+    packing.max_sequences = std::max<Index>(packing.token_budget / 16, 64);
+  // A slot costs memory and time even if no document can ever take it.
+  packing.max_sequences = std::min(packing.max_sequences, packing.token_budget / packing.alignment);
   const GraphKeys& asked = deck.graphs;
   if (!packing.is_static &&
       (asked.step || asked.attn || asked.moe_router || asked.moe_preprocess || asked.mlp)) {
@@ -233,9 +236,10 @@ void finish_packing(const Value& root, Deck& deck) {
                  "packing.static to true",
                  root.nearest("packing.static").place);
   }
-  const Index packs = deck.train.packs_per_pass.value_or(1);
-  if (packs * std::max(packing.token_budget, packing.max_sequences) > max_length) {
-    reject_value(root.nearest("train.packs_per_pass"), "a pass holds at most {} rows", max_length);
+  if (deck.train.packs_per_step * packing.token_budget > max_step_rows) {
+    reject_value(root.nearest("train.packs_per_step"),
+                 "this counts packs of {} rows, and a step holds at most {} rows", packing.token_budget,
+                 max_step_rows);
   }
 }
 

@@ -49,11 +49,15 @@ Type<double> number_in(const std::string& name, Bound lower, double min, double 
   return {name, [=](const Value& value) {
             const auto result = parse_decimal<double>(value.text);
             if (!result || std::isnan(*result)) reject_type(value, name);
+            const auto is_inside = [&](double x) {
+              return (lower == Bound::closed || x > min) && (upper == Bound::closed || x < max);
+            };
+            if (*result < min || *result > max || !is_inside(*result)) reject_type(value, name);
             // The kernels get a float, which must not have rounded onto an open bound.
-            const bool inside = *result >= min && *result <= max &&
-                                (lower == Bound::closed || static_cast<float>(*result) > min) &&
-                                (upper == Bound::closed || static_cast<float>(*result) < max);
-            if (!inside) reject_type(value, name);
+            if (const auto rounded = static_cast<float>(*result); !is_inside(rounded)) {
+              reject_value(value, "expected {}, found {}, which as a 32-bit float is {}", name,
+                           value.describe(), rounded);
+            }
             return *result;
           }};
 }

@@ -54,6 +54,7 @@ TEST_CASE_METHOD(DeckFolder, "Absent keys get safe defaults") {
   CHECK(deck.data.cache.is_absolute());
   CHECK(deck.output.dir == fs::current_path() / "runs/deck");
   CHECK(load(small_deck, {"packing.token_budget=32", "packing.alignment=4"}).packing.max_sequences == 8);
+  CHECK(load(small_deck, {"packing={max_sequences: 1e6, alignment: 4}"}).packing.max_sequences == 1024);
 
   const Deck synthetic = load(small_deck, {"data.train=null", "data.synthetic.mean=100"});
   CHECK(synthetic.output.dir.empty());
@@ -99,7 +100,8 @@ TEST_CASE_METHOD(DeckFolder, "The declared type reads a value") {
   for (const char* text : {".nan", "NaN", "inf", "1e39", "-1", "0,1", "3e-4x", "{a: 1}"}) {
     refuses(small_deck + "optimizer:\n  lr: " + text, {}, {"deck.yaml:5: optimizer.lr: expected a number"});
   }
-  refuses(small_deck, {"optimizer.eps=1e-60"}, {"a number > 0"});
+  refuses(small_deck, {"optimizer.eps=1e-60"}, {"a number > 0", "as a 32-bit float is 0"});
+  refuses(small_deck, {"optimizer.betas=[0.9, 0.999999999]"}, {"as a 32-bit float is 1"});
   refuses(small_deck, {"optimizer.betas=[0.9, 1]"}, {"[0, 1)"});
   refuses(small_deck, {"optimizer.betas=0.9"}, {"two numbers"});
   CHECK_FALSE(load(small_deck, {"data.shuffle=No"}).data.shuffle);
@@ -197,7 +199,8 @@ TEST_CASE_METHOD(DeckFolder, "Keys that contradict each other are refused") {
   refuses(small_deck, {"packing.alignment=3"}, {"packing.token_budget"});
   refuses(small_deck, {"optimizer.min_lr=1"}, {"above optimizer.lr"});
   refuses(small_deck, {"train.packs_per_pass=2"}, {"train.packs_per_step"});
-  refuses(small_deck, {"train={packs_per_pass: 1e6, packs_per_step: 1e6}"}, {"a pass holds at most"});
+  CHECK(load(small_deck, {"train.packs_per_step=65536"}).train.packs_per_step == 65536);
+  refuses(small_deck, {"train.packs_per_step=65537"}, {"train.packs_per_step", "packs of 4096 rows"});
   refuses(small_deck, {"train.eval_every=2"}, {"data.eval"});
 }
 
