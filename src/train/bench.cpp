@@ -21,10 +21,10 @@ struct Variant {
 constexpr GraphKeys eager{.automatic = false};
 constexpr std::size_t baseline = 1;
 
-std::vector<Variant> variants(const Deck& deck, const Backend& backend) {
+std::vector<Variant> variants(const Deck& deck, bool can_capture) {
   std::vector<Variant> all{{"eager, no static pad", false, eager},
                            {"eager, static pad (baseline)", true, eager}};
-  if (!backend.can_capture()) return all;
+  if (!can_capture) return all;
   all.push_back({"graph attn", true, {.automatic = false, .attn = true}});
   if (std::ranges::any_of(deck.model.layers, &LayerKind::routed)) {
     all.push_back({"graph moe_router", true, {.automatic = false, .moe_router = true}});
@@ -76,7 +76,7 @@ class Bench {
   void print_steps(bool deck_only) const {
     const std::vector<Variant> rows =
         deck_only ? std::vector<Variant>{{"as in the deck", deck_.packing.is_static, deck_.graphs}}
-                  : variants(deck_, backend_);
+                  : variants(deck_, backend_.can_capture() && mesh_.world().can_capture());
     std::vector<Timing> timings;
     timings.reserve(rows.size());
     for (const Variant& variant : rows) timings.push_back(run(variant, steps_, nullptr));
