@@ -1,33 +1,22 @@
-#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
-#include <cmath>
 
-#include "experts_reference.hpp"
-#include "forms.hpp"
+#include "experts_run.hpp"
 
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
 #include "cuda/experts/experts.hpp"
 #endif
 
-namespace sheaf::test {
+namespace sheaf::test::routed {
 namespace {
-
-using Problem = ExpertsProblem;
-using Results = ExpertsResults;
-using Form = FormOf<Experts, ExpertsShape>;
-
-/// Rounding to bf16 has a relative error of about 1.7e-3. A result goes through up to six such roundings, and
-/// so does the one that it is compared with.
-double tolerance(DType type) { return type == DType::f32 ? 1e-5 : 8e-3; }
 
 std::vector<Form> forms() {
   std::vector<Form> all = backend_forms(&Backend::experts);
 #ifdef SHEAF_WITH_CUDA
   const auto add = [&](const char* label, const cuda::Context& context, cuda::gemm::Instruction instruction) {
     all.insert(all.begin() + 1, Form{label, all.front().backend, [=](const ExpertsShape& shape) {
-                                       return cuda::make_experts(context, shape, instruction);
+                                       return cuda::make_experts(context, shape, {instruction});
                                      }});
   };
   cuda::Context few = cuda::context_of(device());
@@ -36,108 +25,6 @@ std::vector<Form> forms() {
   add("cuda with mma.sync", few, cuda::gemm::Instruction::mma_sync);
 #endif
   return all;
-}
-
-/// A problem on the device. Outputs and workspace start as NaN.
-class Run {
- public:
-  Run(Experts& experts, const Problem& problem)
-      : experts_(experts), table_(rig_.table(problem.pieces, problem.shape.rows)) {
-    const ExpertsShape& shape = problem.shape;
-    const auto rows = [&](Index margin) {
-      return with_margin(rig_, shape.type, shape.rows, shape.hidden, margin);
-    };
-    const auto gate_up = [&](DType type) {
-      return rig_.matrix(type, shape.experts * 2 * shape.width, shape.hidden);
-    };
-    const auto down = [&](DType type) {
-      return rig_.matrix(type, shape.experts * shape.hidden, shape.width);
-    };
-    args = {.dispatch = rig_.dispatch(table_, problem.choices, problem.shares, shape.experts,
-                                      experts.slot_alignment()),
-            .x = rows(8),
-            .gate_up = gate_up(shape.type),
-            .down = down(shape.type),
-            .out = rows(16),
-            .workspace = {rig_.poisoned(experts.saved_bytes()), rig_.poisoned(experts.scratch_bytes())}};
-    grads = {.out = rows(24),
-             .x = rows(32),
-             .share = static_cast<float*>(rig_.poisoned(args.dispatch.slots * size_of(DType::f32))),
-             .gate_up = gate_up(DType::f32),
-             .down = down(DType::f32)};
-    load(problem);
-  }
-
-  void load(const Problem& problem) const {
-    write(table_, problem.pieces);
-    write(args.dispatch, table_, problem.choices, problem.shares);
-    write(args.x, problem.x);
-    write(args.gate_up, problem.gate_up);
-    write(args.down, problem.down);
-    write(args.out, problem.out);
-    write(grads.out, problem.out_grad);
-  }
-
-  void clear() const {
-    for (const Matrix& m : {grads.x, grads.gate_up, grads.down})
-      write(m, std::vector<float>(m.rows * m.cols));
-    device().fill(grads.share, 0, args.dispatch.slots * size_of(DType::f32));
-    device().fill(args.workspace.saved, 0, experts_.saved_bytes());
-    device().fill(args.workspace.scratch, 0, experts_.scratch_bytes());
-  }
-
-  /// Others use the scratch memory between the two passes.
-  void enqueue(std::uint8_t litter = 0xff) const {
-    experts_.forward(args);
-    device().fill(args.workspace.scratch, litter, experts_.scratch_bytes());
-    experts_.backward(args, grads);
-  }
-
-  Results results() const {
-    const std::vector<float> of_slots = device().download(grads.share, args.dispatch.slots);
-    std::vector<float> of_choices;
-    for (const Index slot : device().download(args.dispatch.slot_of, args.x.rows * args.dispatch.top_k)) {
-      of_choices.push_back(slot < 0 ? 0 : of_slots[slot]);
-    }
-    return {read(args.out), read(grads.x), of_choices, read(grads.gate_up), read(grads.down)};
-  }
-
-  Results operator()() const {
-    enqueue();
-    return results();
-  }
-
-  ExpertsArgs args;
-  ExpertsGrads grads;
-
- private:
-  Experts& experts_;
-  Rig rig_;
-  PieceTable table_;
-};
-
-void check_close(const Results& got, const Results& expected, double limit) {
-  CHECK(relative_error(got.out, expected.out) < limit);
-  CHECK(relative_error(got.x_grad, expected.x_grad) < limit);
-  CHECK(relative_error(got.share_grad, expected.share_grad) < limit);
-  CHECK(relative_error(got.gate_up_grad, expected.gate_up_grad) < limit);
-  CHECK(relative_error(got.down_grad, expected.down_grad) < limit);
-}
-
-void check_same_bits(const Results& got, const Results& expected) {
-  CHECK(same_bits(got.out, expected.out));
-  CHECK(same_bits(got.x_grad, expected.x_grad));
-  CHECK(same_bits(got.share_grad, expected.share_grad));
-  CHECK(same_bits(got.gate_up_grad, expected.gate_up_grad));
-  CHECK(same_bits(got.down_grad, expected.down_grad));
-}
-
-void check_unused_rows(const Results& got, const Problem& problem) {
-  Index nonzero = 0;
-  for (Index i = 0; i < std::ssize(got.out); ++i) {
-    if (!problem.uses(i / problem.shape.hidden) && (got.out[i] != 0 || got.x_grad[i] != 0)) ++nonzero;
-  }
-  CHECK(nonzero == 0);
 }
 
 /// Holds `portable` to the definition, and every other form to `portable`.
@@ -150,14 +37,6 @@ void check_forms(const Problem& problem) {
     check_close(got, is_portable ? experts_in_double(problem) : portable, tolerance(problem.shape.type));
     check_unused_rows(got, problem);
   });
-}
-
-/// Five experts with a wide range of loads, one of them idle, and unused rows.
-Problem uneven(DType type, Index hidden, Index width, std::uint64_t seed = 1) {
-  std::vector<float> appeal{10, 0, 1, 0.1F, 3};
-  std::rotate(appeal.begin(), appeal.begin() + static_cast<Index>(seed % 5), appeal.end());
-  const auto first = static_cast<Index>(60 + 9 * seed);
-  return {{type, 5, 2, hidden, width, 300}, pieces_of({first, 0, 1, 190}, 3), appeal, seed};
 }
 
 /// One expert for each row, `counts[e]` rows for expert `e`.
@@ -329,4 +208,4 @@ TEST_CASE("one captured graph of the experts serves other routings") {
   });
 }
 
-}  // namespace sheaf::test
+}  // namespace sheaf::test::routed

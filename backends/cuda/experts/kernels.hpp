@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "core/dispatch.hpp"
+#include "cuda/fp8/codes.hpp"
 #include "cuda/gemm/launch.hpp"
 
 // The kernels of the experts. Matrices of slots are written for whole panels, with zeros for the padding.
@@ -35,7 +36,7 @@ struct Plan {
 
 /// gate · x and up · x of each slot, in the order of the registers that write and read them.
 struct Projections {
-  static constexpr int block_cols = 32;
+  static constexpr int block_cols = gemm::panel;
 
   void* data = nullptr;
   int cols = 0;  ///< the width, in whole blocks
@@ -45,10 +46,20 @@ struct Projections {
 
 void make_plan(const Context& context, const Dispatch& dispatch, const Plan& plan);
 
+/// Writes 1 for each slot that an expert owns and 0 for the rest, in every row of the fp32 `marks`.
+void mark_slots(const Context& context, const Dispatch& dispatch, const Matrix& marks);
+
+struct SlotFactors {
+  Matrix input;  ///< rows to gather, or slots
+  Matrix weights;
+  /// If present, the product runs on these copies. In the backward pass that of the weights is transposed.
+  fp8::Codes input_codes;
+  fp8::Codes weight_codes;
+};
+
 /// activations = share · SiLU(gate · x) ⊙ up · x
 struct Activate {
-  Matrix x;
-  Matrix gate_up;
+  SlotFactors factors;  ///< x and gate_up
   Projections projections;
   Matrix activations;  ///< [slots, width]
 };
@@ -56,8 +67,7 @@ void activate(const gemm::Launch& launch, const Plan& plan, const Dispatch& disp
 
 /// Takes the output's gradient back through `down` and SwiGLU, and computes the activations again.
 struct ActivateBackward {
-  Matrix out_grad;
-  Matrix down;
+  SlotFactors factors;  ///< the output's gradient and down
   Projections projections;
   Matrix activations;
   Matrix projection_grads;  ///< [2 × slots, width]: all of the gate's, then all of up's
@@ -67,10 +77,10 @@ void activate_backward(const gemm::Launch& launch, const Plan& plan, const Dispa
                        const ActivateBackward& args);
 
 // out [slots, hidden] = down · activations, and gate_upᵀ · projection_grads.
-void project_down(const gemm::Launch& launch, const Plan& plan, const Matrix& activations, const Matrix& down,
+void project_down(const gemm::Launch& launch, const Plan& plan, const SlotFactors& factors,
                   const Matrix& out);
-void project_back(const gemm::Launch& launch, const Plan& plan, const Matrix& projection_grads,
-                  const Matrix& gate_up, const Matrix& out);
+void project_back(const gemm::Launch& launch, const Plan& plan, const SlotFactors& factors,
+                  const Matrix& out);
 
 struct WeightGrad {
   Matrix of_rows;   ///< [rows, hidden]: the output's gradient, or x

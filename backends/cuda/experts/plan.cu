@@ -47,12 +47,24 @@ __global__ void plan_kernel(const std::int32_t* first_slot, Plan plan) {
   if (expert == experts - 1) *plan.totals = totals;
 }
 
+__global__ void mark_kernel(const std::int32_t* end, MatrixOf<float> marks) {
+  const Index slot = Index{blockIdx.x} * blockDim.x + threadIdx.x;
+  for (Index row = 0; slot < marks.cols && row < marks.rows; ++row) marks(row, slot) = slot < *end ? 1 : 0;
+}
+
 }  // namespace
 
 void make_plan(const Context& context, const Dispatch& dispatch, const Plan& plan) {
   const auto blocks = static_cast<unsigned>(ceil_div(plan.experts, block_warps));
   plan_kernel<<<blocks, block_warps * warp_size, 0, context.stream>>>(dispatch.first_slot, plan);
   check(cudaGetLastError(), "planning the experts' products");
+}
+
+void mark_slots(const Context& context, const Dispatch& dispatch, const Matrix& marks) {
+  constexpr int threads = 256;
+  mark_kernel<<<gemm::count_of(marks.cols, threads), threads, 0, context.stream>>>(
+      dispatch.first_slot + dispatch.experts, marks.as<float>());
+  check(cudaGetLastError(), "marking the experts' slots");
 }
 
 }  // namespace sheaf::cuda::experts

@@ -1,4 +1,4 @@
-#include "cuda/experts/operands.cuh"
+#include "cuda/experts/slot_product.cuh"
 
 namespace sheaf::cuda::experts {
 namespace {
@@ -23,18 +23,14 @@ struct StoreRows {
 
 }  // namespace
 
-void project_down(const gemm::Launch& launch, const Plan& plan, const Matrix& activations, const Matrix& down,
+void project_down(const gemm::Launch& launch, const Plan& plan, const SlotFactors& factors,
                   const Matrix& out) {
-  const SlotOperands<1, false, Order::k_major, Halves::none> operands(gemm::panel_map(activations), down,
-                                                                      plan, out.cols, activations.cols);
-  gemm::launch_product(launch, operands, StoreRows{gemm::rows_map(out)});
+  multiply_slots<DownProduct>(launch, plan, factors, nullptr, out.cols, StoreRows{gemm::rows_map(out)});
 }
 
-void project_back(const gemm::Launch& launch, const Plan& plan, const Matrix& projection_grads,
-                  const Matrix& gate_up, const Matrix& out) {
-  const SlotOperands<2, false, Order::k_minor, Halves::in_turn> operands(
-      gemm::panel_map(projection_grads, 2), gate_up, plan, out.cols, projection_grads.cols);
-  gemm::launch_product(launch, operands, StoreRows{gemm::rows_map(out)});
+void project_back(const gemm::Launch& launch, const Plan& plan, const SlotFactors& factors,
+                  const Matrix& out) {
+  multiply_slots<GateUpBackProduct>(launch, plan, factors, nullptr, out.cols, StoreRows{gemm::rows_map(out)});
 }
 
 }  // namespace sheaf::cuda::experts

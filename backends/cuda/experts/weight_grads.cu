@@ -1,7 +1,54 @@
-#include "cuda/experts/operands.cuh"
+#include "cuda/experts/halves.cuh"
 #include "cuda/gemm/store_sums.cuh"
 
 namespace sheaf::cuda::experts {
+
+namespace {
+
+/// [hidden, width] for each expert, summed over its slots. The longest sums start first.
+template <Halves halves>
+struct WeightGradOperands {
+  static constexpr int cluster = 2;
+  static constexpr bool gathers = true;
+  static constexpr Order left_order = Order::k_minor;
+  static constexpr Order right_order = Order::k_minor;
+
+  gemm::GatheredRows left;
+  CUtensorMap right;
+  Plan plan;
+  int tiles_across;
+  int tiles_per_expert;
+  bool skip_idle;
+
+  WeightGradOperands(const Plan& work, const Dispatch& dispatch, const WeightGrad& args)
+      : left(gemm::gathered_rows(args.of_rows, dispatch.row_of_slot)),
+        right(gemm::panel_map(args.of_slots, halves == Halves::none ? 1 : 2)),
+        plan(work),
+        tiles_across(count_of(args.of_slots.cols, tile_span<halves>)),
+        tiles_per_expert(tiles_across * count_of(args.of_rows.cols, cluster * gemm::tile_rows)),
+        skip_idle(args.accumulate) {}
+
+  __device__ __forceinline__ Tile tile(int index, int rank) const {
+    if (index / tiles_per_expert >= (skip_idle ? plan.totals->busy_experts : plan.experts)) return {};
+    const SlotRange range = plan.by_load[index / tiles_per_expert];
+    const int own = index % tiles_per_expert;
+    const int row = (own / tiles_across * cluster + rank) * gemm::tile_rows;
+    // An idle expert sums one panel from before the first slot, where both operands read as zeros.
+    return {.group = range.expert,
+            .row = row,
+            .col = own % tiles_across * tile_span<halves>,
+            .rows = min(left.cols - row, gemm::tile_rows),
+            .first = range.slots == 0 ? -panel : range.first,
+            .steps = max(range.slots / panel, 1)};
+  }
+
+  __device__ __forceinline__ Corner right_corner(const Tile& tile, int step, int index) const {
+    return {tile.col + index * panel % tile_span<halves>, tile.first + step * panel,
+            index * panel / tile_span<halves>};
+  }
+};
+
+}  // namespace
 
 void down_grad(const gemm::Launch& launch, const Plan& plan, const Dispatch& dispatch,
                const WeightGrad& args) {

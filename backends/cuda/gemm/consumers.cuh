@@ -62,14 +62,18 @@ struct Multiplier {
   /// Spreads the pieces of `finish` evenly between the steps, so that the other warpgroup's products cover
   /// each. The last few steps come after `prepare`, and give its loads time to arrive.
   template <int Pieces, class Finish, class Prepare>
-  __device__ __forceinline__ void multiply_async(Sums& sums, unsigned steps, Finish finish, Prepare prepare) {
+  __device__ __forceinline__ void multiply_async(Sums& sums, unsigned steps, bool holding, Finish finish,
+                                                 Prepare prepare) {
     const unsigned first = n;
     const unsigned spread = steps - min(steps / 4, 4U);
     start_step<true>(sums);
+    // One test for all pieces, or the compiler keeps whatever any of them writes alive through all.
+    if (holding) {
 #pragma unroll
-    for (int piece = 0; piece < Pieces; ++piece) {
-      finish(piece);
-      start_steps_until(sums, first + min(1 + (piece + 1) * spread / Pieces, spread));
+      for (int piece = 0; piece < Pieces; ++piece) {
+        finish(piece);
+        start_steps_until(sums, first + min(1 + (piece + 1) * spread / Pieces, spread));
+      }
     }
     prepare();
     start_steps_until(sums, first + steps);
@@ -116,9 +120,8 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
   typename Epilogue::Held held;
   Place place{};
   bool holding = false;
-  const auto finish = [&](int piece) __attribute__((always_inline)) {
-    if (holding) epilogue.finish(piece, held, place, outbox);
-  };
+  const auto finish = [&](int piece)
+                          __attribute__((always_inline)) { epilogue.finish(piece, held, place, outbox); };
   const auto finish_all = [&]() __attribute__((always_inline)) {
 #pragma unroll
     for (int piece = 0; piece < Epilogue::pieces; ++piece) finish(piece);
@@ -136,7 +139,7 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
     };
     if (used) {
       if constexpr (overlaps) {
-        multiplier.template multiply_async<Epilogue::pieces>(sums, steps, finish, prepare);
+        multiplier.template multiply_async<Epilogue::pieces>(sums, steps, holding, finish, prepare);
       } else {
         prepare();
         multiplier.template multiply_sync<instruction>(sums, steps, operands, place.row);
@@ -145,7 +148,7 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
       holding = true;
       if constexpr (!overlaps) finish_all();
     } else {
-      if constexpr (overlaps) finish_all();
+      if (overlaps && holding) finish_all();
       if (steps == 0) break;
       multiplier.skip(steps);
     }

@@ -161,7 +161,7 @@ __device__ __forceinline__ void gather_panel(const Operands& operands, Pipeline 
       if (used)
         copy_rows(pipeline.left(n, index), operands.left, rows,
                   along_sum ? tile.row + index * panel : step * panel);
-      // Arrives once the copies have landed.
+      // Arrives once the copies have landed, so this warp never waits for them.
       asm volatile(
           "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(pipeline.ring().full(n).address)
           : "memory");

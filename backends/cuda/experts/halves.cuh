@@ -1,0 +1,23 @@
+#pragma once
+
+#include "cuda/experts/kernels.hpp"
+#include "cuda/gemm/kernel.cuh"
+
+namespace sheaf::cuda::experts {
+
+using gemm::Corner;
+using gemm::count_of;
+using gemm::panel;
+using gemm::Tile;
+
+/// How a product meets gate and up, which are groups of their own in the tensor maps.
+enum class Halves : std::uint8_t {
+  none,
+  side_by_side,  ///< a tile's columns are the gate's, and then the same of up
+  in_turn,       ///< the sum runs over the gate's columns, and then over up's
+};
+
+template <Halves halves>
+inline constexpr int tile_span = halves == Halves::side_by_side ? gemm::tile_cols / 2 : gemm::tile_cols;
+
+}  // namespace sheaf::cuda::experts

@@ -1,0 +1,115 @@
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/experts/halves.cuh"
+#include "cuda/gemm/scaled.cuh"
+
+// The four products of slots with their expert's weights.
+
+namespace sheaf::cuda::experts {
+
+using gemm::Factors;
+
+/// `InFp8` names the factors that the product takes if it is given codes.
+template <int Cluster, bool Gathers, Order WeightOrder, Halves TwoHalves, Factors InFp8>
+struct SlotProduct {
+  static constexpr int cluster = Cluster;
+  static constexpr bool gathers = Gathers;
+  static constexpr Order weight_order = WeightOrder;
+  static constexpr Halves halves = TwoHalves;
+  static constexpr Factors in_fp8 = InFp8;
+};
+
+// Two blocks share the weights that they load, but skip padding only 128 slots at a time. That pays in the
+// last.
+using GateUpProduct = SlotProduct<1, true, Order::k_major, Halves::side_by_side, Factors::e4m3>;
+using DownProduct = SlotProduct<1, false, Order::k_major, Halves::none, Factors::bf16>;
+using DownBackProduct = SlotProduct<1, true, Order::k_minor, Halves::none, Factors::e5m2_by_e4m3>;
+using GateUpBackProduct = SlotProduct<2, false, Order::k_minor, Halves::in_turn, Factors::e5m2_by_e4m3>;
+
+template <class Product, Factors Types>
+struct SlotOperands {
+  static constexpr int cluster = Product::cluster;
+  static constexpr bool gathers = Product::gathers;
+  static constexpr Halves halves = Product::halves;
+  static constexpr Factors factors = Types;
+  static constexpr Order left_order = Order::k_major;
+  static constexpr Order right_order = factors == Factors::bf16 ? Product::weight_order : Order::k_major;
+
+  std::conditional_t<gathers, gemm::GatheredRows, CUtensorMap> left;
+  CUtensorMap right;
+  Plan plan;
+  int tiles_across;
+  int steps;
+
+  /// `cols` of the output counts one half, where there are two.
+  SlotOperands(const Plan& work, const Matrix& input, const std::int32_t* list, const Matrix& weights,
+               Index cols)
+      : plan(work), tiles_across(count_of(cols, tile_span<halves>)) {
+    constexpr int turns = halves == Halves::in_turn ? 2 : 1;
+    steps = turns * count_of(input.cols, panel);
+    if constexpr (gathers) {
+      left = gemm::gathered_rows(input, list);
+    } else {
+      left = gemm::panel_map(input, turns);
+    }
+    const Index groups = plan.experts * (halves == Halves::none ? 1 : 2);
+    // In a transposed copy the groups lie side by side.
+    right = right_order == Product::weight_order ? gemm::panel_map(weights, groups)
+                                                 : tensor_map({.data = weights.data,
+                                                               .extents = {input.cols, weights.rows, groups},
+                                                               .strides = {weights.stride, input.cols},
+                                                               .box = {panel, panel, 1}});
+  }
+
+  __device__ __forceinline__ Tile tile(int index, int rank) const {
+    if (index / tiles_across >= plan.totals->bands[cluster - 1]) return {};
+    const SlotRange band = plan.bands[cluster - 1][index / tiles_across];
+    const int share = (band.slots / panel + cluster - 1) / cluster * panel;
+    return {.group = band.expert,
+            .row = band.first + rank * share,
+            .col = index % tiles_across * tile_span<halves>,
+            .rows = min(share, band.slots - rank * share),
+            .steps = steps};
+  }
+
+  __device__ __forceinline__ Corner left_corner(const Tile& tile, int step, int index) const {
+    const int half = half_of(step);
+    return {(step - half * (steps / 2)) * panel, tile.row + index * panel, half};
+  }
+
+  __device__ __forceinline__ Corner right_corner(const Tile& tile, int step, int index) const {
+    const int half = halves == Halves::side_by_side ? index / 2 : half_of(step);
+    const int col = tile.col + index * panel % tile_span<halves>;
+    const int k = left_corner(tile, step, 0).x;
+    const int group = halves == Halves::none ? tile.group : 2 * tile.group + half;
+    return gemm::corner<right_order>(col, k, group);
+  }
+
+ private:
+  __device__ __forceinline__ int half_of(int step) const {
+    return halves == Halves::in_turn && step >= steps / 2;
+  }
+};
+
+/// `list` is for the products that gather.
+template <class Product, class Epilogue>
+void multiply_slots(const gemm::Launch& launch, const Plan& plan, const SlotFactors& factors,
+                    const std::int32_t* list, Index cols, const Epilogue& epilogue) {
+  if constexpr (Product::in_fp8 != Factors::bf16) {
+    if (factors.input_codes) {
+      const SlotOperands<Product, Product::in_fp8> operands(plan, factors.input_codes.pairs(), list,
+                                                            factors.weight_codes.pairs(), cols);
+      gemm::launch_product(launch, operands,
+                           gemm::Scaled<Epilogue>{epilogue, &factors.input_codes.scale->value,
+                                                  &factors.weight_codes.scale->value});
+      return;
+    }
+  }
+  gemm::launch_product(launch,
+                       SlotOperands<Product, Factors::bf16>(plan, factors.input, list, factors.weights, cols),
+                       epilogue);
+}
+
+}  // namespace sheaf::cuda::experts

@@ -1,0 +1,137 @@
+#include "cuda/experts/swiglu.cuh"
+
+namespace sheaf::cuda::experts {
+namespace {
+
+using gemm::Outbox;
+using gemm::Place;
+
+struct Results {
+  float activation;
+  float gate_grad;
+  float up_grad;
+};
+
+__device__ __forceinline__ Results differentiate(float gate, float up, float grad, float share,
+                                                 float& share_grad) {
+  const float open = sigmoid(gate);
+  const float silu = gate * open;
+  const float weighted_up = up * share;
+  const float grad_silu = grad * silu;
+  share_grad = fmaf(grad_silu, up, share_grad);
+  return {silu * weighted_up, grad * weighted_up * fmaf(silu, 1 - open, open), grad_silu * share};
+}
+
+struct SwiGluBackward {
+  static constexpr int pieces = 2 * gemm::tile_cols / Strip::cols;
+
+  struct Held {
+    gemm::Rounded grads;     ///< of the activations, before the share
+    Strip saved[pieces][2];  ///< gate and up; only the next few pieces' take registers
+    Shares shares;
+    float share_grads[2];
+  };
+
+  CUtensorMap activations;
+  CUtensorMap projection_grads;
+  Projections projections;
+  const float* share;
+  MatrixOf<float> share_parts;
+
+  __device__ __forceinline__ void prepare(Held& held, Place place, Outbox) const {
+    held.shares.load(share, place);
+    load_saved(held, place, 0);
+  }
+
+  __device__ __forceinline__ void hold(Held& held, const gemm::Sums& sums, Place, Outbox) const {
+    held.grads.take(sums);
+    held.share_grads[0] = held.share_grads[1] = 0;
+  }
+
+  __device__ __forceinline__ void finish(int piece, Held& held, Place place, Outbox outbox) const {
+    if (exists(place, piece)) finish_strip(piece, held, place, outbox);
+    if (piece % 2 == 1) load_saved(held, place, piece + 1);
+    if (piece + 1 == pieces) store_share_grads(held, place);
+  }
+
+ private:
+  __device__ __forceinline__ bool exists(Place place, int piece) const {
+    return place.col + Strip::box_col(piece) < projections.cols;
+  }
+
+  /// How many pieces have been asked for when `done` are done. Loads run further ahead as registers come
+  /// free.
+  __device__ __forceinline__ static int loaded(int done) {
+    return done < 0 ? 0 : min(done + 2 + min(done / 2, 4), pieces);
+  }
+
+  /// Comes just after a fence, which would wait for these loads.
+  __device__ __forceinline__ void load_saved(Held& held, Place place, int done) const {
+    const uint4* saved = saved_at(projections, place, 0);
+#pragma unroll
+    for (int piece = 0; piece < pieces; ++piece) {
+      if (piece < loaded(done - 2) || piece >= loaded(done)) continue;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4* from = saved + (2 * piece + half) * warp_size;
+        held.saved[piece][half] = bits_as<Strip>(exists(place, piece) ? __ldcs(from) : uint4{});
+      }
+    }
+  }
+
+  __device__ __forceinline__ void finish_strip(int piece, Held& held, Place place, Outbox outbox) const {
+    const int half = Strip::half_of_rows(piece);
+    const Strip grads = Strip::of(held.grads, piece);
+    Strip activation, gate_grad, up_grad;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float2 gate = unpack_bf16(held.saved[piece][0].word[i]);
+      const float2 up = unpack_bf16(held.saved[piece][1].word[i]);
+      const float2 grad = unpack_bf16(grads.word[i]);
+      const Results low = differentiate(gate.x, up.x, grad.x, held.shares.of[half], held.share_grads[half]);
+      const Results high = differentiate(gate.y, up.y, grad.y, held.shares.of[half], held.share_grads[half]);
+      activation.word[i] = pack_bf16(low.activation, high.activation);
+      gate_grad.word[i] = pack_bf16(low.gate_grad, high.gate_grad);
+      up_grad.word[i] = pack_bf16(low.up_grad, high.up_grad);
+    }
+
+    const Box activation_box{outbox.base};
+    const Box gate_box{outbox.base + Box::bytes};
+    const Box up_box{outbox.base + 2 * Box::bytes};
+    if (piece % 2 == 0) outbox.make_room<0>();
+    activation.store(activation_box, piece);
+    gate_grad.store(gate_box, piece);
+    up_grad.store(up_box, piece);
+    if (piece % 2 == 0) return;
+    outbox.send([&] {
+      const int row = place.row + Strip::box_row(piece);
+      const int col = place.col + Strip::box_col(piece);
+      store_box(activations, col, row, 0, activation_box.base);
+      store_box(projection_grads, col, row, 0, gate_box.base);
+      store_box(projection_grads, col, row, 1, up_box.base);
+    });
+  }
+
+  __device__ __forceinline__ void store_share_grads(const Held& held, Place place) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float total = lane_sum<4>(held.share_grads[half]);
+      if (lane_index() % 4 == 0) {
+        share_parts(place.col / gemm::tile_cols, place.row + gemm::Sums::row(2 * half)) = total;
+      }
+      __syncwarp();
+    }
+  }
+};
+
+}  // namespace
+
+void activate_backward(const gemm::Launch& launch, const Plan& plan, const Dispatch& dispatch,
+                       const ActivateBackward& args) {
+  multiply_slots<DownBackProduct>(
+      launch, plan, args.factors, dispatch.row_of_slot, args.activations.cols,
+      SwiGluBackward{box_map(args.activations, 1), box_map(args.projection_grads, 2), args.projections,
+                     dispatch.share, args.share_parts.as<float>()});
+}
+
+}  // namespace sheaf::cuda::experts

@@ -1,0 +1,85 @@
+#include <catch2/generators/catch_generators.hpp>
+
+#include "experts_run.hpp"
+#include "support/fp8.hpp"
+
+#ifdef SHEAF_WITH_CUDA
+#include "cuda/backend.hpp"
+#include "cuda/experts/experts.hpp"
+#endif
+
+namespace sheaf::test::routed {
+namespace {
+
+/// These take small shapes too, which the backend itself would run in bf16.
+std::vector<Form> forms() {
+  const std::shared_ptr backend = fp8_backend();
+  std::vector<Form> all;
+#ifdef SHEAF_WITH_CUDA
+  cuda::Context few = cuda::context_of(device());
+  few.multiprocessors = 4;
+  for (const auto instruction : {cuda::gemm::best_instruction(few), cuda::gemm::Instruction::mma_sync}) {
+    all.push_back({name_of(instruction), backend, [=](const ExpertsShape& shape) {
+                     return cuda::make_experts(few, shape, {.instruction = instruction, .fp8 = true});
+                   }});
+  }
+#endif
+  return all;
+}
+
+}  // namespace
+
+TEST_CASE("fp8 experts are as exact as bf16 on values that fp8 holds") {
+  const std::vector<Form> all = forms();
+  const auto [hidden, width] = GENERATE(table<Index, Index>({{16, 16}, {256, 128}, {48, 336}, {720, 48}}));
+  CAPTURE(hidden, width);
+  Problem problem = uneven(DType::bf16, hidden, width);
+  problem.x = coarse(problem.x);
+  problem.gate_up = coarse(problem.gate_up, 1.5F / std::sqrt(static_cast<float>(hidden)));
+  problem.down = coarse(problem.down, 1 / std::sqrt(static_cast<float>(width)));
+  problem.out_grad = coarse(problem.out_grad);
+  for (float& value : problem.out_grad) value *= 0x1p-20F;
+  const Results exact = experts_in_double(problem);
+  for_each_offer(all, problem.shape, [&](const Form&, Experts& experts) {
+    Results got = Run(experts, problem)();
+    check_unused_rows(got, problem);
+    // The input's gradient alone has a factor that is computed, and so rounded to fp8.
+    CHECK(relative_error(got.x_grad, exact.x_grad) < e5m2_error);
+    got.x_grad = exact.x_grad;
+    check_close(got, exact, tolerance(DType::bf16));
+  });
+}
+
+TEST_CASE("fp8 experts match their definition to the formats' rounding, and repeat bit for bit in a graph") {
+  const std::vector<Form> all = forms();
+  const Problem captured = uneven(DType::bf16, 272, 80);
+  const Problem problem = uneven(DType::bf16, 272, 80, 2);
+  // The longest chain has both gradient products, and the errors of gate and of up.
+  const double limit = std::sqrt(2) * std::hypot(fp8_forward_error, fp8_gradient_error);
+  for_each_offer(all, problem.shape, [&](const Form& form, Experts& experts) {
+    const Results got = Run(experts, problem)();
+    check_close(got, experts_in_double(problem), limit);
+
+    const Run run(experts, captured);
+    run.enqueue();
+    const auto graph = form.backend->capture([&] { run.enqueue(0); });
+    run.load(problem);
+    run.clear();
+    graph->replay();
+    check_same_bits(run.results(), got);
+  });
+}
+
+TEST_CASE("experts take fp8 only when it is allowed and each has rows enough to repay its cast") {
+  const auto backend = fp8_backend();
+  const auto in_fp8 = [&](Index rows, bool allowed) {
+    ExpertsShape shape{DType::bf16, 64, 8, 2048, 512, rows};
+    shape.fp8 = allowed;
+    return backend->experts(shape).operation->runs_in_fp8();
+  };
+  CHECK(in_fp8(65536, true));
+  CHECK(!in_fp8(65536, false));
+  CHECK(!in_fp8(2048, true));
+}
+
+}  // namespace sheaf::test::routed
