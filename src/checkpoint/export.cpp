@@ -67,9 +67,10 @@ TensorToWrite unchanged(const StoredTensor& tensor) {
 }
 
 /// The source's tensors in the source's files, with the checkpoint's values where it has any.
-Files like_source(const SavedTensors::ByName& weights, const fs::path& source,
+Files like_source(const SavedTensors::ByName& weights, const fs::path& source, bool fp32,
                   const DeclaredName& declared_name, const Log& log) {
   Files files;
+  bool rounds = false;
   std::set<std::string> used;
   Index passed = 0;
   for (const auto& [name, stored] : open_weight_folder(source)) {
@@ -78,15 +79,20 @@ Files like_source(const SavedTensors::ByName& weights, const fs::path& source,
       place.name = "model.embed_tokens.weight";
     const auto saved = weights.find(place.name);
     files[stored.file.lexically_relative(source)].push_back(
-        saved == weights.end() ? unchanged(stored)
-                               : trained({name, stored.dtype, stored.shape, {}}, saved->second, place.first));
+        saved == weights.end()
+            ? unchanged(stored)
+            : trained({name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, saved->second, place.first));
     passed += saved == weights.end() ? 1 : 0;
+    rounds = rounds || (saved != weights.end() && !fp32 && stored.dtype.ends_with("F16"));
     used.insert(place.name);
   }
   for (const auto& [name, saved] : weights) {
     if (!used.contains(name))
       reject_input("{}: it has no place for the run's tensor {}", source.string(), name);
   }
+  if (rounds)
+    log("the weights are rounded to the source's 16 bits, which can undo small fp32 updates; --fp32 keeps "
+        "them");
   if (passed > 0) log(fmt::format("{} tensors that the run did not train are copied unchanged", passed));
   return files;
 }
@@ -143,8 +149,9 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options,
     files = fresh(weights, origin.fixed.at("model.model_type"), has_vision);
     write_fresh_config(origin, has_vision, folder);
   } else {
-    files = like_source(weights, source, declared_name, log);
+    files = like_source(weights, source, options.fp32, declared_name, log);
     copy_source_files(source, folder);
+    if (options.fp32) declare_fp32(folder);
     constexpr const char* index = "model.safetensors.index.json";
     if (!files.contains("model.safetensors")) write_durably(folder / index, read_file(source / index));
   }

@@ -10,6 +10,7 @@ struct ExportOptions {
   std::filesystem::path run;     ///< `output.dir`, or one checkpoint
   std::filesystem::path target;  ///< new or empty
   std::optional<Index> step;
+  bool fp32 = false;  ///< for the trained tensors, whatever types the source has
   // For files that have moved since the run.
   std::filesystem::path source;
   std::filesystem::path tokenizer;

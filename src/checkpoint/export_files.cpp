@@ -75,6 +75,18 @@ void copy_source_files(const fs::path& source, const fs::path& target) {
   }
 }
 
+void declare_fp32(const fs::path& target) {
+  json config = json::parse(read_file(target / "config.json"));
+  const auto declare = [](json& level) {
+    for (const char* key : {"dtype", "torch_dtype"}) {
+      if (level.contains(key)) level[key] = "float32";
+    }
+  };
+  declare(config);
+  for (json& section : config) declare(section);
+  write_durably(target / "config.json", config.dump(2) + '\n');
+}
+
 void write_tokenizer(const fs::path& tokenizer, const fs::path& target) {
   if (tokenizer.empty()) return write_byte_tokenizer(target);
   write_durably(target / "tokenizer.json", read_file(tokenizer));

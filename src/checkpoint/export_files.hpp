@@ -9,6 +9,9 @@ namespace sheaf {
 /// All that is not weights: config, tokenizer, chat templates, processors, licence.
 void copy_source_files(const std::filesystem::path& source, const std::filesystem::path& target);
 
+/// Changes the type in the folder's config.json, to which transformers converts the weights.
+void declare_fp32(const std::filesystem::path& target);
+
 /// A copy of a tokenizer.json and of the files that belong to it; for an empty path, the byte tokenizer.
 void write_tokenizer(const std::filesystem::path& tokenizer, const std::filesystem::path& target);
 

@@ -65,6 +65,8 @@ void add_export_options(CLI::App& command, ExportOptions& options) {
   command.add_option("run", options.run, "A run's output.dir, or one of its checkpoints")->required();
   command.add_option("folder", options.target, "A new or empty folder")->required();
   command.add_option("--step", options.step, "Export this step's checkpoint instead of the newest");
+  command.add_flag("--fp32", options.fp32,
+                   "Store the trained tensors in fp32, and not in the source's types");
   command.add_option("--source", options.source, "The run's model.from, if it has moved");
   command.add_option("--tokenizer", options.tokenizer, "The run's tokenizer.json, if it has moved");
 }

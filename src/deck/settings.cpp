@@ -77,6 +77,18 @@ void add_model(const ModelConfig& model, Settings& settings) {
   add("moe_intermediate_size", model.moe.width);
   add("shared_expert_intermediate_size", model.moe.shared_width);
   add("norm_topk_prob", model.moe.renormalize);
+
+  if (const auto& vision = model.vision) {
+    add("vision_config.depth", vision->depth);
+    add("vision_config.hidden_size", vision->hidden);
+    add("vision_config.intermediate_size", vision->mlp_width);
+    add("vision_config.num_heads", vision->heads);
+    add("vision_config.patch_size", vision->patch);
+    add("vision_config.temporal_patch_size", vision->temporal_patch);
+    add("vision_config.spatial_merge_size", vision->merge);
+    add("vision_config.num_position_embeddings", vision->position_side * vision->position_side);
+    add("rope_parameters.mrope_section", fmt::format("{}", fmt::join(vision->rope_sections, ", ")));
+  }
 }
 
 }  // namespace
@@ -103,6 +115,7 @@ Settings fixed_settings(const Deck& deck) {
   add("data.synthetic", synthetic ? fmt::format("{{mean: {}, sigma: {}, min: {}, max: {}}}", synthetic->mean,
                                                 synthetic->sigma, synthetic->min, synthetic->max)
                                   : "none");
+  if (synthetic) add("data.synthetic.images", synthetic->images);
   return settings;
 }
 

@@ -36,18 +36,18 @@ Saver::Saver(const Plan& plan, RunOrigin origin, FolderLock* lock, Log log)
       snapshot_(plan),
       manifest_{.origin = std::move(origin)} {}
 
-void Saver::start(const RunState& state, bool milestone) {
+void Saver::start(const RunState& state, bool milestone, bool steps_follow) {
   const Clock::time_point start = Clock::now();
   finish();
   manifest_.state = state;
   manifest_.milestone = milestone;
   unpublished_ = true;
-  snapshot_.take();
+  const bool is_copy = snapshot_.take(steps_follow);
   writing_ = std::async(std::launch::async, [this, start] {
     manifest_.files = snapshot_.write(folder_.partial(manifest_.state.step()));
     return seconds_since(start);
   });
-  if (!snapshot_.is_copy()) collect_files();
+  if (!is_copy) collect_files();
   paused_seconds_ = seconds_since(start);
 }
 

@@ -15,7 +15,7 @@ class Saver {
   Saver(const Plan& plan, RunOrigin origin, FolderLock* lock, Log log);
 
   /// Waits for the save before, and for the copy to the host. No step may be in flight.
-  void start(const RunState& state, bool milestone);
+  void start(const RunState& state, bool milestone, bool steps_follow);
   /// Whether this rank still writes its files. It never waits.
   bool is_writing();
   /// Waits until all ranks have written, if a save was started.

@@ -105,9 +105,8 @@ Snapshot::Snapshot(const Plan& plan) : plan_(plan) {
   bytes_ = counter.peak();
   if (Device::is_host()) {
     const Index memory = plan.backend.hardware().memory_bytes / plan.mesh.world().ranks_on_device();
-    is_copy_ = plan.memory.total() + bytes_ < memory / 4 * 3;
+    if (plan.memory.total() + bytes_ > memory / 4 * 3) return;
   }
-  if (!is_copy_) return;
   try {
     block_ = plan.mesh.device().allocate_staging("Snapshot::copy", bytes_);
   } catch (const std::exception&) {
@@ -135,13 +134,15 @@ void Snapshot::gather(Arena& arena, bool copies) {
   }
 }
 
-void Snapshot::take() {
+bool Snapshot::take(bool steps_follow) {
   const Device& device = plan_.mesh.device();
-  Arena arena = is_copy_ ? Arena(block_.get()) : Arena();
-  gather(arena, is_copy_);
+  const bool copies = !Device::is_host() || (steps_follow && block_);
+  Arena arena = copies ? Arena(block_.get()) : Arena();
+  gather(arena, copies);
   if (const Share own = own_loads(plan_); own.count > 0 && plan_.mesh.rank(Group::stage) == 0)
     loads_ = device.download(plan_.decoder.loads().previous + own.first, own.count);
   device.fence();
+  return copies;
 }
 
 std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const {

@@ -15,11 +15,10 @@ class Snapshot {
   explicit Snapshot(const Plan& plan);
 
   Index bytes() const { return bytes_; }
-  /// False on a host without room for a copy. Then no step may run between `take` and the end of `write`.
-  bool is_copy() const { return is_copy_; }
 
-  /// No step may be in flight.
-  void take();
+  /// No step may be in flight. A host makes no copy if no step follows, or if it has no room. Then this
+  /// returns false, and no step may run until `write` has ended.
+  bool take(bool steps_follow);
   /// Touches no device, so any thread may call it.
   std::vector<FileSum> write(const std::filesystem::path& folder) const;
 
@@ -37,8 +36,7 @@ class Snapshot {
 
   const Plan& plan_;
   Index bytes_ = 0;
-  bool is_copy_ = true;
-  Device::Block block_;
+  Device::Block block_;  ///< null without room
   std::vector<Arrays> arrays_;
   std::vector<std::int32_t> loads_;
 };

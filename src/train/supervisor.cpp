@@ -108,7 +108,8 @@ bool Supervisor::evaluate_if_due(const RunState& state) {
 
 void Supervisor::save(const RunState& state) {
   if (!saver_ || state.step() == saved_step_) return;
-  saver_->start(state, is_multiple(state.step(), deck_.output.milestone_every));
+  saver_->start(state, is_multiple(state.step(), deck_.output.milestone_every),
+                !state.finished && !must_stop(state.step()));
   saved_step_ = state.step();
   saved_at_ = Clock::now();
   save_is_due_ = false;

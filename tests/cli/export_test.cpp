@@ -83,6 +83,10 @@ TEST_CASE("an export is its source with other values") {
   CHECK(std::abs(loss_of(user, "deck.yaml output.dir=out model.from=trained") - after) <
         0.01 * (before - after));
 
+  user.succeed("export out exact --fp32");
+  CHECK(loss_of(user, "deck.yaml output.dir=out model.from=exact") == after);
+  CHECK_THAT(user.read("exact/config.json"), !ContainsSubstring("float16"));
+
   CHECK_THAT(user.train("out", "model.from=trained").err, ContainsSubstring("model.from was"));
   CHECK_THAT(user.sheaf("export out trained").err, ContainsSubstring("exists already"));
   fs::rename(user / "source", user / "moved");
