@@ -21,9 +21,8 @@ void check_nothing_declined(const RanksSession& ranks) {
     CHECK(choice.declined.empty());
 }
 
-TEST_CASE("forward and backward repeat bit for bit over context ranks, whatever the padding holds") {
-  const auto [layout, runs, seeds] = GENERATE(table<Layout, int, int>(
-      {{{.context = 2}, 100, 3}, {{.context = 4}, 100, 3}, {{.context = 4, .tensor = 2}, 10, 1}}));
+/// Forward and backward repeat bit for bit, whatever the padding holds.
+void check_repeats(const Layout& layout, int runs, int seeds) {
   for (int seed = 0; seed < seeds; ++seed) {
     CAPTURE(layout.keys(), seed);
     const RanksSession ranks(
@@ -50,6 +49,14 @@ TEST_CASE("forward and backward repeat bit for bit over context ranks, whatever 
     }
     CHECK(equal == total);
   }
+}
+
+TEST_CASE("steps repeat on two context ranks") { check_repeats({.context = 2}, 100, 3); }
+
+TEST_CASE("steps repeat on four context ranks") { check_repeats({.context = 4}, 100, 3); }
+
+TEST_CASE("steps repeat on four context ranks times two tensor ranks") {
+  check_repeats({.context = 4, .tensor = 2}, 10, 1);
 }
 
 TEST_CASE("four context ranks equal one to bf16 rounding") {
