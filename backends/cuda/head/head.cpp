@@ -68,28 +68,14 @@ class CudaHead final : public Head {
       scaling.scale = grads.scale;
       take_softmax(chunk);
       finish_rows(context_, chunk, args.losses + first, scaling);
-      multiply_grads(chunk, scaling.x, x_sums, grads.weight, grads.accumulate || first > 0);
+      products_.multiply(linear_input_grad(chunk.powers, args.weight, x_sums));
       scale_rows(context_, x_sums, scaling.factors, grads.x.row_range(first, chunk.x.rows));
+      products_.multiply(
+          linear_weight_grad(chunk.powers, scaling.x, grads.weight, grads.accumulate || first > 0));
     }
   }
 
  private:
-  /// cuBLASLt's fast kernels need a vocabulary in eights, so the last few tokens get products of their own.
-  void multiply_grads(const Chunk& chunk, const Matrix& scaled_x, const Matrix& x_sums,
-                      const Matrix& weight_grad, bool accumulate) const {
-    const Index rest = shape_.vocabulary % 8;
-    Index first = 0;
-    for (const Index count : {shape_.vocabulary - rest, rest}) {
-      if (count == 0) continue;
-      const Matrix powers = chunk.powers.col_range(first, count);
-      products_.multiply(linear_input_grad(powers, chunk.weight.row_range(first, count), x_sums,
-                                           first > 0 ? x_sums : Matrix{}));
-      products_.multiply(
-          linear_weight_grad(powers, scaled_x, weight_grad.row_range(first, count), accumulate));
-      first += count;
-    }
-  }
-
   Scratch bind(const HeadArgs& args, Index first) const {
     const Index rows = std::min(chunk_rows_, args.x.rows - first);
     Arena arena(args.workspace.scratch);
