@@ -130,7 +130,9 @@ void declare_vision(KeyTable& keys, Deck& deck) {
   keys.add_optional("vision.lr", vision.lr, number(closed, 0), "`optimizer.lr`",
                     "The encoder's peak learning rate.");
   keys.add("vision.recompute", vision.recompute, boolean(), "false",
-           "Save memory by running the encoder again in the backward pass.");
+           "Keep only each encoder layer's input, and compute the rest again in the backward pass.");
+  keys.add_optional("vision.chunk_patches", vision.chunk_patches, integer(1, 1 << 24), "from the memory",
+                    "The most patches that are encoded together. It is raised to the largest image.");
 }
 
 void declare_device(KeyTable& keys, Deck& deck) {
@@ -272,6 +274,10 @@ void finish_vision(const Value& root, Deck& deck) {
   }
   if (deck.vision.freeze && deck.vision.lr) {
     reject_value(root.nearest("vision.lr"), "vision.freeze is true, so this has no effect; keep one of them");
+  }
+  if (deck.vision.lr && deck.optimizer.lr == 0) {
+    reject_value(root.nearest("vision.lr"),
+                 "this follows the schedule of optimizer.lr, which must be above 0");
   }
   VisionConfig& vision = *deck.model.vision;
   const Index half_pack = ceil_div(deck.packing.token_budget, 2) * vision.token_side() * vision.token_side();

@@ -62,6 +62,7 @@ struct VisionKeys {
   bool freeze = false;
   std::optional<double> lr;  ///< the peak; the schedule scales it as it does the decoder's
   bool recompute = false;
+  std::optional<Index> chunk_patches;  ///< by default, from the device's memory
   ImageBalance balance = ImageBalance::all;
   Index locality_slack = 10;  ///< in thousandths of an image's cost
 };

@@ -111,6 +111,7 @@ Settings fixed_settings(const Deck& deck) {
   add("packing.alignment", deck.packing.alignment);
   add("train.seed", deck.train.seed);
   add("data.shuffle", deck.data.shuffle);
+  if (deck.model.vision) add("vision.freeze", deck.vision.freeze);  // it decides which moments there are
   const auto& synthetic = deck.data.synthetic;
   add("data.synthetic", synthetic ? fmt::format("{{mean: {}, sigma: {}, min: {}, max: {}}}", synthetic->mean,
                                                 synthetic->sigma, synthetic->min, synthetic->max)

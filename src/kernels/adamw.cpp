@@ -31,9 +31,9 @@ void update(const Device& device, const AdamwSettings& settings, const StepTotal
       device, "Sheaf::Adamw::update", group.weights.value.cols / batch, KOKKOS_LAMBDA(Index item) {
         if (totals->applied == 0) return;
         const float gradient_scale = totals->gradient_scale;
-        const float step_size = totals->step_size;
+        const float step_size = totals->step_size * group.rate_scale;
         const float variance_scale = totals->variance_scale;
-        const float decay = totals->learning_rate * group.weight_decay;
+        const float decay = totals->learning_rate * group.rate_scale * group.weight_decay;
         void* const weights = group.weights.value.data;
 
         const auto gradient = reinterpret_cast<const Batch<float>*>(group.gradient)[item];

@@ -19,6 +19,7 @@ struct AdamwGroup {
   float* mean = nullptr;
   float* variance = nullptr;
   float weight_decay = 0;
+  float rate_scale = 1;  ///< times the step's learning rate
 };
 
 inline constexpr Index adamw_granule = 128;

@@ -30,9 +30,7 @@ void rotary_angles(const Device& device, const PieceTable& table, const float* i
   const std::int32_t* const position = table.position;
   for_values<float>(
       device, "Sheaf::Rotary::angles", table.rows, pairs, KOKKOS_LAMBDA(Index row, Index pair) {
-        const float angle = static_cast<float>(position[row]) * inverse_frequencies[pair];
-        out(row, pair) = Kokkos::cos(angle);
-        out(row, pairs + pair) = Kokkos::sin(angle);
+        store_angle(out, row, pair, static_cast<float>(position[row]) * inverse_frequencies[pair]);
       });
 }
 

@@ -1,8 +1,16 @@
 #pragma once
 
+#include <cmath>
+
 #include "kernels/packet.hpp"
 
 namespace sheaf {
+
+/// A row of `angles` has its cosines, and then its sines.
+SHEAF_INLINE void store_angle(const MatrixOf<float>& angles, Index row, Index pair, float angle) {
+  angles(row, pair) = cosf(angle);
+  angles(row, angles.cols / 2 + pair) = sinf(angle);
+}
 
 /// One row's RoPE, applied while a head is read. Channel `j` pairs with `j + pairs`.
 struct Rotation {

@@ -12,6 +12,7 @@ void start_step(const Device& device, StepScalars* scalars, StepTotals* totals) 
         totals->targets = scalars->targets;
         totals->sums = {};
         totals->sums.votes = scalars->votes;
+        totals->sums.image_digests = scalars->image_digest;
         if (scalars->redo != 0) totals->held = 0;
       });
 }

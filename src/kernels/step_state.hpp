@@ -15,7 +15,8 @@ struct Votes {
 
 /// What the host tells the device before a step. Graphs read it from device memory.
 struct StepScalars {
-  double targets = 0;  ///< in this rank's packs, until the ranks add theirs up
+  double targets = 0;       ///< in this rank's packs, until the ranks add theirs up
+  double image_digest = 0;  ///< of the plan that spreads the images over the ranks
   float inverse_tokens = 0;
   float learning_rate = 0;
   std::int32_t rehearsal = 0;  ///< a warm-up: run every kernel, and change nothing
@@ -31,6 +32,7 @@ struct StepSums {
   double gradient_squares = 0;
   double overflow = 0;  ///< not 0 if rows did not fit the buffers between the experts' ranks
   Votes votes;
+  double image_digests = 0;
 };
 
 /// A step's state on the device. The host gets a copy a little later.

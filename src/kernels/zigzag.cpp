@@ -10,35 +10,11 @@ SHEAF_INLINE int padded_length(const Zigzag& zigzag, Index slot) {
   return static_cast<int>(round_up(zigzag.whole.pieces[slot].length, zigzag.alignment));
 }
 
-/// One chunk of a document, and where its rank keeps it.
-struct Cut {
-  int rank = 0;
-  int offset = 0;  ///< in the document
-  int size = 0;    ///< with padding
-  int first_row = 0;
-};
-
-/// Walks a document's chunks in order, and returns the first for which `stop` holds.
 template <class Stop>
 SHEAF_INLINE Cut find_cut(const Zigzag& zigzag, Index slot, Stop stop) {
-  const int ranks = zigzag.ranks;
-  const int padded = padded_length(zigzag, slot);
-  const int even = padded / (2 * ranks);
-  const int odd_before = zigzag.odd_before[slot];
-  const int odd_after = odd_before + padded % (2 * ranks);
-  Cut cut;
-  for (int chunk = 0; chunk < 2 * ranks; ++chunk) {
-    const bool second = chunk >= ranks;
-    const int rank = second ? 2 * ranks - 1 - chunk : chunk;
-    const auto dealt = [&](int odd) { return (odd + ranks - 1 - rank) / ranks; };
-    const int extra = dealt(odd_after) - dealt(odd_before);
-    const int first_size = even + (extra > 0 ? 1 : 0);
-    const int start = (zigzag.padded_before[slot] - odd_before) / ranks + dealt(odd_before);
-    cut = {rank, cut.offset + cut.size, second ? 2 * even + extra - first_size : first_size,
-           start + (second ? first_size : 0)};
-    if (stop(chunk, cut)) break;
-  }
-  return cut;
+  const CutDocument document{zigzag.ranks, padded_length(zigzag, slot), zigzag.padded_before[slot],
+                             zigzag.odd_before[slot]};
+  return document.find(stop);
 }
 
 }  // namespace

@@ -34,6 +34,45 @@ struct Zigzag {
   }
 };
 
+/// One chunk of a document, and where its rank keeps it.
+struct Cut {
+  int rank = 0;
+  int offset = 0;  ///< in the document
+  int size = 0;    ///< with padding
+  int first_row = 0;
+};
+
+/// The arithmetic of `Zigzag` for one document, on the device or the host.
+struct CutDocument {
+  int ranks = 1;
+  int padded = 0;
+  int padded_before = 0;
+  int odd_before = 0;
+
+  SHEAF_INLINE int odd_after() const { return odd_before + padded % (2 * ranks); }
+  /// The document that follows in the pass.
+  CutDocument next(int its_padded) const { return {ranks, its_padded, padded_before + padded, odd_after()}; }
+
+  /// Walks the chunks in order, and returns the first for which `stop(chunk, cut)` holds.
+  template <class Stop>
+  SHEAF_INLINE Cut find(Stop stop) const {
+    const int even = padded / (2 * ranks);
+    Cut cut;
+    for (int chunk = 0; chunk < 2 * ranks; ++chunk) {
+      const bool second = chunk >= ranks;
+      const int rank = second ? 2 * ranks - 1 - chunk : chunk;
+      const auto dealt = [&](int odd) { return (odd + ranks - 1 - rank) / ranks; };
+      const int extra = dealt(odd_after()) - dealt(odd_before);
+      const int first_size = even + (extra > 0 ? 1 : 0);
+      const int start = (padded_before - odd_before) / ranks + dealt(odd_before);
+      cut = {rank, cut.offset + cut.size, second ? 2 * even + extra - first_size : first_size,
+             start + (second ? first_size : 0)};
+      if (stop(chunk, cut)) break;
+    }
+    return cut;
+  }
+};
+
 /// `own_rows` is at least ⌈whole.rows / ranks⌉. A caller may lower both row counts afterwards.
 Zigzag lay_out_zigzag(Arena& arena, const PieceTable& whole, Index own_rows, Index rank, Index ranks,
                       Index alignment);

@@ -32,6 +32,13 @@ struct ModelContext {
   Share tensor_share(Index items) const { return mesh.share(items, Group::tensor); }
 };
 
+/// What a pass keeps of its layers.
+enum class Keep : std::uint8_t {
+  everything,    ///< for the backward pass
+  layer_inputs,  ///< the backward pass computes the rest again
+  nothing,       ///< there is no backward pass
+};
+
 /// A block's memory: what its backward pass needs from the forward pass, and what lasts for one call.
 struct Arenas {
   Arena saved;

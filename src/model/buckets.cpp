@@ -15,6 +15,10 @@ Index padded_size(const Parameter& parameter) {
   return round_up(parameter.rows * stride_of(parameter), adamw_granule);
 }
 
+bool is_reduced_late(const Bucket& bucket) {
+  return bucket.holders == Group::both_ends || bucket.tower != Tower::decoder;
+}
+
 }  // namespace
 
 Buckets::Buckets(Parameters& parameters, const Mesh& mesh, DType type) : mesh_(mesh), type_(type) {
@@ -24,9 +28,11 @@ Buckets::Buckets(Parameters& parameters, const Mesh& mesh, DType type) : mesh_(m
     const Group holders = holder_count == mesh.size(Group::replicas) ? Group::replicas : parameter.holders;
     const Index layer = holder_count > 1 ? parameter.layer : Parameters::no_layer;
     auto bucket = std::ranges::find_if(buckets_, [&](const Bucket& b) {
-      return b.role == parameter.role && b.holders == holders && b.layer == layer;
+      return b.role == parameter.role && b.holders == holders && b.layer == layer &&
+             b.tower == parameter.tower;
     });
-    if (bucket == buckets_.end()) bucket = buckets_.insert(bucket, {parameter.role, holders, layer});
+    if (bucket == buckets_.end())
+      bucket = buckets_.insert(bucket, {parameter.role, holders, layer, parameter.tower});
     bucket->parameters.push_back(&parameter);
   }
 }
@@ -39,8 +45,9 @@ void Buckets::bind(Arena& weights, Arena& grads, Arena& moments, bool trained) {
     const Share own = mesh_.share(size, bucket.holders);
     const DType type = bucket.role == Role::matrix ? type_ : DType::f32;
     bucket.weights = {weights.matrix(type, 1, size), nullptr, own};
-    if (trained) {
-      bucket.weights.remainder = type == DType::bf16 ? weights.take<std::int16_t>(own.count) : nullptr;
+    if (trained && type == DType::bf16) bucket.weights.remainder = weights.take<std::int16_t>(own.count);
+    const bool changes = trained && bucket.tower != Tower::frozen;
+    if (changes) {
       bucket.grad = grads.take<float>(size);
       bucket.mean = moments.take<float>(own.count);
       bucket.variance = moments.take<float>(own.count);
@@ -51,7 +58,7 @@ void Buckets::bind(Arena& weights, Arena& grads, Arena& moments, bool trained) {
       parameter->weights = bucket.weights.block({}, {first, 0});
       Matrix& value = parameter->weights.value;
       value = {value.data, type, parameter->rows, parameter->cols, stride_of(*parameter)};
-      parameter->grad = {trained ? bucket.grad + first : nullptr, DType::f32, value.rows, value.cols,
+      parameter->grad = {changes ? bucket.grad + first : nullptr, DType::f32, value.rows, value.cols,
                          value.stride};
       first += padded_size(*parameter);
     }
@@ -64,7 +71,7 @@ bool Buckets::are_shared() const {
 
 void Buckets::start_reducing(Index layer) const {
   for (const Bucket& bucket : buckets_) {
-    if (bucket.layer != layer || bucket.holders == Group::both_ends) continue;
+    if (bucket.layer != layer || is_reduced_late(bucket)) continue;
     mesh_[bucket.holders].start_reduce_scatter(bucket.grad,
                                                bucket.weights.value.cols / mesh_.size(bucket.holders));
   }
@@ -74,9 +81,9 @@ void Buckets::finish_reducing() const {
   for (const Group holders : reduced_in_backward) mesh_[holders].finish();
 }
 
-void Buckets::reduce_tied() const {
+void Buckets::reduce_late() const {
   for (const Bucket& bucket : buckets_) {
-    if (bucket.holders != Group::both_ends) continue;
+    if (!is_reduced_late(bucket) || bucket.tower == Tower::frozen) continue;
     const Share own = bucket.weights.own;
     mesh_[bucket.holders].reduce_scatter(bucket.grad, bucket.grad + own.first, own.count, Element::f32);
   }
@@ -84,6 +91,7 @@ void Buckets::reduce_tied() const {
 
 void Buckets::share_weights() const {
   for (const Bucket& bucket : buckets_) {
+    if (bucket.tower == Tower::frozen) continue;
     const Matrix& all = bucket.weights.value;
     const Share own = bucket.weights.own;
     mesh_[bucket.holders].all_gather(all.col_range(own.first, own.count).data, all.data,

@@ -14,6 +14,7 @@ struct Bucket {
   Role role = Role::matrix;
   Group holders = Group::replicas;
   Index layer = 0;
+  Tower tower = Tower::decoder;
   std::vector<Parameter*> parameters;
 
   MasterWeights weights;  ///< one row
@@ -38,8 +39,8 @@ class Buckets {
   /// Starts to sum the gradients that are complete after `layer`, beside the rest of the backward pass.
   void start_reducing(Index layer) const;
   void finish_reducing() const;
-  /// The two ends of a pipeline are done at different times, so their tied embedding waits for the update.
-  void reduce_tied() const;
+  /// What waits for the update: the encoder, and an embedding that ties the two ends of a pipeline.
+  void reduce_late() const;
   /// After the update.
   void share_weights() const;
 

@@ -5,7 +5,7 @@
 namespace sheaf {
 
 Decoder::Decoder(const ModelConfig& config, DType type, bool fp8, const PassShape& shape, Keep keep,
-                 Backend& backend, const Mesh& mesh)
+                 Backend& backend, const Mesh& mesh, const std::optional<EncoderShape>& encoder)
     : keep_(keep),
       layers_(layers_of_stage(mesh.keys(), std::ssize(config.layers), mesh.rank(Group::pipeline))),
       operations_(backend, mesh, config, type, fp8, shape),
@@ -34,6 +34,7 @@ Decoder::Decoder(const ModelConfig& config, DType type, bool fp8, const PassShap
     parameters_.leave_to_others("model.norm.weight");
     parameters_.leave_to_others("lm_head.weight");
   }
+  if (encoder) encoder_.emplace(context_, *encoder);
   buckets_.emplace(parameters_, mesh, type);
 }
 
@@ -41,6 +42,13 @@ void Decoder::bind(Arenas& arenas, Arena& state, const std::vector<Pass>& frames
   loads_.count = std::ssize(context_.config.layers) * context_.config.moe.experts;
   loads_.step = state.take<std::int32_t>(loads_.count);
   loads_.previous = state.take<std::int32_t>(loads_.count);
+
+  if (encoder_) {
+    // It runs before and after the passes, so it shares their scratch.
+    const Index mark = arenas.scratch.used();
+    encoder_->bind(arenas);
+    arenas.scratch.rewind(mark);
+  }
 
   const Pass& largest = frames.front();
   const auto take_stream = [&] {

@@ -5,23 +5,18 @@
 #include <vector>
 
 #include "model/buckets.hpp"
+#include "model/encoder.hpp"
 #include "model/vocabulary.hpp"
 
 namespace sheaf {
 
-/// What a pass keeps of its layers.
-enum class Keep : std::uint8_t {
-  everything,    ///< for the backward pass
-  layer_inputs,  ///< the backward pass computes the rest again
-  nothing,       ///< there is no backward pass
-};
-
-/// This pipeline stage's layers, with the embedding on the first stage and the head on the last.
+/// This pipeline stage's layers, with the embedding on the first stage and the head on the last. It also
+/// holds the vision encoder, if the run has one, so that one list has all of the rank's parameters.
 class Decoder {
  public:
   /// `config`, `backend` and `mesh` must outlive the decoder.
   Decoder(const ModelConfig& config, DType type, bool fp8, const PassShape& shape, Keep keep,
-          Backend& backend, const Mesh& mesh);
+          Backend& backend, const Mesh& mesh, const std::optional<EncoderShape>& encoder);
   Decoder(const Decoder&) = delete;
   Decoder& operator=(const Decoder&) = delete;
 
@@ -30,6 +25,7 @@ class Decoder {
   Buckets& buckets() { return *buckets_; }
   const Buckets& buckets() const { return *buckets_; }
   const ExpertLoads& loads() const { return loads_; }
+  const std::optional<Encoder>& encoder() const { return encoder_; }
 
   /// Takes the memory for `frames`: the passes that can be in flight, each at its largest. What has to
   /// outlast a step comes from `state`.
@@ -76,6 +72,7 @@ class Decoder {
   std::optional<Embedding> embedding_;
   std::vector<std::unique_ptr<Block>> blocks_;
   std::optional<Scorer> scorer_;
+  std::optional<Encoder> encoder_;
   std::optional<Buckets> buckets_;
 
   std::vector<Frame> frames_;

@@ -35,4 +35,14 @@ ModelFlops::ModelFlops(const ModelConfig& config, double tokens, double length_s
   add(Part::head, hidden * config.vocabulary, tokens);
 }
 
+double encoder_flops(const ModelConfig& config, bool frozen, double patches, double frame_squares) {
+  if (patches == 0) return 0;
+  const VisionConfig& vision = *config.vision;
+  const Index width = vision.hidden;
+  const Index per_patch = width * (vision.patch_values() + vision.depth * (4 * width + 2 * vision.mlp_width) +
+                                   vision.token_patches() * width + config.hidden);
+  return (frozen ? 2 : 6) * (static_cast<double>(per_patch) * patches +
+                             static_cast<double>(2 * vision.depth * width) * frame_squares);
+}
+
 }  // namespace sheaf

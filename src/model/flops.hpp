@@ -18,4 +18,7 @@ struct ModelFlops {
   double total() const { return std::accumulate(parts.begin(), parts.end(), 0.0); }
 };
 
+/// The same for the encoder. A frozen one has only its forward pass.
+double encoder_flops(const ModelConfig& config, bool frozen, double patches, double frame_squares);
+
 }  // namespace sheaf

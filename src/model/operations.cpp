@@ -72,6 +72,10 @@ std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
   return std::move(answer.operation);
 }
 
+std::unique_ptr<Attention> Operations::make_attention(const char* name, const AttentionShape& shape) {
+  return choose(backend_, name, &Backend::attention, shape);
+}
+
 Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& config, DType type, bool fp8,
                        const PassShape& shape)
     : backend_(backend), fp8_(fp8) {

@@ -40,6 +40,8 @@ class Operations {
   Experts& experts() const { return *experts_; }
   Head& head() const { return *head_; }
 
+  /// One more, of another shape.
+  std::unique_ptr<Attention> make_attention(const char* name, const AttentionShape& shape);
   /// For one more linear layer. Null if it runs in the model's type, as it must unless `may_round`.
   Fp8Linear* fp8_linear(const LinearShape& shape, bool may_round);
   /// The share of a part's FLOPs that run in fp8.

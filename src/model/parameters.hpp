@@ -35,6 +35,16 @@ enum class Role : std::uint8_t {
   spared_vector,   ///< fp32, without weight decay
 };
 
+/// The part of the model that a parameter is in.
+enum class Tower : std::uint8_t {
+  decoder,
+  encoder,
+  frozen,  ///< the encoder, when it has no gradients and no optimizer state
+};
+
+/// The start of the vision encoder's tensor names.
+inline constexpr const char* encoder_prefix = "model.visual.";
+
 /// Parameters fuse several tensors, so that one product serves them all.
 struct Parameter {
   Role role = Role::matrix;
@@ -43,6 +53,7 @@ struct Parameter {
   Index rows = 0;  ///< those that no tensor fills stay zero
   Index cols = 0;
   Index layer = 0;  ///< its gradient is complete once the backward pass has left this layer
+  Tower tower = Tower::decoder;
   std::deque<NamedTensor> tensors;
   std::deque<NamedTensor> alternative;  ///< another way in which folders store it
 

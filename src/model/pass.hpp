@@ -6,6 +6,7 @@
 #include <initializer_list>
 
 #include "core/matrix.hpp"
+#include "kernels/patches.hpp"
 #include "kernels/step_state.hpp"
 #include "kernels/zigzag.hpp"
 
@@ -18,6 +19,7 @@ struct PassShape {
   Index pack_slots = 0;
   Index context = 1;
   Index tensor = 1;
+  Index image_patches = 0;  ///< of the largest image; 0 in a run without the encoder
 
   // Over all context ranks.
   Index rows() const { return round_up(packs * pack_rows, tensor); }
@@ -65,10 +67,11 @@ enum class Part : std::uint8_t {
   gates,
   routing,
   embedding,
+  vision,
   exchange,
   optimizer
 };
-inline constexpr std::size_t part_count = 11;
+inline constexpr std::size_t part_count = 12;
 
 /// Hears of each part just after it has been enqueued.
 class PartListener {
@@ -85,6 +88,7 @@ struct Pass {
   const std::int32_t* tokens = nullptr;
   const std::int32_t* by_token = nullptr;
   const StepScalars* scalars = nullptr;
+  PassImages images;  ///< all absent in a run without the encoder
 
   // For this rank's rows.
   std::int32_t* targets = nullptr;

@@ -37,6 +37,7 @@ Matrix Embedding::all_rows(Arenas& arenas, const Pass& pass, const Matrix& own) 
 void Embedding::forward(const Pass& pass, Arenas arenas, const Matrix& out) const {
   const Matrix all = all_rows(arenas, pass, out);
   embed(context_.device(), embedding_args(context_, pass), weight_.value(), all);
+  if (pass.images.embeddings) move_image_rows(context_.device(), pass.rows, pass.images, false, all);
   context_.mesh[Group::tensor].reduce_scatter(all.data, out.data, out.rows * out.stride,
                                               element_of(out.type));
   pass.enqueued(Part::embedding, {all, all});
@@ -48,6 +49,7 @@ void Embedding::backward(const Pass& pass, Arenas arenas, const Matrix& grad, bo
   const bool starts = !pass.accumulate && !started;
   if (starts) context_.device().fill(weight_.grad.data, 0, bytes_of(weight_.grad));
   embed_backward(context_.device(), embedding_args(context_, pass), all, weight_.grad);
+  if (pass.images.embeddings) move_image_rows(context_.device(), pass.rows, pass.images, true, all);
   pass.enqueued(Part::embedding, {all, all, all, starts ? weight_.grad : Matrix{}});
 }
 

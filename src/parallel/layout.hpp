@@ -29,6 +29,15 @@ void check_layout(const Deck& deck, Index ranks);
 /// tensor rank changes fastest, then context, data and pipeline, so that the most traffic stays in a node.
 std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank, Group group);
 
+/// The world's rank at the first stage and the first tensor rank.
+inline Index first_stage_rank(const ParallelKeys& keys, Index data_rank, Index context_rank) {
+  return (data_rank * keys.context + context_rank) * keys.tensor;
+}
+
+inline Index data_rank_of(const ParallelKeys& keys, Index ranks, Index rank) {
+  return rank % (ranks / keys.pipeline) / (keys.context * keys.tensor);
+}
+
 Share layers_of_stage(const ParallelKeys& keys, Index layers, Index stage);
 
 }  // namespace sheaf

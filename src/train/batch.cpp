@@ -2,8 +2,14 @@
 
 #include <algorithm>
 
+#include "train/plan.hpp"
+
 namespace sheaf {
 namespace {
+
+PassInput input_of(PassData& pass) {
+  return {pass.pieces, pass.array(PassData::tokens), pass.array(PassData::targets)};
+}
 
 void sort_rows_by_token(const PassInput& input, std::span<std::int32_t> by_token) {
   std::vector<std::int64_t> keys;
@@ -20,10 +26,10 @@ void sort_rows_by_token(const PassInput& input, std::span<std::int32_t> by_token
 
 }  // namespace
 
-PassData::PassData(const PassShape& shape) : pieces(shape.slots()), rows(arrays * shape.rows(), -1) {}
+PassData::PassData(const PassShape& shape)
+    : pieces(shape.slots()), rows(arrays(shape) * shape.rows(), -1), length(shape.rows()) {}
 
-Batch make_batch(const Corpus& corpus, const PackingKeys& keys, const PassShape& shape,
-                 std::span<const Pack> packs, const Communicator& data_ranks) {
+Batch make_batch(const Corpus& corpus, const Plan& plan, std::span<const Pack> packs) {
   Batch batch{.packs = std::ssize(packs)};
   for (const Pack& pack : packs) {
     for (const Segment& segment : pack.segments) {
@@ -31,19 +37,17 @@ Batch make_batch(const Corpus& corpus, const PackingKeys& keys, const PassShape&
       batch.length_squares += static_cast<double>(segment.length * segment.length);
     }
   }
-  const Index per_round = shape.packs * data_ranks.size();
-  for (Index first = 0; first < batch.packs; first += per_round) {
-    std::vector<Pack> own;
-    for (Index i = first + data_ranks.rank(); i < std::min(first + per_round, batch.packs);
-         i += data_ranks.size())
-      own.push_back(packs[i]);
-    PassData& pass = batch.passes.emplace_back(shape);
-    const auto part = [&](Index i) { return std::span(pass.rows).subspan(i * shape.rows(), shape.rows()); };
-    const PassInput input{pass.pieces, part(0), part(1)};
-    pass.counts = lay_out(corpus, keys, own, input);
-    sort_rows_by_token(input, part(2));
+  const Index replicas = plan.mesh.size(Group::data);
+  const Index per_round = plan.shape.packs * replicas;
+  DealtPacks dealt(ceil_div(batch.packs, per_round) * replicas);
+  for (Index i = 0; i < batch.packs; ++i) dealt[i / per_round * replicas + i % replicas].push_back(packs[i]);
+  for (Index own = plan.mesh.rank(Group::data); own < std::ssize(dealt); own += replicas) {
+    PassData& pass = batch.passes.emplace_back(plan.shape);
+    pass.counts = lay_out(corpus, plan.deck.packing, dealt[own], input_of(pass));
     batch.own_targets += pass.counts.targets;
   }
+  if (plan.decoder.encoder()) batch.images = prepare_images(corpus, plan, dealt, batch.passes);
+  for (PassData& pass : batch.passes) sort_rows_by_token(input_of(pass), pass.array(PassData::by_token));
   return batch;
 }
 

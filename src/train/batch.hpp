@@ -3,10 +3,9 @@
 #include <span>
 #include <vector>
 
-#include "backend/communicator.hpp"
 #include "checkpoint/run_state.hpp"
 #include "model/pass.hpp"
-#include "pack/pass_input.hpp"
+#include "train/image_batch.hpp"
 
 namespace sheaf {
 
@@ -15,10 +14,18 @@ struct PassData {
   /// A pass without any document.
   explicit PassData(const PassShape& shape);
 
-  static constexpr Index arrays = 3;
+  /// The arrays in `rows`, each with an entry for every row. Only a run with images has those from `places`
+  /// on.
+  enum Array : std::uint8_t { tokens, targets, by_token, places, positions };
+
+  static Index arrays(const PassShape& shape) {
+    return shape.image_patches > 0 ? positions + 3 : Index{places};
+  }
+  std::span<std::int32_t> array(Index index) { return std::span(rows).subspan(index * length, length); }
 
   std::vector<Piece> pieces;
-  std::vector<std::int32_t> rows;  ///< the tokens, then the targets, then the rows sorted by token
+  std::vector<std::int32_t> rows;
+  Index length;  ///< of each array
   PassCounts counts;
 };
 
@@ -30,10 +37,10 @@ struct Batch {
   Index tokens = 0;
   double length_squares = 0;
   DataPosition next;  ///< where the batch after it starts
+  ImageBatch images;
 };
 
 /// Data ranks take the packs in turn, and read no others. All get as many passes, empty ones if need be.
-Batch make_batch(const Corpus& corpus, const PackingKeys& keys, const PassShape& shape,
-                 std::span<const Pack> packs, const Communicator& data_ranks);
+Batch make_batch(const Corpus& corpus, const Plan& plan, std::span<const Pack> packs);
 
 }  // namespace sheaf

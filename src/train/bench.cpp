@@ -46,6 +46,7 @@ struct Timing {
   double seconds = 0;
   double tokens = 0;
   double flops = 0;
+  double encoder_flops = 0;
   double fill = 0;
   double imbalance = 0;  ///< of the last step
 };
@@ -57,7 +58,8 @@ class Bench {
       : deck_(deck), corpus_(corpus), backend_(backend), mesh_(mesh), print_(print), log_(log) {
     deck_.train.steps = options.steps;
     deck_.train.epochs = deck_.train.tokens = std::nullopt;
-    const std::unique_ptr<Plan> plan = plan_run(deck_, DeckUse::train, backend_, mesh_);
+    const std::unique_ptr<Plan> plan =
+        plan_run(deck_, DeckUse::train, backend_, mesh_, corpus_.largest_image());
     plan->describe(log_);
     for (const Operations::Choice& choice : plan->decoder.operations().choices()) {
       if (choice.declined.empty()) continue;
@@ -101,8 +103,8 @@ class Bench {
 
   void print_parts() const {
     constexpr std::array<const char*, part_count> names{
-        "dense products", "attention", "delta mixer", "experts",   "head and loss", "norms and RoPE",
-        "gates",          "routing",   "embedding",   "exchanges", "optimizer"};
+        "dense products", "attention", "delta mixer", "experts",        "head and loss", "norms and RoPE",
+        "gates",          "routing",   "embedding",   "vision encoder", "exchanges",     "optimizer"};
     const Index steps = std::min<Index>(steps_, 8);
     PartProfile profile(backend_);
     const Timing timing = run({"", deck_.packing.is_static, eager}, steps, &profile);
@@ -112,6 +114,7 @@ class Bench {
     const PeakRates peak = measure_peak_rates(backend_, type_, fp8);
     // Attention alone grows with the squares of the lengths.
     ModelFlops flops(deck_.model, timing.tokens / static_cast<double>(mesh_.size(Group::world)), 0);
+    flops.parts.at(static_cast<std::size_t>(Part::vision)) = timing.encoder_flops;
     flops.parts.at(static_cast<std::size_t>(Part::attention)) = timing.flops - flops.total();
 
     print_(fmt::format(
@@ -151,7 +154,7 @@ class Bench {
     deck.graphs = variant.graphs;
     deck.train.steps = steps;
     Engine engine(
-        plan_run(deck, DeckUse::train, backend_, mesh_),
+        plan_run(deck, DeckUse::train, backend_, mesh_, corpus_.largest_image()),
         listener == nullptr ? log_ : [](std::string_view) {});
     Timing timing;
     const double weight = 1 / static_cast<double>(steps - untimed(steps));
@@ -163,6 +166,7 @@ class Bench {
       timing.seconds += weight * metrics.seconds;
       timing.tokens += weight * static_cast<double>(metrics.tokens);
       timing.flops += weight * metrics.flops;
+      timing.encoder_flops += weight * metrics.encoder_flops;
       timing.fill += weight * metrics.fill;
     };
     run_steps(engine, corpus_, {.on_step = on_step, .listener = listener}, log_);

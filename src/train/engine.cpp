@@ -73,6 +73,7 @@ void Engine::restart_clock() {
 void Engine::start(const Batch& batch, StepScalars scalars, bool trains, PartListener* listener) {
   if (in_flight() >= depth) fail("a step was submitted while {} were in flight", in_flight());
   scalars.targets = static_cast<double>(batch.own_targets);
+  scalars.image_digest = batch.images.digest;
   scalars.inverse_tokens = batch.tokens > 0 ? static_cast<float>(1 / static_cast<double>(batch.tokens)) : 0;
   staged_.at(submitted_ % depth).fill(batch, scalars, trains);
   enqueue(submitted_, listener);
@@ -110,6 +111,9 @@ StepResult Engine::collect() {
   }
   ++collected_;
   const StepTotals& totals = *staged.totals;
+  if (totals.sums.image_digests !=
+      staged.scalars->image_digest * static_cast<double>(plan_->mesh.size(Group::world)))
+    fail("the ranks disagree on which of them encodes each image; do all nodes see the same files?");
   return {.loss_sum = totals.sums.loss,
           .targets = static_cast<Index>(totals.targets),
           .router_loss = totals.sums.router_loss,

@@ -38,7 +38,7 @@ std::optional<Batch> Feeder::produce() {
     if (starts_epoch && packs.empty()) reject_input("the data holds no token");
   }
   if (packs.empty()) return std::nullopt;
-  Batch batch = make_batch(corpus_, plan_.deck.packing, plan_.shape, packs, plan_.mesh[Group::data]);
+  Batch batch = make_batch(corpus_, plan_, packs);
   batch.next = position_;
   return batch;
 }

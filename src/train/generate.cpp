@@ -110,8 +110,7 @@ std::string generate_text(World& world, const Device& device, Deck deck, const G
   const Random random(options.seed);
   for (Index length = prompt_tokens; length < prompt_tokens + options.max_tokens; ++length) {
     const Pack pack{{{0, 0, length}}};
-    engine->submit_forward(
-        make_batch(text, deck.packing, engine->plan().shape, {&pack, 1}, mesh[Group::data]));
+    engine->submit_forward(make_batch(text, engine->plan(), {&pack, 1}));
     engine->collect();
     const std::int32_t token =
         choose(head.logits(engine->output_row(length - 1)), options.temperature, random.uniform(length));

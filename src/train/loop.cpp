@@ -20,10 +20,13 @@ std::optional<Index> epoch_tokens(const Deck& deck, const Corpus& corpus) {
 StepMetrics describe(const Plan& plan, const Batch& batch) {
   const Deck& deck = plan.deck;
   const auto tokens = static_cast<double>(batch.tokens);
+  const auto ranks = static_cast<double>(plan.mesh.size(Group::world));
+  const double encoder =
+      encoder_flops(deck.model, deck.vision.freeze, batch.images.patches, batch.images.frame_squares);
   return {.tokens = batch.tokens,
           .fill = tokens / static_cast<double>(batch.packs * deck.packing.token_budget),
-          .flops = ModelFlops(deck.model, tokens, batch.length_squares).total() /
-                   static_cast<double>(plan.mesh.size(Group::world))};
+          .flops = (ModelFlops(deck.model, tokens, batch.length_squares).total() + encoder) / ranks,
+          .encoder_flops = encoder / ranks};
 }
 
 }  // namespace

@@ -74,10 +74,16 @@ StepBuffers Memory::bind(std::array<Arena, owner_count>& arenas) const {
 
   Arenas pass_arenas{arena(Owner::activations), arena(Owner::scratch)};
   Arena& saved = pass_arenas.saved;
+  if (plan_.decoder.encoder()) {
+    const auto take = [&](Index tokens) { return saved.matrix(plan_.type, tokens, plan_.deck.model.hidden); };
+    buffers.images.encoded = take(plan_.worker_tokens());
+    if (plan_.mesh.is_first_stage() && plan_.mesh.rank(Group::tensor) == 0)
+      buffers.images.embeddings = take(plan_.passes_per_step() * own_rows);
+  }
   for (Index frame = 0; frame < (trained ? passes_in_flight(plan_.mesh, plan_.passes_per_step()) : 1);
        ++frame) {
     std::int32_t* const data =
-        buffers.frame_rows.emplace_back(inputs.take<std::int32_t>(PassData::arrays * rows));
+        buffers.frame_rows.emplace_back(inputs.take<std::int32_t>(PassData::arrays(shape) * rows));
     const PieceTable whole = lay_out_table(inputs, shape.slots(), rows, shape.pack_rows);
     buffers.frames.push_back(
         {.rows = lay_out_zigzag(inputs, whole, own_rows, plan_.mesh.rank(Group::context), shape.context,
@@ -90,6 +96,11 @@ StepBuffers Memory::bind(std::array<Arena, owner_count>& arenas) const {
          .router_losses = saved.take<float>(own_rows),
          .angles = saved.matrix(DType::f32, own_rows, 2 * pairs),
          .frame = frame});
+    if (plan_.decoder.encoder()) {
+      buffers.frames.back().images = {{data + PassData::positions * rows, 3, rows, rows},
+                                      data + PassData::places * rows,
+                                      buffers.images.embeddings};
+    }
   }
   plan_.decoder.bind(pass_arenas, inputs, buffers.frames);
   arena(Owner::activations) = saved;

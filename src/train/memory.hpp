@@ -10,6 +10,12 @@ namespace sheaf {
 enum class Owner : std::uint8_t { weights, gradients, moments, activations, scratch, inputs };
 inline constexpr std::size_t owner_count = 6;
 
+/// A row for each image token of a step. The backward pass replaces them with their gradients.
+struct ImageBuffers {
+  Matrix encoded;     ///< those that this rank encodes
+  Matrix embeddings;  ///< those that its passes read
+};
+
 /// The device buffers of a run that are not the decoder's own.
 struct StepBuffers {
   std::vector<Pass> frames;               ///< each at its largest
@@ -17,6 +23,7 @@ struct StepBuffers {
   StepScalars* scalars = nullptr;
   StepTotals* totals = nullptr;
   float* inverse_frequencies = nullptr;
+  ImageBuffers images;
 };
 
 struct Plan;

@@ -19,7 +19,8 @@ struct StepMetrics {
   Index targets = 0;
   double fill = 0;
   double seconds = 0;
-  double flops = 0;  ///< for each rank
+  double flops = 0;          ///< for each rank
+  double encoder_flops = 0;  ///< among them
   bool redone = false;
   bool skipped = false;  ///< its gradient was not finite, so it changed nothing
   double progress = 0;   ///< of the run, after this step

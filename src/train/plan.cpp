@@ -24,6 +24,25 @@ Keep keep_for(const Deck& deck, DeckUse use) {
   return deck.train.recompute ? Keep::layer_inputs : Keep::everything;
 }
 
+/// Reads only what `Plan` sets before its decoder.
+std::optional<EncoderShape> encoder_shape(const Plan& plan) {
+  const Index largest = plan.shape.image_patches;
+  if (largest == 0) return std::nullopt;
+  const VisionConfig& vision = plan.deck.model.vision.value();
+  const VisionKeys& keys = plan.deck.vision;
+  const Keep keep = plan.use != DeckUse::train || keys.freeze ? Keep::nothing
+                    : keys.recompute                          ? Keep::layer_inputs
+                                                              : Keep::everything;
+  // All chunks but one are computed twice, so a chunk takes a fair part of the memory.
+  const Index room = Device::is_host() ? Index{1} << 29 : plan.backend.hardware().memory_bytes / 8;
+  const Index patch_bytes = (10 * vision.hidden + 2 * vision.mlp_width) * size_of(plan.type) *
+                            (keep == Keep::everything ? vision.depth + 1 : 4);
+  const Index wanted = keys.chunk_patches.value_or(std::min<Index>(room / patch_bytes, 32768));
+  const Index group = vision.token_patches();
+  const Index chunk = round_up(std::max(std::min(wanted, plan.worker_tokens() * group), largest), group);
+  return EncoderShape{chunk, largest, keep, keys.freeze ? Tower::frozen : Tower::encoder};
+}
+
 /// The largest first. Only divisors of a rank's packs, since a static pass costs as much half empty as full.
 std::vector<Index> pass_sizes(const Deck& deck, const Mesh& mesh) {
   const Index own_packs = ceil_div(deck.train.packs_per_step, mesh.size(Group::data));
@@ -55,16 +74,30 @@ std::string ways_to_fit(const Plan& plan) {
 }  // namespace
 
 Plan::Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, const Mesh& run_mesh,
-           Index packs_per_pass)
+           Index packs_per_pass, Index largest_image)
     : deck(run_deck),
       use(deck_use),
       backend(run_backend),
       mesh(run_mesh),
       type(compute_type(deck, backend)),
-      shape{packs_per_pass, deck.packing.token_budget, deck.packing.max_sequences, mesh.size(Group::context),
-            mesh.size(Group::tensor)},
-      decoder(deck.model, type, is_fp8(), shape, keep_for(deck, use), backend, mesh),
+      shape{packs_per_pass,
+            deck.packing.token_budget,
+            deck.packing.max_sequences,
+            mesh.size(Group::context),
+            mesh.size(Group::tensor),
+            largest_image},
+      decoder(deck.model, type, is_fp8(), shape, keep_for(deck, use), backend, mesh, encoder_shape(*this)),
       memory(*this) {}
+
+Index Plan::worker_tokens() const {
+  const Index replica_rows = passes_per_step() * shape.rows();
+  if (!deck.mdp) return replica_rows;
+  // The planner's bound: the mean, and the largest image with its slack.
+  const Index largest = shape.image_patches / deck.model.vision->token_patches();
+  const Index most = ceil_div(replica_rows * mesh.size(Group::data), mesh.size(Group::world)) +
+                     ceil_div(largest * (1000 + deck.vision.locality_slack), 1000);
+  return std::min(most, replica_rows * mesh.size(Group::data));
+}
 
 void Plan::describe(const Log& log) const {
   const ModelConfig& model = deck.model;
@@ -85,6 +118,13 @@ void Plan::describe(const Log& log) const {
                         ? ""
                         : fmt::format(", since {} declined: {}", backend.name(), choice.declined)));
   }
+  if (const std::optional<Encoder>& encoder = decoder.encoder()) {
+    const char* spread = !deck.mdp                                  ? "encoded where their rows are"
+                         : deck.vision.balance == ImageBalance::all ? "spread over all ranks"
+                                                                    : "spread within each replica";
+    log(fmt::format("vision: {} layers{}, in chunks of up to {} patches; images are {}", model.vision->depth,
+                    deck.vision.freeze ? ", frozen" : "", encoder->shape().chunk_patches, spread));
+  }
   if (use == DeckUse::train && std::ranges::any_of(model.layers, &LayerKind::routed)) {
     log(fmt::format("router: {} with coefficient {} (from {}), z-loss coefficient {}",
                     balance_names.at(static_cast<std::size_t>(model.moe.balance)),
@@ -101,7 +141,8 @@ void Plan::describe(const Log& log) const {
   log(fmt::format("memory{}: {}", mesh.size(Group::world) > 1 ? " of rank 0" : "", memory.describe()));
 }
 
-std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh) {
+std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh,
+                               Index largest_image) {
   const Hardware hardware = backend.hardware();
   // Left for the runtime: a GPU's context, its libraries and graphs.
   const Index available =
@@ -115,7 +156,7 @@ std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, 
           "packing.token_budget or train.packs_per_pass",
           routed_rows);
     }
-    auto plan = std::make_unique<Plan>(deck, use, backend, mesh, packs);
+    auto plan = std::make_unique<Plan>(deck, use, backend, mesh, packs, largest_image);
     const bool fits = hardware.memory_bytes == 0 || plan->memory.total() <= available;
     const std::string who =
         mesh.size(Group::world) > 1 ? fmt::format("rank {}", mesh.rank(Group::world)) : "it";

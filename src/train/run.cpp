@@ -103,6 +103,10 @@ RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions&
   const std::unique_ptr<Corpus> held_out =
       deck.data.eval.empty() ? nullptr : open_on_all_ranks(world, deck.data.eval, deck, log);
   parts.held_out = held_out.get();
+  if (const Index largest = std::max(corpus->largest_image(), held_out ? held_out->largest_image() : 0);
+      largest > 0)
+    plan = plan_run(deck, DeckUse::train, plan->backend, plan->mesh, largest);
+  plan->describe(log);
   const std::unique_ptr<Engine> engine = start_engine(std::move(plan), checkpoint, log);
   if (checkpoint) engine->restore(checkpoint->tensors, state.updates);
   checkpoint.reset();
@@ -119,8 +123,8 @@ void train_deck(World& world, const Device& device, const Deck& deck, const Log&
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
   Output output(world, deck, log);
   try {
+    // Before the data, which can take long to open, so that a run that cannot fit ends at once.
     std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::train, *backend, mesh);
-    plan->describe(log);
     output.set_status(train_in(output, std::move(plan), options, log));
   } catch (const std::exception&) {
     output.report_failure();
@@ -134,9 +138,9 @@ EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, 
   check_same_deck(world, deck);
   const Mesh mesh(world, device, deck);
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
-  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend, mesh);
-  plan->describe(log);
   const std::unique_ptr<Corpus> corpus = open_on_all_ranks(world, deck.data.eval, deck, log);
+  std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend, mesh, corpus->largest_image());
+  plan->describe(log);
   const EvalMetrics metrics = evaluate(*start_trained_engine(std::move(plan), step, log), *corpus);
   if (!std::isfinite(metrics.loss)) fail("the loss is not finite; check the model's weights");
   return metrics;

@@ -20,17 +20,19 @@ StagedStep::StagedStep(const Plan& plan) : max_passes_(plan.passes_per_step()) {
     scalars = arena.take<StepScalars>(1);
     totals = arena.take<StepTotals>(1);
     pieces = arena.take<Piece>(max_passes_ * plan.shape.slots());
-    rows = arena.take<std::int32_t>(max_passes_ * PassData::arrays * plan.shape.rows());
+    rows = arena.take<std::int32_t>(max_passes_ * PassData::arrays(plan.shape) * plan.shape.rows());
     return arena.peak();
   };
   block_ = plan.mesh.device().allocate_staging("Step::staging", lay_out(Arena()));
   lay_out(Arena(block_.get()));
+  if (plan.decoder.encoder()) images.emplace(plan);
 }
 
 void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool is_training) {
   if (std::ssize(batch.passes) > max_passes_) fail("a batch has more passes than the plan's {}", max_passes_);
   *scalars = step_scalars;
   trains = is_training;
+  if (images) images->fill(batch.images);
   rows_in_use.clear();
   for (const PassData& pass : batch.passes) {
     std::ranges::copy(pass.pieces, pieces + rows_in_use.size() * pass.pieces.size());
@@ -44,8 +46,10 @@ void Step::enqueue() {
   copy_part(device_, buffers_.scalars, staged_.scalars, 0, 1);
   plan_.mesh[Group::data].all_reduce(&buffers_.scalars->targets, 1, Element::f64);
   start_step(device_, buffers_.scalars, buffers_.totals);
+  if (staged_.images) staged_.images->enqueue_forward(buffers_.images, listener_);
   if (staged_.trains) {
     train_passes(plan_.mesh, *this, passes);
+    if (staged_.images) staged_.images->enqueue_backward(buffers_.images, listener_);
     pass_at(0).run({Scope::step, Region::Phase::update}, [&] { update(); });
   } else {
     forward_passes(plan_.mesh, *this, passes);
@@ -75,14 +79,19 @@ void Step::forward(Index index) {
   const Pass pass = pass_at(index);
   std::int32_t* const rows = buffers_.frame_rows.at(pass.frame);
   copy_part(device_, pass.rows.whole.pieces, staged_.pieces, index, plan_.shape.slots());
-  copy_part(device_, rows, staged_.rows, index, PassData::arrays * plan_.shape.rows());
+  copy_part(device_, rows, staged_.rows, index, PassData::arrays(plan_.shape) * plan_.shape.rows());
   pass.forward_region(Scope::step, 0, [&] {
     cut_zigzag(device_, pass.rows);
     if (pass.rows.ranks > 1) {
       gather_integers(device_, rows + plan_.shape.rows(), pass.rows.own_origin(), pass.table().rows,
                       no_target, pass.targets);
     }
-    rotary_angles(device_, pass.table(), buffers_.inverse_frequencies, pass.angles);
+    if (staged_.images) {
+      spatial_angles(device_, pass.rows, pass.images, plan_.deck.model.vision->rope_sections,
+                     buffers_.inverse_frequencies, pass.angles);
+    } else {
+      rotary_angles(device_, pass.table(), buffers_.inverse_frequencies, pass.angles);
+    }
     plan_.decoder.forward(pass);
   });
   if (staged_.trains) return;
@@ -121,8 +130,9 @@ void Step::update() const {
   StepTotals* const totals = buffers_.totals;
 
   // Each element of the model is owned by exactly one rank, so the norm is a plain sum over all.
-  buckets.reduce_tied();
+  buckets.reduce_late();
   for (const Bucket& bucket : buckets.all()) {
+    if (bucket.tower == Tower::frozen) continue;
     const Share own = bucket.weights.own;
     add_sum(device_, bucket.grad + own.first, own.count, Terms::squares, totals,
             &totals->sums.gradient_squares);
@@ -130,12 +140,16 @@ void Step::update() const {
   sum_over_ranks();
   prepare_update(device_, settings, buffers_.scalars, totals);
 
+  const std::optional<double>& encoder_rate = plan_.deck.vision.lr;
+  const float encoder_scale = encoder_rate ? static_cast<float>(*encoder_rate / keys.lr) : 1;
   Index updated = 0;
   for (const Bucket& bucket : buckets.all()) {
+    if (bucket.tower == Tower::frozen) continue;
     const Share own = bucket.weights.own;
     adamw(device_, settings, totals,
           {bucket.weights.block({0, 1}, own), bucket.grad + own.first, bucket.mean, bucket.variance,
-           bucket.role == Role::spared_vector ? 0 : static_cast<float>(keys.weight_decay)});
+           bucket.role == Role::spared_vector ? 0 : static_cast<float>(keys.weight_decay),
+           bucket.tower == Tower::encoder ? encoder_scale : 1});
     updated += own.count;
   }
   buckets.share_weights();

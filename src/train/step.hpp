@@ -2,7 +2,7 @@
 
 #include "parallel/pipeline.hpp"
 #include "train/batch.hpp"
-#include "train/plan.hpp"
+#include "train/image_step.hpp"
 
 namespace sheaf {
 
@@ -20,6 +20,7 @@ class StagedStep {
   Piece* pieces = nullptr;
   std::int32_t* rows = nullptr;
   std::vector<Index> rows_in_use;  ///< for each pass
+  std::optional<StagedImages> images;
   bool trains = false;
 
  private:

@@ -27,16 +27,18 @@ struct Match {
   StoredTensor stored;
 };
 
-/// Vision and multi-token weights, and the RoPE tables that older folders store.
-bool is_unused(const std::string& name) {
-  return name.starts_with("model.visual.") || name.starts_with("visual.") || name.starts_with("mtp.") ||
+/// Vision weights without the encoder, multi-token weights, and the RoPE tables that older folders store.
+bool is_unused(const std::string& name, bool has_encoder) {
+  return (!has_encoder && declared_name(name).starts_with(encoder_prefix)) || name.starts_with("mtp.") ||
          name.ends_with("rotary_emb.inv_freq");
 }
 
-StoredByName open_decoder_tensors(const std::filesystem::path& folder) {
+StoredByName open_used_tensors(const Parameters& parameters, const std::filesystem::path& folder) {
+  const bool has_encoder =
+      std::ranges::any_of(parameters.all(), [](const Parameter& p) { return p.tower != Tower::decoder; });
   StoredByName tensors;
   for (auto& [name, tensor] : open_weight_folder(folder)) {
-    if (is_unused(name)) continue;
+    if (is_unused(name, has_encoder)) continue;
     const auto [entry, is_new] = tensors.try_emplace(declared_name(name), Stored{name, tensor});
     if (!is_new)
       reject_input("{}: tensors {} and {} are the same weight", folder.string(), entry->second.name, name);
@@ -71,7 +73,7 @@ void drop_tied_head(StoredByName& tensors, const std::vector<Match>& matches) {
 
 /// Checks the whole folder before any weight is read.
 std::vector<Match> match_tensors(const Parameters& parameters, const std::filesystem::path& folder) {
-  StoredByName unmatched = open_decoder_tensors(folder);
+  StoredByName unmatched = open_used_tensors(parameters, folder);
   std::vector<Match> matches;
   for (const Parameter& parameter : parameters.all()) {
     const bool one_by_one = std::ranges::any_of(
@@ -137,7 +139,7 @@ std::string declared_name(const std::string& stored_name) {
   constexpr std::string_view nested = "model.language_model.";
   if (stored_name.starts_with(nested)) return "model." + stored_name.substr(nested.size());
   const bool bare = stored_name.starts_with("layers.") || stored_name.starts_with("embed_tokens.") ||
-                    stored_name.starts_with("norm.");
+                    stored_name.starts_with("norm.") || stored_name.starts_with("visual.");
   return bare ? "model." + stored_name : stored_name;
 }
 

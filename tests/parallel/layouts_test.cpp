@@ -4,6 +4,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "core/random.hpp"
 #include "ranks_session.hpp"
@@ -81,7 +82,7 @@ TEST_CASE("random lengths, layouts and options equal one rank") {
 }
 
 TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tied head") {
-  const std::string model = GENERATE("qwen3_5", "qwen3_5_moe", "qwen3_moe", "llama");
+  const std::string model = GENERATE("qwen3_5", "qwen3_5_vl", "qwen3_5_moe", "qwen3_moe", "llama");
   CAPTURE(model);
   const Overrides overrides{"precision=fp32", "train.packs_per_step=3"};
   const Packs step{{0, 1}, {2}, {3, 4}};
@@ -167,6 +168,66 @@ TEST_CASE("a whole run, with a short last step and evaluation, equals one rank's
   check_close(ranks.whole(ranks->weights(), weights), weights, 1e-4);
   CHECK(evaluate(ranks->engine(), ranks->corpus()).loss ==
         Approx(evaluate(reference->engine(), reference->corpus()).loss).epsilon(1e-5));
+}
+
+const Overrides with_images = synthetic_images(72) + encoder_keys(true);
+const Packs image_packs{{1, 2}, {0}, {3, 4}, {5, 6}, {7}};
+
+TEST_CASE("with images, loss and every gradient equal one rank's, wherever they are encoded") {
+  const Layout layout =
+      GENERATE(Layout{.context = 2, .pipeline = 2}, Layout{.data = 4}, Layout{.context = 2, .tensor = 2},
+               Layout{.data = 2, .context = 3}, Layout{.data = 2, .pipeline = 2, .tensor = 2});
+  const Overrides keys =
+      GENERATE(Overrides{"train.packs_per_pass=1"}, Overrides{"mdp=false", "packing.static=false"},
+               Overrides{"vision.balance=replica", "train.packs_per_pass=2", "packing.alignment=3",
+                         "packing.token_budget=150", "vision.recompute=true"});
+  check_step(odd_deck(), layout, with_images + keys, {}, image_packs);
+}
+
+TEST_CASE("MDP evens out the ranks' images, and an image's rows go to each rank that holds some") {
+  const bool mdp = GENERATE(true, false);
+  const RanksSession ranks(odd_deck(), {.context = 2, .pipeline = 2},
+                           with_images + Overrides{mdp ? "mdp=true" : "mdp=false"}, {});
+  if (!ranks) return;
+  const Mesh& mesh = ranks->engine().plan().mesh;
+  const ImageBatch images = ranks->batch(image_packs).images;
+  double load = 0;
+  for (const ImageItem& item : images.items) load += static_cast<double>(item.patches());
+  CHECK((load > 0) == (mdp || mesh.is_first_stage()));
+  CHECK(images.receives.empty() != mesh.is_first_stage());
+  // Only an image that straddles the shards has rows away from its home.
+  Index away = 0;
+  for (const ImageRoute& route : images.sends)
+    away += route.peer != mesh.rank(Group::world) ? route.rows.count : 0;
+  CHECK((away > 0 || load == 0));
+}
+
+TEST_CASE("ranks and steps without an image, a redone step and a frozen encoder equal one rank's") {
+  const Layout layout{.data = 2, .expert = 2};
+  check_step(odd_deck(), layout, with_images + Overrides{"mdp=false"}, {}, {{1}, {0}});
+  check_step(odd_deck(), layout, with_images, {}, {{1}, {0}});
+  check_step(odd_deck(), layout, with_images, {}, {{5}, {0}});
+  check_step(odd_deck(), layout, with_images, {}, image_packs, {"parallel.expert_capacity=0.2"}, true);
+  check_step(odd_deck(), layout, with_images + Overrides{"vision.freeze=true"}, {}, image_packs);
+}
+
+TEST_CASE("a whole run with images equals one rank's") {
+  const Overrides overrides = with_images + Overrides{"vision.lr=3e-3"};
+  const RanksSession ranks(odd_deck(), {.data = 2, .context = 2, .pipeline = 2}, overrides, {});
+  if (!ranks) return;
+  const auto reference = alone(odd_deck(), overrides, {});
+  CHECK(ranks->run().back().loss == Approx(reference->run().back().loss).epsilon(1e-5));
+  const Tensors weights = reference->weights();
+  check_close(ranks.whole(ranks->weights(), weights), weights, 1e-4);
+}
+
+TEST_CASE("ranks that plan the images differently stop") {
+  const RanksSession ranks(odd_deck(), {.data = 2}, with_images, {});
+  if (!ranks) return;
+  Batch batch = ranks->batch(image_packs);
+  batch.images.digest += ranks->engine().plan().mesh.rank(Group::world);
+  ranks->engine().submit(batch, 0);
+  CHECK_THROWS_WITH(ranks->engine().collect(), Catch::Matchers::ContainsSubstring("the ranks disagree"));
 }
 
 TEST_CASE("in bf16, sharded master weights are those of one rank") {

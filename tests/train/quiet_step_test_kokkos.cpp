@@ -63,12 +63,15 @@ TEST_CASE("a warmed-up step allocates, fences and reads back nothing") {
   const std::string backend = GENERATE(from_range(backend_names()));
   const std::string precision = GENERATE("fp32", "bf16");
   const bool routed = GENERATE(true, false);
-  CAPTURE(backend, precision, routed);
+  const bool images = GENERATE(false, true);
+  CAPTURE(backend, precision, routed, images);
   Session session(hybrid_deck(routed),
-                  {"backend=" + backend, "precision=" + precision, "graphs=none", "train.packs_per_step=2",
-                   "train.packs_per_pass=1"},
-                  learnable_documents(8, 120, 4));
+                  Overrides{"backend=" + backend, "precision=" + precision, "graphs=none",
+                            "train.packs_per_step=2", "train.packs_per_pass=1"} +
+                      (images ? encoder_keys() + synthetic_images(120) : Overrides{}),
+                  images ? std::vector<Document>{} : learnable_documents(8, 120, 4));
   session.step({{0}, {1}}, 1e-3);
+  if (images) session.step({{4, 5}, {2, 3}}, 1e-3);  // the encoder's products have the step's sizes
   const Batch other = session.batch({{2, 3}, {4, 5}});
   {
     const Listener listener;

@@ -18,6 +18,7 @@ constexpr std::int32_t hybrid_vocabulary = 256;
 Tensors read_all(const Parameters& parameters, bool gradients) {
   Tensors tensors;
   for (const Parameter& parameter : parameters.all()) {
+    if (gradients && !parameter.grad) continue;
     for (const auto* list : {&parameter.tensors, &parameter.alternative}) {
       for (const NamedTensor& tensor : *list) {
         tensors[tensor.name] = read_tensor(
@@ -49,7 +50,8 @@ packing: {{policy: greedy, token_budget: 250, max_sequences: 7}}
 optimizer: {{lr: 1.0e-2, eps: 1.0e-4, schedule: constant}}
 train: {{steps: 3}}
 )",
-                     fixture(model).string(), model.ends_with("moe") ? ", router_aux_loss_coef: 0" : "");
+                     fixture(model).string(),
+                     model.ends_with("moe") || model.ends_with("vl") ? ", router_aux_loss_coef: 0" : "");
 }
 
 std::string hybrid_deck(bool routed) {
@@ -84,6 +86,21 @@ train: {{steps: 3}}
   intermediate_size: 192)");
 }
 
+Overrides encoder_keys(bool odd) {
+  const char* sizes = odd ? "hidden_size: 12, num_heads: 3, intermediate_size: 7, patch_size: 3, "
+                            "temporal_patch_size: 1, spatial_merge_size: 3"
+                          : "hidden_size: 144, num_heads: 2, intermediate_size: 80, patch_size: 4";
+  return {
+      fmt::format("model.vision_config={{depth: 2, num_position_embeddings: 36, initializer_range: 0.1, {}}}",
+                  sizes),
+      "model.image_token_id=9"};
+}
+
+Overrides synthetic_images(Index longest) {
+  return {fmt::format("data.synthetic={{mean: {0}, sigma: 0.5, min: {1}, max: {0}, images: true}}", longest,
+                      longest / 3)};
+}
+
 std::vector<Document> learnable_documents(Index count, Index longest, std::uint64_t seed) {
   const Random random(seed);
   std::vector<Document> documents;
@@ -112,7 +129,8 @@ Session::Session(const std::string& yaml, const Overrides& overrides, const std:
   mesh_ = std::make_unique<Mesh>(*world, shared, deck_);
   backend_ = make_backend(deck_.backend, shared);
   corpus_ = open_training_data(*world, deck_, log);
-  engine_ = std::make_unique<Engine>(plan_run(deck_, DeckUse::train, *backend_, *mesh_), log);
+  engine_ = std::make_unique<Engine>(
+      plan_run(deck_, DeckUse::train, *backend_, *mesh_, corpus_->largest_image()), log);
 }
 
 Batch Session::batch(const std::vector<std::vector<Index>>& packs) const {
@@ -121,7 +139,7 @@ Batch Session::batch(const std::vector<std::vector<Index>>& packs) const {
     Pack& pack = built.emplace_back();
     for (const Index document : documents) pack.segments.push_back({document, 0, corpus_->length(document)});
   }
-  return make_batch(*corpus_, deck_.packing, engine_->plan().shape, built, (*mesh_)[Group::data]);
+  return make_batch(*corpus_, engine_->plan(), built);
 }
 
 StepResult Session::step(const std::vector<std::vector<Index>>& packs, double learning_rate) {

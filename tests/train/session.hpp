@@ -23,6 +23,11 @@ std::string fixture_deck(const std::string& model);
 /// A deck with every kind of layer, in sizes that every backend's fast kernels take.
 std::string hybrid_deck(bool routed = true);
 
+/// An encoder with heads of size 72, or with `odd` sizes that suit no vector.
+Overrides encoder_keys(bool odd = false);
+/// Documents of a third of `longest` and more, of which every fifth has no image.
+Overrides synthetic_images(Index longest);
+
 /// Documents in which each token follows from the one before, so that a model learns them quickly.
 std::vector<Document> learnable_documents(Index count, Index longest, std::uint64_t seed);
 

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+
+#include "core/device.hpp"
+#include "core/matrix.hpp"
+
+// The row-wise parts of a transformer with biases: the biases, LayerNorm and GELU. The gradients of their
+// parameters are added to what they hold. `partials` is scratch for `column_partials` values.
+
+namespace sheaf {
+
+Index column_partials(Index rows, Index cols);
+
+/// Adds `bias` to the first `used` rows of `x`, and zeroes the others.
+void add_bias(const Device& device, const float* bias, Index used, const Matrix& x);
+void bias_gradient(const Device& device, const Matrix& d_out, float* partials, float* d_bias);
+
+enum class Gelu : std::uint8_t { tanh, erf };
+
+void gelu(const Device& device, Gelu kind, const Matrix& x, const Matrix& out);
+/// `grad` holds the output's gradient before, and the input's after.
+void gelu_backward(const Device& device, Gelu kind, const Matrix& x, const Matrix& grad);
+
+struct RowStatistics {
+  float mean;
+  float scale;  ///< 1 / deviation
+};
+
+struct LayerNormArgs {
+  Matrix x;
+  const float* weight = nullptr;
+  const float* bias = nullptr;
+  float eps = 0;
+  RowStatistics* statistics = nullptr;  ///< [rows]; written by the forward pass
+};
+
+struct LayerNormGrads {
+  Matrix out;
+  Matrix x;
+  bool add_to_x = false;
+  float* weight = nullptr;
+  float* bias = nullptr;
+  float* partials = nullptr;
+};
+
+void layer_norm(const Device& device, const LayerNormArgs& args, const Matrix& out);
+void layer_norm_backward(const Device& device, const LayerNormArgs& args, const LayerNormGrads& grads);
+
+}  // namespace sheaf

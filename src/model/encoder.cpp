@@ -1,0 +1,133 @@
+#include "model/encoder.hpp"
+
+#include "kernels/pieces.hpp"
+#include "kernels/rows.hpp"
+
+namespace sheaf {
+namespace {
+
+/// A chunk's rows are a multiple of this many tokens, so that the backend meets few different sizes.
+constexpr Index token_granule = 64;
+
+AttentionShape attention_shape(const VisionConfig& config, DType type, const EncoderShape& shape) {
+  const Index slots = shape.chunk_patches / config.token_patches();
+  return {.type = type,
+          .query_heads = config.heads,
+          .kv_heads = config.heads,
+          .head_size = config.head_size(),
+          .causal = false,
+          .query_rows = shape.chunk_patches,
+          .key_rows = shape.chunk_patches,
+          .query_slots = slots,
+          .key_slots = slots,
+          .longest = shape.frame_patches};
+}
+
+GeluMlp::Shape merger_shape(const ModelConfig& config) {
+  const Index group = config.vision->token_patches();
+  return {group, group * config.vision->hidden, config.hidden, Gelu::erf};
+}
+
+std::array<ChannelScale, VisionConfig::channels> channel_scales(const VisionConfig& config) {
+  std::array<ChannelScale, VisionConfig::channels> scales;
+  for (std::size_t c = 0; c < scales.size(); ++c)
+    scales.at(c) = {1 / (255 * config.deviation.at(c)), -config.mean.at(c) / config.deviation.at(c)};
+  return scales;
+}
+
+}  // namespace
+
+Encoder::Encoder(const ModelContext& model, const EncoderShape& shape)
+    : shape_(shape),
+      outputs_(model.config.hidden),
+      attention_(model.operations.make_attention("vision attention",
+                                                 attention_shape(*model.config.vision, model.type, shape))),
+      context_{*model.config.vision, model.type, shape.tower, model.backend, model.parameters, *attention_},
+      embed_(context_, "patch_embed.proj",
+             {context_.config.hidden, VisionConfig::channels, context_.config.temporal_patch,
+              context_.config.patch, context_.config.patch}),
+      positions_(context_.declare_matrix(
+          "pos_embed.weight",
+          {context_.config.position_side * context_.config.position_side, context_.config.hidden})),
+      merger_(context_, "merger.norm", "merger.", merger_shape(model.config)) {
+  for (Index layer = 0; layer < context_.config.depth; ++layer)
+    layers_.emplace_back(context_, "blocks." + std::to_string(layer) + ".");
+}
+
+void Encoder::bind(Arenas& arenas) {
+  arenas_ = arenas;
+  lay_out(arenas, {shape_.chunk_patches / context_.config.token_patches(), shape_.chunk_patches,
+                   shape_.frame_patches});
+}
+
+Encoder::Buffers Encoder::lay_out(Arenas& arenas, const ImageChunk& chunk) const {
+  const VisionConfig& config = context_.config;
+  const Index group = config.token_patches();
+  const Index rows = std::min(shape_.chunk_patches, round_up(chunk.patches, token_granule * group));
+  Arena& saved = arenas.saved;
+  Arena& scratch = arenas.scratch;
+  Buffers b;
+  b.grids = {lay_out_table(saved, chunk.frames, rows, chunk.longest), saved.take<std::int32_t>(chunk.frames),
+             static_cast<std::int32_t>(config.merge)};
+  b.rows = {b.grids.table, chunk.patches, saved.matrix(DType::f32, rows, config.head_size())};
+  b.pixels = saved.matrix(context_.type, rows, config.patch_values());
+  b.grad = scratch.matrix(context_.type, rows, config.hidden);
+  for (std::size_t i = 0; i <= layers_.size(); ++i) {
+    b.stream.push_back(i > 0 && shape_.keep == Keep::nothing
+                           ? b.stream.front()
+                           : saved.matrix(context_.type, rows, config.hidden));
+  }
+
+  const Index scratch_start = scratch.used();
+  b.bytes = scratch.take<std::uint8_t>(rows * config.patch_values());
+  b.merged = scratch.matrix(context_.type, rows / group, outputs_);
+  b.merger = merger_.lay_out(arenas, rows);
+
+  const Index saved_start = saved.used();
+  for (const EncoderLayer& layer : layers_) {
+    if (shape_.keep != Keep::everything) saved.rewind(saved_start);
+    scratch.rewind(scratch_start);
+    b.layers.push_back(arenas);
+    layer.plan(arenas, b.rows);
+  }
+  return b;
+}
+
+void Encoder::forward(const ImageChunk& chunk, const Matrix& out) const {
+  const VisionConfig& config = context_.config;
+  const Device& device = context_.device();
+  Arenas arenas = arenas_;
+  const Buffers b = lay_out(arenas, chunk);
+  device.copy_staged(b.grids.table.pieces, chunk.pieces, chunk.frames * Index{sizeof(Piece)});
+  device.copy_staged(b.grids.columns, chunk.columns, chunk.frames * Index{sizeof(std::int32_t)});
+  device.copy_staged(b.bytes, chunk.pixels, round_up(chunk.patches * config.patch_values(), 4));
+  index_pieces(device, b.grids.table);
+  patch_angles(device, b.grids, config.rope_theta, b.rows.angles);
+  normalize_pixels(device, b.bytes, chunk.patches, channel_scales(config), b.pixels);
+
+  sample_positions(device, b.grids, positions_.value(), config.position_side, b.stream.front());
+  embed_.forward(b.pixels, chunk.patches, b.stream.front(), b.stream.front());
+  for (std::size_t i = 0; i < layers_.size(); ++i)
+    layers_[i].forward(b.rows, b.layers[i], b.stream[i], b.stream[i + 1]);
+  merger_.forward(b.merger, b.stream.back(), chunk.patches, b.merged, {});
+  if (out) copy_rows(device, b.merged, out);
+}
+
+void Encoder::backward(const ImageChunk& chunk, const Matrix& d_out) const {
+  const Device& device = context_.device();
+  Arenas arenas = arenas_;
+  const Buffers b = lay_out(arenas, chunk);
+  device.fill(b.merged.data, 0, bytes_of(b.merged));
+  copy_rows(device, d_out, b.merged.row_range(0, d_out.rows));
+  merger_.backward(b.merger, b.stream.back(), b.merged, b.grad);
+  for (std::size_t i = layers_.size(); i-- > 0;) {
+    // The last layer's buffers are still in place.
+    if (shape_.keep != Keep::everything && i + 1 < layers_.size())
+      layers_[i].forward(b.rows, b.layers[i], b.stream[i], b.stream[i + 1]);
+    layers_[i].backward(b.rows, b.layers[i], b.stream[i], b.grad);
+  }
+  embed_.backward(b.pixels, b.grad, b.merger.partials, {});
+  sample_positions_backward(device, b.grids, b.grad, context_.config.position_side, positions_.grad);
+}
+
+}  // namespace sheaf
