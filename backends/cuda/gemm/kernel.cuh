@@ -33,7 +33,7 @@ __global__ __launch_bounds__(block_threads, 1) void product_kernel(const __grid_
     if (threadIdx.x == 0) {
       pipeline.ring().init(1 + (Operands::gathers ? gather_warps * warp_size : 0), consumer_warps * cluster);
       pipeline.queue().init();
-      pipeline.lists().ring().init(1, gather_warps);
+      pipeline.lists().ring().init(warp_size, gather_warps * warp_size);
       publish_barriers();
     }
     cluster == 1 ? __syncthreads() : sync_cluster();

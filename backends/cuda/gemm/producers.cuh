@@ -45,8 +45,7 @@ __device__ __forceinline__ void send_lists(const Operands& operands, const Tile&
     if (along_sum) next = load(step + ListQueue::steps);
     lists.ring().wait_empty(n);
     shared_at<int4>(lists.list(n) + lane_index() * sizeof(int4)) = rows;
-    __syncwarp();
-    if (lane_index() == 0) lists.ring().full(n).arrive();
+    lists.ring().full(n).arrive();  // by every lane: racecheck does not see that one can speak for the warp
     __syncwarp();
   }
 }
@@ -155,7 +154,7 @@ __device__ __forceinline__ void gather_panel(const Operands& operands, Pipeline 
       if (half == 0) lists.ring().wait_full(list);
       const auto rows = shared_at<LaneRows>(
           lists.list(list) + ((along_sum ? half : index) * 4 + lane_index() / 8) * sizeof(LaneRows));
-      if (half == 1 || step + 1 == tile.steps) lists.ring().release(list++);
+      if (half == 1 || step + 1 == tile.steps) lists.ring().empty(list++).arrive();
       __syncwarp();
       pipeline.ring().wait_empty(n);
       if (used)
