@@ -50,6 +50,7 @@ class SavedTensors {
   explicit SavedTensors(const std::vector<std::filesystem::path>& files);
 
   const ByName& all(const std::string& kind) const;
+  bool has(const std::string& kind, const std::string& name) const { return all(kind).contains(name); }
   /// Throws `InputError` if it is missing or has another shape.
   const SavedTensor& at(const std::string& kind, const std::string& name,
                         const std::vector<Index>& shape) const;

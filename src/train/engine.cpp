@@ -28,13 +28,12 @@ Engine::Engine(std::unique_ptr<Plan> plan, const Log& log, const SavedTensors* s
   const Deck& deck = plan_->deck;
   for (auto& marker : ends_) marker = plan_->backend.marker();
   device_.upload<float>(buffers_.inverse_frequencies, deck.model.attention.inverse_frequencies);
-  if (saved != nullptr) {
-    load_weights(device_, plan_->decoder.parameters(), *saved);
-  } else if (deck.model_folder.empty()) {
-    draw_weights(device_, plan_->decoder.parameters(), deck.train.seed);
-  } else {
-    load_weights(device_, plan_->decoder.parameters(), deck.model_folder);
+  const Parameters& parameters = plan_->decoder.parameters();
+  if (saved == nullptr || lacks_encoder(*saved, parameters)) {
+    deck.model_folder.empty() ? draw_weights(device_, parameters, deck.train.seed)
+                              : load_weights(device_, parameters, deck.model_folder);
   }
+  if (saved != nullptr) load_weights(device_, parameters, *saved);
   restart_clock();
   graphs_.capture([&] { rehearse(); }, training_regions(*plan_), log);
   restart_clock();

@@ -107,8 +107,13 @@ RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions&
       largest > 0)
     plan = plan_run(deck, DeckUse::train, plan->backend, plan->mesh, largest);
   plan->describe(log);
+  const bool continues = checkpoint.has_value();
+  if (!continues) checkpoint = initial_checkpoint(*plan, log);
   const std::unique_ptr<Engine> engine = start_engine(std::move(plan), checkpoint, log);
-  if (checkpoint) engine->restore(checkpoint->tensors, state.updates);
+  if (checkpoint) {
+    if (continues) engine->restore(checkpoint->tensors, state.updates);
+    parts.carried = unused_weights(engine->plan(), checkpoint->tensors);
+  }
   checkpoint.reset();
   output.continue_after(state.step(), log);
   return Supervisor(*engine, parts, options, log).run();

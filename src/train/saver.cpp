@@ -27,13 +27,14 @@ std::vector<FileSum> files_of_all(World& world, const std::vector<FileSum>& own)
 
 }  // namespace
 
-Saver::Saver(const Plan& plan, RunOrigin origin, FolderLock* lock, Log log)
+Saver::Saver(const Plan& plan, RunOrigin origin, std::span<const CarriedWeight> carried, FolderLock* lock,
+             Log log)
     : world_(plan.mesh.world()),
       folder_(plan.deck.output.dir),
       keep_(plan.deck.output.keep_checkpoints),
       lock_(lock),
       log_(std::move(log)),
-      snapshot_(plan),
+      snapshot_(plan, carried),
       manifest_{.origin = std::move(origin)} {}
 
 void Saver::start(const RunState& state, bool milestone, bool steps_follow) {

@@ -74,6 +74,16 @@ TensorToWrite slice_of(const char* kind, const Owned& owned, ValueAt value_at) {
           }};
 }
 
+/// Consecutive elements of a tensor. `values` must outlive the result.
+template <class T>
+TensorToWrite flat_slice(const char* kind, const std::string& name, const std::vector<Index>& shape,
+                         Index first, const std::vector<T>& values) {
+  return {slice_name(kind, name, shape, first, std::ssize(values)),
+          std::is_integral_v<T> ? "I32" : "F32",
+          {1, std::ssize(values)},
+          [&values](DurableFile& file) { file.append(bytes_of(values.data(), values.size())); }};
+}
+
 std::vector<Index> loads_shape(const Plan& plan) {
   return {std::ssize(plan.deck.model.layers), plan.deck.model.moe.experts};
 }
@@ -99,7 +109,21 @@ void restore_moment(const Device& device, const SavedTensor& from, const Owned& 
 
 }  // namespace
 
-Snapshot::Snapshot(const Plan& plan) : plan_(plan) {
+std::vector<CarriedWeight> unused_weights(const Plan& plan, const SavedTensors& saved) {
+  std::vector<CarriedWeight> weights;
+  if (plan.decoder.encoder()) return weights;
+  const World& world = plan.mesh.world();
+  for (int turn = 0; const auto& [name, tensor] : saved.all(saved::weight)) {
+    if (!name.starts_with(encoder_prefix) || turn++ % world.size() != world.rank()) continue;
+    std::vector<float> values(elements_of(tensor.shape()));
+    tensor.read(0, std::ssize(values), values.data());
+    weights.push_back({name, tensor.shape(), std::move(values)});
+  }
+  return weights;
+}
+
+Snapshot::Snapshot(const Plan& plan, std::span<const CarriedWeight> carried)
+    : plan_(plan), carried_(carried) {
   Arena counter;
   gather(counter, false);
   bytes_ = counter.peak();
@@ -165,13 +189,11 @@ std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const 
       optimizer.push_back(slice_of(saved::variance, owned, floats(arrays.variance)));
     }
   }
-  if (const Index count = std::ssize(loads_); count > 0) {
+  for (const CarriedWeight& weight : carried_)
+    weights.push_back(flat_slice(saved::weight, weight.name, weight.shape, 0, weight.values));
+  if (!loads_.empty())
     optimizer.push_back(
-        {slice_name(saved::count, loads_name, loads_shape(plan_), own_loads(plan_).first, count),
-         "I32",
-         {1, count},
-         [&](DurableFile& file) { file.append(bytes_of(loads_.data(), loads_.size())); }});
-  }
+        flat_slice(saved::count, loads_name, loads_shape(plan_), own_loads(plan_).first, loads_));
   const int rank = plan_.mesh.world().rank();
   make_folders(folder);
   return {write_safetensors(folder / file_name_of(FileKind::weights, rank), std::move(weights)),
@@ -184,6 +206,8 @@ void restore_optimizer(const Plan& plan, const SavedTensors& tensors) {
     if (bucket.mean == nullptr) continue;
     for (const Owned& owned : owned_by(bucket)) {
       const NamedTensor& tensor = *owned.tensor;
+      // An encoder that was unused until now starts without moments.
+      if (bucket.tower != Tower::decoder && !tensors.has(saved::mean, tensor.name)) continue;
       restore_moment(device, tensors.at(saved::mean, tensor.name, tensor.shape), owned, bucket.mean);
       restore_moment(device, tensors.at(saved::variance, tensor.name, tensor.shape), owned, bucket.variance);
     }

@@ -8,11 +8,21 @@
 
 namespace sheaf {
 
+/// A weight that a checkpoint has and the run does not use, which its own checkpoints must not lose.
+struct CarriedWeight {
+  std::string name;
+  std::vector<Index> shape;
+  std::vector<float> values;
+};
+
+/// This rank's share of the encoder in `saved`, if the plan has none because the data has no images.
+std::vector<CarriedWeight> unused_weights(const Plan& plan, const SavedTensors& saved);
+
 /// What this rank owns of the master weights and the moments, on the host.
 class Snapshot {
  public:
   /// The plan's memory must be allocated. On a GPU this takes its own at once, so that no save waits for it.
-  explicit Snapshot(const Plan& plan);
+  Snapshot(const Plan& plan, std::span<const CarriedWeight> carried);
 
   Index bytes() const { return bytes_; }
 
@@ -35,6 +45,7 @@ class Snapshot {
   void gather(Arena& arena, bool copies);
 
   const Plan& plan_;
+  std::span<const CarriedWeight> carried_;
   Index bytes_ = 0;
   Device::Block block_;  ///< null without room
   std::vector<Arrays> arrays_;

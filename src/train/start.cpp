@@ -4,17 +4,19 @@
 
 namespace sheaf {
 
+std::optional<Checkpoint> initial_checkpoint(const Plan& plan, const Log& log) {
+  if (plan.deck.train.init_from.empty()) return std::nullopt;
+  return require_checkpoint(plan.mesh.world(), plan.deck.train.init_from, {}, log);
+}
+
 std::unique_ptr<Engine> start_engine(std::unique_ptr<Plan> plan, const std::optional<Checkpoint>& checkpoint,
                                      const Log& log) {
   const Deck& deck = plan->deck;
-  const auto start_from = [&](const Checkpoint& from) {
-    check_same_model(from, origin_of(deck, nullptr));
-    log("weights: from " + from.folder.string());
-    return std::make_unique<Engine>(std::move(plan), log, &from.tensors);
-  };
-  if (checkpoint) return start_from(*checkpoint);
-  if (!deck.train.init_from.empty())
-    return start_from(require_checkpoint(plan->mesh.world(), deck.train.init_from, {}, log));
+  if (checkpoint) {
+    check_same_model(*checkpoint, origin_of(deck, nullptr));
+    log("weights: from " + checkpoint->folder.string());
+    return std::make_unique<Engine>(std::move(plan), log, &checkpoint->tensors);
+  }
   log(deck.model_folder.empty() ? "weights: fresh" : "weights: from " + deck.model_folder.string());
   return std::make_unique<Engine>(std::move(plan), log);
 }
@@ -31,6 +33,7 @@ std::unique_ptr<Engine> start_trained_engine(std::unique_ptr<Plan> plan, std::op
                     deck.output.dir.string()));
     checkpoint.reset();
   }
+  if (!checkpoint) checkpoint = initial_checkpoint(*plan, log);
   return start_engine(std::move(plan), checkpoint, log);
 }
 

@@ -7,7 +7,10 @@
 
 namespace sheaf {
 
-/// With those of `checkpoint`, if there is one; or else of `train.init_from`, of `model.from`, or fresh ones.
+/// That of `train.init_from`, if the deck names one.
+std::optional<Checkpoint> initial_checkpoint(const Plan& plan, const Log& log);
+
+/// With those of `checkpoint`, if there is one; or else of `model.from`, or fresh ones.
 std::unique_ptr<Engine> start_engine(std::unique_ptr<Plan> plan, const std::optional<Checkpoint>& checkpoint,
                                      const Log& log);
 

@@ -25,7 +25,7 @@ Supervisor::Supervisor(Engine& engine, const Parts& parts, const RunOptions& opt
     if (parts.held_out != nullptr || std::filesystem::exists(folder.evaluations()))
       eval_file_.emplace(folder.evaluations(), saved_step_, log);
   }
-  if (deck_.output.saves()) saver_.emplace(engine.plan(), parts.origin, parts.lock, log);
+  if (deck_.output.saves()) saver_.emplace(engine.plan(), parts.origin, parts.carried, parts.lock, log);
 }
 
 RunStatus Supervisor::run() {

@@ -18,6 +18,7 @@ class Supervisor final : public LoopControl {
     const Corpus* held_out = nullptr;
     FolderLock* lock = nullptr;
     RunOrigin origin;
+    std::vector<CarriedWeight> carried;
     RunState start;
     bool start_is_evaluated = false;
   };

@@ -166,8 +166,10 @@ void load_weights(const Device& device, const Parameters& parameters, const std:
 }
 
 void load_weights(const Device& device, const Parameters& parameters, const SavedTensors& saved) {
+  const bool decoder_only = lacks_encoder(saved, parameters);
   std::vector<Source> sources;
   for (const Parameter& parameter : parameters.all()) {
+    if (decoder_only && parameter.tower != Tower::decoder) continue;
     for (const NamedTensor& tensor : parameter.tensors) {
       const SavedTensor* from = &saved.at(saved::weight, tensor.name, tensor.shape);
       sources.push_back({&parameter, &tensor, [from](Index first, std::span<float> values) {
@@ -176,6 +178,12 @@ void load_weights(const Device& device, const Parameters& parameters, const Save
     }
   }
   copy_in(device, parameters, sources);
+}
+
+bool lacks_encoder(const SavedTensors& saved, const Parameters& parameters) {
+  const auto first =
+      std::ranges::find_if(parameters.all(), [](auto& it) { return it.tower != Tower::decoder; });
+  return first != parameters.all().end() && !saved.has(saved::weight, first->tensors.front().name);
 }
 
 std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor) {

@@ -14,7 +14,9 @@ void draw_weights(const Device& device, const Parameters& parameters, std::uint6
 
 /// Throws `InputError`, naming the tensor, if one is missing, unknown or misshapen.
 void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder);
+/// Leaves the encoder as it is if `saved` lacks it: a run without images has none.
 void load_weights(const Device& device, const Parameters& parameters, const SavedTensors& saved);
+bool lacks_encoder(const SavedTensors& saved, const Parameters& parameters);
 
 /// The name under which parameters declare a stored tensor.
 std::string declared_name(const std::string& stored_name);

@@ -48,7 +48,7 @@ TEST_CASE("eval and train.init_from take the newest checkpoint, or the step that
 }
 
 TEST_CASE("an export is its source with other values") {
-  const std::string model = GENERATE("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe");
+  const std::string model = GENERATE("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_vl");
   CAPTURE(model);
   const Trainer user;
   fs::copy(source_dir() / "tests/fixtures/models" / model, user / "source");
@@ -93,6 +93,37 @@ TEST_CASE("an export is its source with other values") {
   CHECK_THAT(user.sheaf("export out again").err, ContainsSubstring("--source"));
   user.succeed("export out again --source moved");
   CHECK((user.files("again") == user.files("trained")));
+}
+
+TEST_CASE("the encoder's weights pass through phases with and without images") {
+  const Trainer user;
+  fs::copy(source_dir() / "tests/fixtures/models/qwen3_5_vl", user / "source");
+  user.write("ids.jsonl", "{\"input_ids\": [1, 2, 3, 4]}\n");
+  user.write("deck.yaml",
+             "model: {from: source}\ndata: {train: source/documents.jsonl}\npacking: {token_budget: 256}\n"
+             "precision: fp32\ntrain: {steps: 3}\noptimizer: {lr: 1.0e-3}\n");
+  const auto encoder = [&](const std::string& dir) {
+    Tensors tensors = user.tensors(dir);
+    std::erase_if(tensors,
+                  [](const auto& entry) { return !entry.first.starts_with("weight model.visual."); });
+    return tensors;
+  };
+  user.complete("whole");
+  user.complete("images", "train.stop_after=1");
+  user.complete("images");
+  CHECK((user.tensors("images") == user.tensors("whole")));
+
+  user.complete("text", "data.train=ids.jsonl train.init_from=images train.stop_after=1", 2);
+  user.complete("text", "data.train=ids.jsonl");
+  REQUIRE_FALSE(encoder("images").empty());
+  CHECK((encoder("text") == encoder("images")));
+
+  // A run without images leaves the source's encoder for the next.
+  user.complete("plain", "data.train=ids.jsonl");
+  user.complete("frozen", "train.init_from=plain vision.freeze=true train.stop_after=1");
+  user.complete("still", "optimizer.lr=0");
+  user.complete("frozen", "vision.freeze=true");
+  CHECK((encoder("frozen") == encoder("still")));
 }
 
 TEST_CASE("a fresh model is exported with its config and its tokenizer") {
