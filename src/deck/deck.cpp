@@ -173,6 +173,8 @@ void declare_run(KeyTable& keys, TrainKeys& train, OutputKeys& output) {
   keys.add("train.seed", train.seed, integer(0), "0", "Seeds fresh weights, the shuffle and synthetic data.");
   keys.add("train.recompute", train.recompute, boolean(), "false",
            "Save memory by running each layer again in the backward pass.");
+  keys.add("train.mtp_weight", train.mtp_weight, number(closed, 0), "0",
+           "The weight of Qwen3.5's multi-token loss, such as 0.1; 0 leaves that layer out.");
   keys.add("train.eval_every", train.eval_every, integer(0), "0",
            "Steps between evaluations, besides those at the start and the end; 0 for none.");
   keys.add("train.max_bad_steps", train.max_bad_steps, integer(1), "3",
@@ -361,6 +363,10 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   finish_packing(root, deck);
   if (const Value* section = root.find("data.synthetic")) finish_synthetic(*section, synthetic, deck);
   finish_vision(root, deck);
+  deck.model.has_mtp = deck.train.mtp_weight > 0;
+  if (deck.model.has_mtp && !deck.model.model_type.starts_with("qwen3_5")) {
+    reject_value(root.nearest("train.mtp_weight"), "only Qwen3.5 models have a multi-token layer");
+  }
   finish_saving(root, deck);
   finish_paths(root, file, deck);
   if (use == DeckUse::train) {

@@ -101,6 +101,7 @@ struct TrainKeys {
   std::optional<Index> packs_per_pass;  ///< by default, as many as pay and fit the device
   std::uint64_t seed = 0;
   bool recompute = false;
+  float mtp_weight = 0;
   Index eval_every = 0;     ///< steps; 0 evaluates only before the first step and after the last
   Index max_bad_steps = 3;  ///< non-finite gradients in a row that stop the run
   // These end an invocation, and leave the schedule as it is.

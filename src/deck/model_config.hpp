@@ -63,8 +63,17 @@ struct ModelConfig {
   AttentionConfig attention;
   DeltaConfig delta;
   MoeConfig moe;
+  bool has_mtp = false;  ///< whether the run has the multi-token layer
   std::optional<VisionConfig> vision;
   std::string why_no_vision = "the model has no vision_config";  ///< for the error, if the data has images
+
+  LayerKind mtp_layer() const { return {MixerKind::attention, moe.experts > 0}; }
+  /// With the multi-token layer last, if there is one.
+  std::vector<LayerKind> all_layers() const {
+    std::vector<LayerKind> all = layers;
+    if (has_mtp) all.push_back(mtp_layer());
+    return all;
+  }
 };
 
 }  // namespace sheaf

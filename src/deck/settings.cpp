@@ -109,6 +109,7 @@ Settings fixed_settings(const Deck& deck) {
   add("packing.token_budget", deck.packing.token_budget);
   add("packing.max_sequences", deck.packing.max_sequences);
   add("packing.alignment", deck.packing.alignment);
+  add("train.mtp_weight", deck.model.has_mtp ? "above 0" : "0");
   add("train.seed", deck.train.seed);
   add("data.shuffle", deck.data.shuffle);
   if (deck.model.vision) add("vision.freeze", deck.vision.freeze);  // it decides which moments there are

@@ -10,6 +10,8 @@ void start_step(const Device& device, StepScalars* scalars, StepTotals* totals) 
       device, "Sheaf::Step::start", 1, KOKKOS_LAMBDA(Index) {
         scalars->inverse_targets = scalars->targets > 0 ? static_cast<float>(1 / scalars->targets) : 0;
         totals->targets = scalars->targets;
+        if (scalars->mtp_targets > 0) scalars->mtp_scale /= static_cast<float>(scalars->mtp_targets);
+        totals->mtp_targets = scalars->mtp_targets;
         totals->sums = {};
         totals->sums.votes = scalars->votes;
         totals->sums.image_digests = scalars->image_digest;

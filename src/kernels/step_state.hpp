@@ -16,18 +16,21 @@ struct Votes {
 /// What the host tells the device before a step. Graphs read it from device memory.
 struct StepScalars {
   double targets = 0;       ///< in this rank's packs, until the ranks add theirs up
+  double mtp_targets = 0;   ///< likewise, and in the same message
   double image_digest = 0;  ///< of the plan that spreads the images over the ranks
   float inverse_tokens = 0;
   float learning_rate = 0;
   std::int32_t rehearsal = 0;  ///< a warm-up: run every kernel, and change nothing
   std::int32_t redo = 0;       ///< the step that overflowed, again
   float inverse_targets = 0;   ///< written by `start_step`
+  float mtp_scale = 0;  ///< the multi-token loss's weight, until `start_step` divides it by its targets
   Votes votes;
 };
 
 /// What each rank adds up during a step, and all ranks at its end.
 struct StepSums {
   double loss = 0;  ///< over the targets
+  double mtp_loss = 0;
   double router_loss = 0;
   double gradient_squares = 0;
   double overflow = 0;  ///< not 0 if rows did not fit the buffers between the experts' ranks
@@ -39,6 +42,7 @@ struct StepSums {
 struct StepTotals {
   StepSums sums;
   double targets = 0;
+  double mtp_targets = 0;
   double partial = 0;        ///< of `add_sum`
   std::int64_t updates = 0;  ///< applied in the whole run
   std::int32_t applied = 0;  ///< whether this step's update was

@@ -87,7 +87,7 @@ class AttentionBlock final : public Block {
         config_(context.config.attention),
         attention_(context.operations.attention()),
         layer_(layer),
-        residual_(context, layer_prefix(layer) + "input_layernorm"),
+        residual_(context, context.layer_prefix(layer) + "input_layernorm"),
         project_(context, declare_projection(context, prefix)),
         queries_(context, prefix + "q_norm"),
         keys_(context, prefix + "k_norm"),
@@ -215,7 +215,7 @@ class AttentionBlock final : public Block {
 }  // namespace
 
 std::unique_ptr<Block> make_attention_block(const ModelContext& context, Index layer) {
-  return std::make_unique<AttentionBlock>(context, layer, layer_prefix(layer) + "self_attn.");
+  return std::make_unique<AttentionBlock>(context, layer, context.layer_prefix(layer) + "self_attn.");
 }
 
 }  // namespace sheaf

@@ -30,6 +30,11 @@ struct ModelContext {
   const Device& device() const { return backend.device(); }
   /// This tensor rank's part of some heads or of a width.
   Share tensor_share(Index items) const { return mesh.share(items, Group::tensor); }
+  /// The start of a layer's tensor names. The multi-token layer counts as the one after the last.
+  std::string layer_prefix(Index layer) const {
+    return layer < std::ssize(config.layers) ? "model.layers." + std::to_string(layer) + "."
+                                             : "mtp.layers.0.";
+  }
 };
 
 /// What a pass keeps of its layers.
@@ -65,9 +70,6 @@ class Block {
   /// `grad` holds the output's gradient before, and the input's after.
   virtual void backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const = 0;
 };
-
-/// The start of a layer's tensor names.
-inline std::string layer_prefix(Index layer) { return "model.layers." + std::to_string(layer) + "."; }
 
 inline std::vector<Region> both_ways(Scope scope, Index layer) {
   return {{scope, Region::Phase::forward, layer}, {scope, Region::Phase::backward, layer}};

@@ -18,7 +18,7 @@ Decoder::Decoder(const ModelConfig& config, DType type, bool fp8, const PassShap
   }
   for (Index layer = 0; layer < std::ssize(config.layers); ++layer) {
     if (!layers_.contains(layer)) {
-      parameters_.leave_to_others(layer_prefix(layer));
+      parameters_.leave_to_others(context_.layer_prefix(layer));
       continue;
     }
     const LayerKind& kind = config.layers[layer];
@@ -28,18 +28,22 @@ Decoder::Decoder(const ModelConfig& config, DType type, bool fp8, const PassShap
     blocks_.push_back((kind.routed ? make_moe_block : make_mlp_block)(context_, layer));
   }
   if (mesh.is_last_stage()) {
+    const Embedding* embedding = embedding_ ? &*embedding_ : nullptr;
+    if (config.has_mtp && embedding == nullptr) embedding = &last_embedding_.emplace(context_);
     parameters_.begin_layer(layers_.end());
-    scorer_.emplace(context_, embedding_ ? &*embedding_ : nullptr);
+    scorer_.emplace(context_, embedding);
+    if (config.has_mtp) multi_token_.emplace(context_, *embedding, *scorer_);
   } else {
     parameters_.leave_to_others("model.norm.weight");
     parameters_.leave_to_others("lm_head.weight");
   }
+  if (!multi_token_) parameters_.leave_to_others("mtp.");
   if (encoder) encoder_.emplace(context_, *encoder);
   buckets_.emplace(parameters_, mesh, type);
 }
 
 void Decoder::bind(Arenas& arenas, Arena& state, const std::vector<Pass>& frames) {
-  loads_.count = std::ssize(context_.config.layers) * context_.config.moe.experts;
+  loads_.count = std::ssize(context_.config.all_layers()) * context_.config.moe.experts;
   loads_.step = state.take<std::int32_t>(loads_.count);
   loads_.previous = state.take<std::int32_t>(loads_.count);
 
@@ -79,12 +83,17 @@ void Decoder::bind(Arenas& arenas, Arena& state, const std::vector<Pass>& frames
   end_arenas_ = arenas;
   if (embedding_) embedding_->plan(arenas, largest);
   arenas.scratch.rewind(scratch_start);
-  if (scorer_) scorer_->plan(arenas, largest);
+  if (multi_token_ && keep_ != Keep::nothing) {
+    multi_token_->plan(arenas, largest);
+  } else if (scorer_) {
+    scorer_->plan(arenas, largest);
+  }
 }
 
 std::vector<Region> Decoder::regions() const {
   std::vector<Region> regions;
   for (const auto& block : blocks_) std::ranges::copy(block->regions(), std::back_inserter(regions));
+  if (multi_token_) std::ranges::copy(multi_token_->regions(), std::back_inserter(regions));
   return regions;
 }
 
@@ -107,7 +116,11 @@ void Decoder::backward(const Pass& pass) const {
   const auto completed = [&](Index layer) {
     if (pass.reduce) buckets_->start_reducing(layer);
   };
-  if (scorer_) scorer_->forward_backward(pass, end_arenas_, output(pass), grad);
+  if (multi_token_) {
+    multi_token_->forward_backward(pass, end_arenas_, output(pass), grad);
+  } else if (scorer_) {
+    scorer_->forward_backward(pass, end_arenas_, output(pass), grad);
+  }
   completed(layers_.end());
 
   for (Index layer = layers_.end() - 1; layer >= layers_.first; --layer) {
@@ -122,7 +135,8 @@ void Decoder::backward(const Pass& pass) const {
     completed(layer);
   }
 
-  if (embedding_) embedding_->backward(pass, end_arenas_, grad, scorer_ && context_.config.tied_head);
+  if (embedding_)
+    embedding_->backward(pass, end_arenas_, grad, multi_token_ || (scorer_ && context_.config.tied_head));
   completed(Parameters::no_layer);
   if (!pass.reduce) return;
   buckets_->finish_reducing();

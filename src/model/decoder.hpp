@@ -6,7 +6,7 @@
 
 #include "model/buckets.hpp"
 #include "model/encoder.hpp"
-#include "model/vocabulary.hpp"
+#include "model/multi_token.hpp"
 
 namespace sheaf {
 
@@ -71,7 +71,10 @@ class Decoder {
   ModelContext context_;
   std::optional<Embedding> embedding_;
   std::vector<std::unique_ptr<Block>> blocks_;
+  std::optional<Embedding>
+      last_embedding_;  ///< the multi-token layer's, on a last stage that is not the first
   std::optional<Scorer> scorer_;
+  std::optional<MultiToken> multi_token_;
   std::optional<Encoder> encoder_;
   std::optional<Buckets> buckets_;
 

@@ -65,7 +65,7 @@ class DeltaBlock final : public Block {
   DeltaBlock(const ModelContext& context, Index layer, const std::string& prefix)
       : context_(context),
         layer_(layer),
-        residual_(context, layer_prefix(layer) + "input_layernorm"),
+        residual_(context, context.layer_prefix(layer) + "input_layernorm"),
         parameters_(context, prefix, 1 / std::sqrt(static_cast<float>(context.config.delta.conv_width))),
         project_(context, parameters_.projection),
         output_(context, declare_delta_output(context, prefix)) {
@@ -195,7 +195,7 @@ class DeltaBlock final : public Block {
 }  // namespace
 
 std::unique_ptr<Block> make_delta_block(const ModelContext& context, Index layer) {
-  return std::make_unique<DeltaBlock>(context, layer, layer_prefix(layer) + "linear_attn.");
+  return std::make_unique<DeltaBlock>(context, layer, context.layer_prefix(layer) + "linear_attn.");
 }
 
 }  // namespace sheaf

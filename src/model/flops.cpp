@@ -15,7 +15,7 @@ ModelFlops::ModelFlops(const ModelConfig& config, double tokens, double length_s
   const DeltaShape delta = delta_shape(config, config.delta.key_heads);
   const MoeConfig& moe = config.moe;
 
-  for (const LayerKind& layer : config.layers) {
+  for (const LayerKind& layer : config.all_layers()) {
     if (layer.mixer == MixerKind::attention) {
       add(Part::products,
           hidden * ((attention.output_gate ? 3 : 2) * queries + 2 * attention.kv_heads * attention.head_size),
@@ -32,7 +32,8 @@ ModelFlops::ModelFlops(const ModelConfig& config, double tokens, double length_s
       add(Part::products, 3 * hidden * config.mlp_width, tokens);
     }
   }
-  add(Part::head, hidden * config.vocabulary, tokens);
+  add(Part::head, (config.has_mtp ? 2 : 1) * hidden * config.vocabulary, tokens);
+  if (config.has_mtp) add(Part::products, 2 * hidden * hidden, tokens);
 }
 
 double encoder_flops(const ModelConfig& config, bool frozen, double patches, double frame_squares) {

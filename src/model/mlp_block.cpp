@@ -8,8 +8,8 @@ class MlpBlock final : public Block {
  public:
   MlpBlock(const ModelContext& context, Index layer)
       : layer_(layer),
-        residual_(context, layer_prefix(layer) + "post_attention_layernorm"),
-        mlp_(context, layer_prefix(layer) + "mlp.", context.config.mlp_width) {}
+        residual_(context, context.layer_prefix(layer) + "post_attention_layernorm"),
+        mlp_(context, context.layer_prefix(layer) + "mlp.", context.config.mlp_width) {}
 
   void plan(Arenas& arenas, const Pass& pass) const override { lay_out(arenas, pass); }
 

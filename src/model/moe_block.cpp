@@ -48,7 +48,7 @@ class MoeBlock final : public Block {
         moe_(context.config.moe),
         experts_(context.operations.experts()),
         layer_(layer),
-        residual_(context, layer_prefix(layer) + "post_attention_layernorm"),
+        residual_(context, context.layer_prefix(layer) + "post_attention_layernorm"),
         router_(context, layer),
         gate_up_(declare_experts(context, mlp + "experts.", "gate_up_proj", {"gate_proj", "up_proj"},
                                  {moe_.width, hidden, context.tensor_share(moe_.width), {0, hidden}})),
@@ -154,7 +154,8 @@ class MoeBlock final : public Block {
 }  // namespace
 
 std::unique_ptr<Block> make_moe_block(const ModelContext& context, Index layer) {
-  return std::make_unique<MoeBlock>(context, layer, layer_prefix(layer) + "mlp.", context.config.hidden);
+  return std::make_unique<MoeBlock>(context, layer, context.layer_prefix(layer) + "mlp.",
+                                    context.config.hidden);
 }
 
 }  // namespace sheaf

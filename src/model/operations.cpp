@@ -80,7 +80,9 @@ Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& co
                        const PassShape& shape)
     : backend_(backend), fp8_(fp8) {
   const Share own = layers_of_stage(mesh.keys(), std::ssize(config.layers), mesh.rank(Group::pipeline));
-  const auto layers = std::span(config.layers).subspan(own.first, own.count);
+  const std::vector<LayerKind> all = config.all_layers();
+  const auto layers =
+      std::span(all).subspan(own.first, mesh.is_last_stage() ? std::dynamic_extent : own.count);
   const auto has_mixer = [&](MixerKind kind) {
     return std::ranges::count(layers, kind, &LayerKind::mixer) > 0;
   };

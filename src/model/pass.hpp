@@ -19,7 +19,8 @@ struct PassShape {
   Index pack_slots = 0;
   Index context = 1;
   Index tensor = 1;
-  Index image_patches = 0;  ///< of the largest image; 0 in a run without the encoder
+  Index image_patches = 0;   ///< of the largest image; 0 in a run without the encoder
+  bool looks_ahead = false;  ///< for multi-token prediction
 
   // Over all context ranks.
   Index rows() const { return round_up(packs * pack_rows, tensor); }
@@ -81,6 +82,15 @@ class PartListener {
   virtual void enqueued(Part part, Index bytes) = 0;
 };
 
+/// For multi-token prediction: a pass's arrays with each document moved up by a row.
+struct PassAhead {
+  // For the rows of all context ranks.
+  const std::int32_t* tokens = nullptr;
+  const std::int32_t* targets = nullptr;
+  const std::int32_t* by_token = nullptr;
+  float* losses = nullptr;  ///< for this rank's rows
+};
+
 /// One or more packs on their way through the layers. All pointers are to device memory.
 struct Pass {
   Zigzag rows;
@@ -89,6 +99,7 @@ struct Pass {
   const std::int32_t* by_token = nullptr;
   const StepScalars* scalars = nullptr;
   PassImages images;  ///< all absent in a run without the encoder
+  PassAhead ahead;
 
   // For this rank's rows.
   std::int32_t* targets = nullptr;

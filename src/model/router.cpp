@@ -33,7 +33,7 @@ Router::Router(const ModelContext& context, Index layer)
       moe_(context.config.moe),
       layer_(layer),
       group_slots_(documents_per_group(context) * context.shape.pieces_per_document()),
-      scores_(context, declare_scores(context, layer_prefix(layer) + "mlp."), Linear::Fp8::never) {}
+      scores_(context, declare_scores(context, context.layer_prefix(layer) + "mlp."), Linear::Fp8::never) {}
 
 Router::Buffers Router::lay_out(Arenas& arenas, const Pass& pass) const {
   Arena& saved = arenas.saved;

@@ -24,8 +24,9 @@ EmbeddingArgs embedding_args(const ModelContext& context, const Pass& pass) {
 }  // namespace
 
 const Parameter& declare_embedding(const ModelContext& context) {
-  return declare_vocabulary(context, "model.embed_tokens.weight",
-                            context.config.tied_head ? Group::both_ends : Group::replicas);
+  return declare_vocabulary(
+      context, "model.embed_tokens.weight",
+      context.config.tied_head || context.config.has_mtp ? Group::both_ends : Group::replicas);
 }
 
 Matrix Embedding::all_rows(Arenas& arenas, const Pass& pass, const Matrix& own) const {
@@ -69,12 +70,16 @@ void Scorer::forward(const Pass& pass, Arenas arenas, const Matrix& x) const {
   head_.forward(b.head);
 }
 
+void Scorer::score_backward(const Pass& pass, const Buffers& buffers, const float* scale,
+                            bool accumulate) const {
+  head_.forward_backward(buffers.head, {scale, buffers.edge.d_normed, weight_.grad, accumulate});
+  pass.enqueued(Part::head, {buffers.edge.normed, buffers.edge.d_normed, weight_.value(), weight_.grad});
+}
+
 void Scorer::forward_backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const {
   const Buffers b = lay_out(arenas, pass);
   norm_.enter(pass, b.edge, x);
-  head_.forward_backward(b.head,
-                         {&pass.scalars->inverse_targets, b.edge.d_normed, weight_.grad, pass.accumulate});
-  pass.enqueued(Part::head, {b.edge.normed, b.edge.d_normed, weight_.value(), weight_.grad});
+  score_backward(pass, b, &pass.scalars->inverse_targets, pass.accumulate);
   norm_.leave_backward(pass, b.edge, x, grad, false);
 }
 

@@ -40,14 +40,18 @@ class Scorer {
   /// Also overwrites `grad` with that of `x`.
   void forward_backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const;
 
- private:
+  // The steps of `forward_backward`, for a second loss on the same head.
   struct Buffers {
     Residual::Buffers edge;
     HeadArgs head;
   };
 
   Buffers lay_out(Arenas& arenas, const Pass& pass) const;
+  const Residual& norm() const { return norm_; }
+  /// Writes the losses, and the gradients of `*scale` times their sum.
+  void score_backward(const Pass& pass, const Buffers& buffers, const float* scale, bool accumulate) const;
 
+ private:
   Head& head_;
   const Parameter& weight_;
   Residual norm_;

@@ -16,7 +16,7 @@ std::string tensor_misfit(const ModelConfig& model, Index tensor) {
                : fmt::format("parallel.tensor, {}, does not divide model.{}, {}", tensor, key, heads);
   };
   Index narrowest = model.vocabulary;
-  for (const LayerKind& layer : model.layers) {
+  for (const LayerKind& layer : model.all_layers()) {
     std::string reason = layer.mixer == MixerKind::attention
                              ? must_divide(model.attention.kv_heads, "num_key_value_heads")
                              : must_divide(model.delta.key_heads, "linear_num_key_heads");

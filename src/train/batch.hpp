@@ -18,9 +18,11 @@ struct PassData {
   /// on.
   enum Array : std::uint8_t { tokens, targets, by_token, places, positions };
 
-  static Index arrays(const PassShape& shape) {
+  /// With multi-token prediction the first three come again from here on, as `PassAhead` has them.
+  static Index first_ahead(const PassShape& shape) {
     return shape.image_patches > 0 ? positions + 3 : Index{places};
   }
+  static Index arrays(const PassShape& shape) { return first_ahead(shape) + (shape.looks_ahead ? 3 : 0); }
   std::span<std::int32_t> array(Index index) { return std::span(rows).subspan(index * length, length); }
 
   std::vector<Piece> pieces;
@@ -33,6 +35,7 @@ struct PassData {
 struct Batch {
   std::vector<PassData> passes;
   Index own_targets = 0;
+  Index own_mtp_targets = 0;
   Index packs = 0;
   Index tokens = 0;
   double length_squares = 0;

@@ -72,6 +72,8 @@ void Engine::restart_clock() {
 void Engine::start(const Batch& batch, StepScalars scalars, bool trains, PartListener* listener) {
   if (in_flight() >= depth) fail("a step was submitted while {} were in flight", in_flight());
   scalars.targets = static_cast<double>(batch.own_targets);
+  scalars.mtp_targets = static_cast<double>(batch.own_mtp_targets);
+  scalars.mtp_scale = plan_->deck.train.mtp_weight;
   scalars.image_digest = batch.images.digest;
   scalars.inverse_tokens = batch.tokens > 0 ? static_cast<float>(1 / static_cast<double>(batch.tokens)) : 0;
   staged_.at(submitted_ % depth).fill(batch, scalars, trains);
@@ -115,6 +117,8 @@ StepResult Engine::collect() {
     fail("the ranks disagree on which of them encodes each image; do all nodes see the same files?");
   return {.loss_sum = totals.sums.loss,
           .targets = static_cast<Index>(totals.targets),
+          .mtp_loss_sum = totals.sums.mtp_loss,
+          .mtp_targets = static_cast<Index>(totals.mtp_targets),
           .router_loss = totals.sums.router_loss,
           .gradient_norm = std::sqrt(totals.sums.gradient_squares),
           .applied = totals.applied != 0,

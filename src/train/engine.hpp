@@ -13,6 +13,8 @@ class SavedTensors;
 struct StepResult {
   double loss_sum = 0;
   Index targets = 0;
+  double mtp_loss_sum = 0;
+  Index mtp_targets = 0;
   double router_loss = 0;
   double gradient_norm = 0;
   bool applied = false;

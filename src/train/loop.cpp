@@ -53,6 +53,7 @@ RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks,
     in_flight.pop_front();
     metrics.targets = result.targets;
     metrics.loss = result.loss_sum / static_cast<double>(metrics.targets);
+    if (deck.model.has_mtp) metrics.mtp_loss = result.mtp_loss_sum / static_cast<double>(result.mtp_targets);
     metrics.aux_loss = result.router_loss;
     metrics.grad_norm = result.gradient_norm;
     metrics.seconds = result.seconds;

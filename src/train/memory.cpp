@@ -96,6 +96,10 @@ StepBuffers Memory::bind(std::array<Arena, owner_count>& arenas) const {
          .router_losses = saved.take<float>(own_rows),
          .angles = saved.matrix(DType::f32, own_rows, 2 * pairs),
          .frame = frame});
+    if (shape.looks_ahead) {
+      const std::int32_t* const ahead = data + PassData::first_ahead(shape) * rows;
+      buffers.frames.back().ahead = {ahead, ahead + rows, ahead + 2 * rows, saved.take<float>(own_rows)};
+    }
     if (plan_.decoder.encoder()) {
       buffers.frames.back().images = {{data + PassData::positions * rows, 3, rows, rows},
                                       data + PassData::places * rows,

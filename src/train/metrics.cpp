@@ -45,10 +45,11 @@ Lines lines_up_to(const std::filesystem::path& path, Index step) {
 std::string to_json(const StepMetrics& m) {
   return fmt::format(
       R"({{"step": {}, "loss": {}, "aux_loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "targets": {}, )"
-      R"("fill": {}, "step_ms": {}, "tokens_per_s": {}, "tflops": {}{}}})",
+      R"("fill": {}, "step_ms": {}, "tokens_per_s": {}, "tflops": {}{}{}}})",
       m.step, number(m.loss), number(m.aux_loss), number(m.grad_norm), number(m.lr), m.tokens, m.targets,
       number(m.fill), number(m.seconds * 1e3), number(static_cast<double>(m.tokens) / m.seconds),
-      number(m.flops / m.seconds * 1e-12), m.skipped ? R"(, "skipped": true)" : "");
+      number(m.flops / m.seconds * 1e-12), m.mtp_loss ? R"(, "mtp_loss": )" + number(*m.mtp_loss) : "",
+      m.skipped ? R"(, "skipped": true)" : "");
 }
 
 std::string to_json(const EvalMetrics& m) {

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <fstream>
+#include <optional>
 #include <string>
 
 #include "core/log.hpp"
@@ -10,8 +11,9 @@
 namespace sheaf {
 
 struct StepMetrics {
-  Index step = 0;   ///< from 1
-  double loss = 0;  ///< NaN if the step had no target
+  Index step = 0;                  ///< from 1
+  double loss = 0;                 ///< NaN if the step had no target
+  std::optional<double> mtp_loss;  ///< without its weight
   double aux_loss = 0;
   double grad_norm = 0;
   double lr = 0;

@@ -85,7 +85,8 @@ Plan::Plan(const Deck& run_deck, DeckUse deck_use, Backend& run_backend, const M
             deck.packing.max_sequences,
             mesh.size(Group::context),
             mesh.size(Group::tensor),
-            largest_image},
+            largest_image,
+            deck.model.has_mtp},
       decoder(deck.model, type, is_fp8(), shape, keep_for(deck, use), backend, mesh, encoder_shape(*this)),
       memory(*this) {}
 

@@ -44,7 +44,7 @@ void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool 
 void Step::enqueue() {
   const Index passes = std::ssize(staged_.rows_in_use);
   copy_part(device_, buffers_.scalars, staged_.scalars, 0, 1);
-  plan_.mesh[Group::data].all_reduce(&buffers_.scalars->targets, 1, Element::f64);
+  plan_.mesh[Group::data].all_reduce(&buffers_.scalars->targets, 2, Element::f64);
   start_step(device_, buffers_.scalars, buffers_.totals);
   if (staged_.images) staged_.images->enqueue_forward(buffers_.images, listener_);
   if (staged_.trains) {
@@ -113,6 +113,8 @@ void Step::add_losses(const Pass& pass) const {
   // Every tensor rank has all of the token losses, but only its part of the router's.
   if (plan_.mesh.is_last_stage() && plan_.mesh.rank(Group::tensor) == 0) {
     add_sum(device_, pass.token_losses, pass.table().rows, Terms::values, totals, &totals->sums.loss);
+    if (staged_.trains && plan_.shape.looks_ahead)
+      add_sum(device_, pass.ahead.losses, pass.table().rows, Terms::values, totals, &totals->sums.mtp_loss);
   }
   if (staged_.trains)
     add_sum(device_, pass.router_losses, pass.table().rows, Terms::values, totals, &totals->sums.router_loss);

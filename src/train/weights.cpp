@@ -27,9 +27,9 @@ struct Match {
   StoredTensor stored;
 };
 
-/// Vision weights without the encoder, multi-token weights, and the RoPE tables that older folders store.
+/// Vision weights without the encoder, and the RoPE tables that older folders store.
 bool is_unused(const std::string& name, bool has_encoder) {
-  return (!has_encoder && declared_name(name).starts_with(encoder_prefix)) || name.starts_with("mtp.") ||
+  return (!has_encoder && declared_name(name).starts_with(encoder_prefix)) ||
          name.ends_with("rotary_emb.inv_freq");
 }
 

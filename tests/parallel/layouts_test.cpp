@@ -35,6 +35,8 @@ void check_step(const std::string& deck, const Layout& layout, const Overrides& 
   CHECK((result.redone || !redone));
   CHECK(result.targets == expected.targets);
   CHECK(result.loss_sum == Approx(expected.loss_sum).epsilon(1e-6));
+  CHECK(result.mtp_targets == expected.mtp_targets);
+  CHECK(result.mtp_loss_sum == Approx(expected.mtp_loss_sum).epsilon(1e-6));
   CHECK(result.router_loss == Approx(expected.router_loss).epsilon(1e-6));
   CHECK(result.gradient_norm == Approx(expected.gradient_norm).epsilon(1e-5));
   const Tensors gradients = reference->gradients();
@@ -49,6 +51,18 @@ TEST_CASE("loss and every gradient equal one rank's") {
       Layout{.data = 2, .pipeline = 2, .tensor = 2},
       Layout{.data = 2, .context = 2, .tensor = 2, .expert = 2});
   check_step(odd_deck(), layout, {}, documents, packs);
+}
+
+TEST_CASE("multi-token prediction equals one rank's") {
+  const auto [layout, option] = GENERATE(table<Layout, std::string>(
+      {{{.context = 3}, "packing.static=false"},
+       {{.context = 2}, "packing.alignment=4"},
+       {{.pipeline = 3}, "train.recompute=true"},
+       {{.context = 2, .tensor = 2}, "model.tie_word_embeddings=true"},
+       {{.context = 2, .pipeline = 2, .expert = 2}, "model.tie_word_embeddings=true"},
+       {{.data = 2, .pipeline = 2, .tensor = 2, .expert = 2}, "model.tie_word_embeddings=false"}}));
+  check_step(odd_deck(), layout, {"train.mtp_weight=0.5", "packing.token_budget=152", option}, documents,
+             packs);
 }
 
 TEST_CASE("random lengths, layouts and options equal one rank") {
@@ -182,6 +196,11 @@ TEST_CASE("with images, loss and every gradient equal one rank's, wherever they 
                Overrides{"vision.balance=replica", "train.packs_per_pass=2", "packing.alignment=3",
                          "packing.token_budget=150", "vision.recompute=true"});
   check_step(odd_deck(), layout, with_images + keys, {}, image_packs);
+}
+
+TEST_CASE("multi-token prediction with images equals one rank's") {
+  check_step(odd_deck(), {.context = 2, .pipeline = 2, .tensor = 2},
+             with_images + Overrides{"train.mtp_weight=0.5"}, {}, image_packs);
 }
 
 TEST_CASE("MDP evens out the ranks' images, and an image's rows go to each rank that holds some") {

@@ -20,9 +20,10 @@ const std::vector<std::vector<Index>> one_pack{{0, 1, 2, 3, 4}};
 class Expected {
  public:
   Expected(const std::string& model, const std::string& precision)
-      : tensors_(open_safetensors(fixture(model) / "expected.safetensors")),
-        bf16_errors_(nlohmann::json::parse(std::ifstream(fixture(model) / "expected.json")).at("bf16_error")),
-        is_bf16_(precision == "bf16") {}
+      : tensors_(open_safetensors(fixture(model) / "expected.safetensors")), is_bf16_(precision == "bf16") {
+    if (is_bf16_)
+      bf16_errors_ = nlohmann::json::parse(std::ifstream(fixture(model) / "expected.json")).at("bf16_error");
+  }
 
   /// fp32 within 1e-4; bf16 within twice the error of transformers in bf16.
   void check(const std::string& name, std::vector<float> values) const {
@@ -93,6 +94,41 @@ TEST_CASE("loss, gradients and three AdamW steps match transformers") {
   expected.check("losses", column(steps, &StepMetrics::loss));
   expected.check("grad_norms", column(steps, &StepMetrics::grad_norm));
   CHECK(expected.check_all("weight/", trained.weights()) >= parameters);
+}
+
+TEST_CASE("multi-token prediction matches transformers' layer under autograd") {
+  const std::string model = GENERATE("mtp_moe", "mtp_tied");
+  const std::string backend = GENERATE(from_range(backend_names()));
+  const auto packs = GENERATE(one_pack, std::vector<std::vector<Index>>{{0, 1}, {2}, {3, 4}});
+  CAPTURE(model, backend, packs);
+  const Expected expected(model, "fp32");
+  Session session(fixture_deck(model), {"backend=" + backend, "precision=fp32", "train.mtp_weight=0.3",
+                                        "train.packs_per_step=3", "train.packs_per_pass=1"});
+  session.poison();
+  const StepResult result = session.step(packs);
+  expected.check("loss", {static_cast<float>(result.loss_sum / static_cast<double>(result.targets))});
+  expected.check("mtp_loss",
+                 {static_cast<float>(result.mtp_loss_sum / static_cast<double>(result.mtp_targets))});
+  const auto parameters = std::ssize(session.engine().plan().decoder.parameters().all());
+  CHECK(expected.check_all("grad/", session.gradients()) >= parameters);
+}
+
+TEST_CASE("two-ahead targets stay inside their padded documents, and their loss is reported apart") {
+  const std::vector<Document> documents{{11, 12, 13}, {21, 22, 23, 24, 25}};
+  const Overrides packing{"packing.token_budget=12", "packing.alignment=4"};
+  Session session(hybrid_deck(), packing + Overrides{"train.mtp_weight=0.1"}, documents);
+  Batch batch = session.batch({{0, 1}});
+  const auto targets =
+      batch.passes.at(0).array(PassData::first_ahead(session.engine().plan().shape) + PassData::targets);
+  CHECK(Document(targets.begin(), targets.end()) == Document{13, -1, -1, -1, 23, 24, 25, -1, -1, -1, -1, -1});
+  CHECK((batch.own_mtp_targets == 4 && batch.own_targets == 6));
+
+  const std::vector<StepMetrics> steps = session.run();
+  const StepMetrics plain = Session(hybrid_deck(), packing, documents).run().front();
+  CHECK(steps.front().loss == plain.loss);
+  CHECK(steps.back().mtp_loss.value() < steps.front().mtp_loss.value());
+  CHECK(nlohmann::json::parse(to_json(steps.front())).at("mtp_loss") == steps.front().mtp_loss.value());
+  CHECK(!plain.mtp_loss);
 }
 
 TEST_CASE("the router losses match their formulas under autograd") {
