@@ -12,7 +12,7 @@ set(json nlohmann_json::nlohmann_json)
 sheaf_folder(deck PUBLIC sheaf_base PRIVATE yaml-cpp::yaml-cpp)
 sheaf_folder(data PUBLIC sheaf_deck
              PRIVATE ${json} simdjson::simdjson PCRE2::PCRE2 utf8proc::utf8proc xxHash::xxHash
-                     JPEG::JPEG PNG::PNG)
+                     JPEG::JPEG PNG::PNG minja::minja ZLIB::ZLIB zstd::zstd)
 sheaf_folder(pack PUBLIC sheaf_data)
 sheaf_folder(backend PUBLIC sheaf_core)
 sheaf_folder(kernels KOKKOS PUBLIC sheaf_backend PRIVATE Kokkos::kokkoskernels)

@@ -56,7 +56,7 @@ endfunction()
 
 sheaf_tests(core sheaf_core sheaf_test_support)
 sheaf_tests(deck sheaf_deck)
-sheaf_tests(data sheaf_data)
+sheaf_tests(data sheaf_data ZLIB::ZLIB zstd::zstd)
 sheaf_tests(pack sheaf_pack)
 sheaf_tests(checkpoint sheaf_checkpoint)
 sheaf_tests(kernels sheaf_kernels sheaf_test_support)

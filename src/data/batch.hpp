@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -14,18 +15,23 @@ struct Tally {
   Index tokens = 0;
   Index targets = 0;
   Index jsonl_files = 0;
+  Index array_files = 0;
   Index text_files = 0;
   Index empty_files = 0;
   Index empty_records = 0;
   Index padding_tokens = 0;        ///< with an `attention_mask` of 0
   Index unknown_bytes = 0;         ///< for which the tokenizer has no token
   Index untargeted_documents = 0;  ///< kept, though they teach nothing
+  Index examples = 0;              ///< chats, and prompts with completions: kept or not
+  Index overlong_records = 0;      ///< left out
+  Index truncated_records = 0;
 
   Tally& operator+=(const Tally& other) {
     for (Index Tally::* count :
          {&Tally::documents, &Tally::tokens, &Tally::targets, &Tally::jsonl_files, &Tally::text_files,
           &Tally::empty_files, &Tally::empty_records, &Tally::padding_tokens, &Tally::unknown_bytes,
-          &Tally::untargeted_documents}) {
+          &Tally::untargeted_documents, &Tally::array_files, &Tally::examples, &Tally::overlong_records,
+          &Tally::truncated_records}) {
       this->*count += other.*count;
     }
     return *this;
@@ -47,6 +53,17 @@ struct Batch {
   void end_document(bool labelled) {
     ends.push_back({std::ssize(values), labelled});
     ++tally.documents;
+  }
+
+  /// Ends and counts a document of `length` tokens that lies wholly in this batch.
+  void end_record(Index length, bool labelled) {
+    // Nothing predicts a document's first token.
+    const Index targets = std::count_if(values.end() - (length - 1), values.end(),
+                                        [](std::int32_t label) { return label >= 0; });
+    tally.tokens += length;
+    tally.targets += targets;
+    tally.untargeted_documents += targets == 0 ? 1 : 0;
+    end_document(labelled);
   }
 };
 

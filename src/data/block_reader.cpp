@@ -19,10 +19,6 @@ void unify_newlines(std::string& text, std::size_t from, bool& after_return) {
   text.resize(out);
 }
 
-[[noreturn]] void reject_changed(const Source& source) {
-  reject_input("{} changed while it was read; run again once it is complete", source.path.string());
-}
-
 }  // namespace
 
 Place Place::after(std::string_view text) const {
@@ -34,19 +30,19 @@ Place Place::after(std::string_view text) const {
 void Place::reject(std::string_view why) const { reject_input("{}:{}: {}", file->string(), line, why); }
 
 BlockReader::BlockReader(const Source& source)
-    : source_(source), file_(File::to_read(source.path)), place_{&source.path} {}
+    : source_(source), stream_(ByteStream::open(source)), place_{&source.path} {}
 
 std::optional<Block> BlockReader::next(const FindCut& find_cut) {
   if (finished_) return std::nullopt;
   while (true) {
     const std::size_t searched = buffer_.size();
     read_more();
-    if (offset_ == source_.state.size) break;
+    if (stream_->at_end()) break;
     std::size_t cut = 0;
     if (format_ == Format::text) {
       cut = find_cut(buffer_, searched);
-    } else if (buffer_.find('\n', searched) != std::string::npos) {
-      cut = buffer_.rfind('\n') + 1;
+    } else if (const char mark = separator_of(format_); buffer_.find(mark, searched) != std::string::npos) {
+      cut = buffer_.rfind(mark) + 1;
     }
     if (cut > 0) return take(cut);
     if (std::ssize(buffer_) > record_limit) {
@@ -58,22 +54,32 @@ std::optional<Block> BlockReader::next(const FindCut& find_cut) {
     // Growing by doubling would need three times the limit before the refusal.
     if (std::ssize(buffer_) > record_limit / 16) buffer_.reserve(record_limit + 2 * block_bytes);
   }
-  if (state_of(source_.path) != source_.state) reject_changed(source_);
   finished_ = true;
   return take(buffer_.size());
 }
 
 void BlockReader::read_more() {
-  const Index count = std::min(block_bytes, source_.state.size - offset_);
   const std::size_t kept = buffer_.size();
-  buffer_.resize(kept + count);
-  if (file_.read(offset_, std::span(buffer_).subspan(kept)) != count) reject_changed(source_);
-  if (offset_ == 0) {
+  stream_->read(block_bytes, buffer_);
+  if (!std::exchange(has_read_, true)) {
     format_ = format_of(source_.path, buffer_);
     buffer_.erase(0, buffer_.size() - without_byte_order_mark(buffer_).size());
   }
-  offset_ += count;
   unify_newlines(buffer_, kept, after_return_);
+  if (format_ == Format::json_array) split_array(kept);
+}
+
+void BlockReader::split_array(std::size_t from) {
+  const auto reject_at = [&](std::size_t offset, std::string_view why) {
+    place_.after(std::string_view(buffer_).substr(0, offset)).reject(why);
+  };
+  if (const std::size_t more = array_.split(buffer_, from); more != std::string::npos) {
+    reject_at(more, "more follows the JSON array; give one array of records, or one record on each line");
+  }
+  if (stream_->at_end() && !array_.is_closed()) {
+    reject_at(buffer_.find_first_not_of(" \t\n", buffer_.rfind(record_separator) + 1),
+              "the JSON array is not closed: the file is cut short, or the record here lacks a bracket");
+  }
 }
 
 Block BlockReader::take(std::size_t size) {

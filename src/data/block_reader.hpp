@@ -4,17 +4,21 @@
 #include <optional>
 #include <string>
 
-#include "data/file.hpp"
+#include "data/byte_stream.hpp"
 #include "data/format.hpp"
+#include "data/json_array.hpp"
 #include "data/sources.hpp"
 
 namespace sheaf {
 
-/// The longest JSONL line, and the longest stretch of plain text without a place to cut it.
+/// The longest record, and the longest stretch of plain text without a place to cut it.
 inline constexpr Index record_limit = Index{256} << 20;
 
 /// About as much input as one thread takes at a time.
 inline constexpr Index block_bytes = Index{256} << 10;
+
+/// What parts the records in a block.
+inline char separator_of(Format format) { return format == Format::json_array ? record_separator : '\n'; }
 
 /// A line of a data file.
 struct Place {
@@ -46,18 +50,20 @@ class BlockReader {
   /// Empty after the last block.
   std::optional<Block> next(const FindCut& find_cut);
 
-  Index bytes_read() const { return offset_; }
+  Index bytes_read() const { return stream_->bytes_read(); }
 
  private:
   void read_more();
+  void split_array(std::size_t from);
   Block take(std::size_t size);
 
   const Source& source_;
-  File file_;
+  std::unique_ptr<ByteStream> stream_;
   Format format_ = Format::text;
   Place place_;
   std::string buffer_;
-  Index offset_ = 0;
+  ArraySplitter array_;
+  bool has_read_ = false;
   bool after_return_ = false;  ///< the last byte read was CR
   bool started_ = false;
   bool finished_ = false;

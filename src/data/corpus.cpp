@@ -12,7 +12,7 @@ namespace {
 
 class JoinedCorpus final : public Corpus {
  public:
-  explicit JoinedCorpus(std::vector<Shard> shards) {
+  JoinedCorpus(std::vector<Shard> shards, std::vector<MixedSource> mix) : mix_(std::move(mix)) {
     for (Shard& shard : shards) {
       firsts_.push_back(firsts_.back() + shard.corpus->documents());
       largest_image_ = std::max(largest_image_, shard.corpus->largest_image());
@@ -37,6 +37,7 @@ class JoinedCorpus final : public Corpus {
     parts_[part]->read(document - firsts_[part], offset, tokens, targets);
   }
 
+  std::vector<MixedSource> mix() const override { return mix_; }
   Index largest_image() const override { return largest_image_; }
 
   std::vector<ImageItem> images(Index document) const override {
@@ -57,6 +58,7 @@ class JoinedCorpus final : public Corpus {
 
   std::vector<std::unique_ptr<Corpus>> parts_;
   std::vector<Index> firsts_{0};
+  std::vector<MixedSource> mix_;
   Index largest_image_ = 0;
 };
 
@@ -98,11 +100,13 @@ std::string listed(std::initializer_list<std::pair<Index, std::string_view>> cou
 void report(const Tally& tally, Index megatron_sets, std::string_view name, const Log& log) {
   const std::string left_out = listed({{tally.empty_files, "empty file"},
                                        {tally.empty_records, "empty record"},
+                                       {tally.overlong_records, "overlong record"},
                                        {tally.padding_tokens, "padding token"}});
   if (tally.documents > 0) {
     log(fmt::format("data: {}: {} and {} in {}", name, counted(tally.documents, "document"),
                     counted(tally.tokens, "token"),
                     listed({{tally.jsonl_files, "JSONL file"},
+                            {tally.array_files, "JSON array"},
                             {tally.text_files, "plain text file"},
                             {megatron_sets, "Megatron data set"}})));
   }
@@ -110,6 +114,9 @@ void report(const Tally& tally, Index megatron_sets, std::string_view name, cons
   if (tally.unknown_bytes > 0) {
     log(fmt::format("data: left out {} for which the tokenizer has no token",
                     counted(tally.unknown_bytes, "byte")));
+  }
+  if (tally.truncated_records > 0) {
+    log(fmt::format("data: cut {} to the token budget", counted(tally.truncated_records, "overlong record")));
   }
   if (tally.untargeted_documents > 0) {
     log(fmt::format("data: kept {} without a target", counted(tally.untargeted_documents, "document")));
@@ -135,8 +142,16 @@ void Corpus::read_image(Index document, Index item, std::span<std::uint8_t> /*pa
   fail("document {} has no image {}", document, item);
 }
 
-std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& sources, const Deck& deck,
-                                    const Log& log) {
+std::unique_ptr<Corpus> join(std::vector<Shard> shards, std::vector<MixedSource> mix) {
+  return std::make_unique<JoinedCorpus>(std::move(shards), std::move(mix));
+}
+
+std::string name_of(const std::vector<std::filesystem::path>& sources) {
+  return sources.front().string() +
+         (sources.size() > 1 ? fmt::format(" and {} more", sources.size() - 1) : "");
+}
+
+Shard open_whole(const std::vector<std::filesystem::path>& sources, const Deck& deck, const Log& log) {
   if (sources.empty()) reject_input("no data is given");
   const Log tell = log ? log : [](std::string_view) {};
   const std::vector<Source> files = find_sources(sources, {deck.data.cache, deck.output.dir}, tell);
@@ -144,15 +159,20 @@ std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& so
 
   Tally tally;
   for (const Shard& shard : shards) tally += shard.tally;
-  std::string name = sources.front().string();
-  if (sources.size() > 1) name += fmt::format(" and {} more", sources.size() - 1);
+  const std::string name = name_of(sources);
   report(tally, std::ranges::count_if(files, &Source::is_megatron), name, tell);
   report_images(shards, deck, tell);
   if (tally.documents == 0) reject_input("{}: the data holds no document", name);
   if (std::ranges::none_of(shards, &Shard::has_target)) {
-    reject_input("{}: the data holds no target: each document has one token, or only labels of -100", name);
+    reject_input(
+        "{}: the data holds no target: each document has one token, only labels of -100, or no answer", name);
   }
-  return std::make_unique<JoinedCorpus>(std::move(shards));
+  return {join(std::move(shards)), tally, true};
+}
+
+std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& sources, const Deck& deck,
+                                    const Log& log) {
+  return open_whole(sources, deck, log).corpus;
 }
 
 }  // namespace sheaf

@@ -25,6 +25,13 @@ struct ImageItem {
   bool operator==(const ImageItem&) const = default;
 };
 
+/// Consecutive documents of a corpus, of which an epoch takes `draws`: all of them, or more.
+struct MixedSource {
+  Index first = 0;
+  Index documents = 0;
+  Index draws = 0;
+};
+
 /// Tokenized documents, in file order, with random access. Safe to read from several threads.
 class Corpus {
  public:
@@ -38,6 +45,9 @@ class Corpus {
   virtual void read(Index document, Index offset, std::span<std::int32_t> tokens,
                     std::span<std::int32_t> targets) const = 0;
 
+  /// Empty if an epoch takes each document once.
+  virtual std::vector<MixedSource> mix() const { return {}; }
+
   /// No item has more patches; 0 if there is none.
   virtual Index largest_image() const { return 0; }
   bool has_images() const { return largest_image() > 0; }
@@ -50,7 +60,7 @@ class Corpus {
   virtual void read_image(Index document, Index item, std::span<std::uint8_t> patches) const;
 };
 
-/// Opens `deck.data.train` or `deck.data.eval`, given as `sources`; text is tokenized into the cache first.
+/// Opens all documents of `sources`; text is tokenized into the cache first.
 std::unique_ptr<Corpus> open_corpus(const std::vector<std::filesystem::path>& sources, const Deck& deck,
                                     const Log& log);
 

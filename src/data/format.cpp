@@ -1,11 +1,10 @@
 #include "data/format.hpp"
 
-#include <algorithm>
 #include <array>
-#include <cctype>
 #include <string>
 
 #include "core/error.hpp"
+#include "data/byte_stream.hpp"
 
 namespace sheaf {
 namespace {
@@ -23,8 +22,8 @@ constexpr auto convert = "convert it to JSONL, with one record on each line"sv;
 constexpr auto save_again = "save it as UTF-8"sv;
 
 constexpr auto signatures = std::to_array<Signature>({
-    {"\x1F\x8B", "compressed with gzip", unpack},
-    {"\x28\xB5\x2F\xFD", "compressed with zstd", unpack},
+    {"\x1F\x8B", "compressed with gzip", "unpack it, or end its name in .gz"},
+    {"\x28\xB5\x2F\xFD", "compressed with zstd", "unpack it, or end its name in .zst"},
     {"\xFD\x37zXZ", "compressed with xz", unpack},
     {"BZh91AY", "compressed with bzip2", unpack},
     {"PK\x03\x04", "a zip archive, or an Office or PyTorch file", "unpack it, or convert it to JSONL"},
@@ -65,15 +64,14 @@ Format format_of(const std::filesystem::path& file, std::string_view head) {
     refuse("binary, or UTF-16 text: it holds zero bytes", "give JSONL or plain text in UTF-8");
   }
 
-  std::string extension = file.extension().string();
-  std::ranges::transform(extension, extension.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string extension = content_extension(file);
   if (extension == ".csv" || extension == ".tsv") {
     refuse("a table", "convert it to JSONL, or name it .txt to train on its raw text");
   }
   const bool named_json = extension == ".jsonl" || extension == ".json" || extension == ".ndjson";
   head = without_byte_order_mark(head);
   if (opens_with(head, "[{\"") || opens_with(head, "[\"") || (named_json && opens_with(head, "["))) {
-    refuse("a JSON array", convert);
+    return Format::json_array;
   }
   return named_json || opens_with(head, "{\"") ? Format::jsonl : Format::text;
 }

@@ -6,9 +6,9 @@
 
 namespace sheaf {
 
-enum class Format : std::uint8_t { jsonl, text };
+enum class Format : std::uint8_t { jsonl, json_array, text };
 
-/// Tells JSONL from plain text by the file's name and its first bytes, and refuses what is neither.
+/// Tells the format by the file's name and its first bytes, and refuses any other.
 Format format_of(const std::filesystem::path& file, std::string_view head);
 
 inline std::string_view without_byte_order_mark(std::string_view text) {

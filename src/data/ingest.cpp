@@ -5,12 +5,14 @@
 namespace sheaf {
 namespace {
 
+/// A compressed file may unpack to any size.
+bool is_small(const Source& file) { return file.state.size <= block_bytes && !is_compressed(file.path); }
+
 /// How many of the first `files` make one job together; 0 if the first needs several jobs.
 std::size_t small_files(std::span<const Source> files) {
   constexpr Index cost_of_opening = 4096;
   std::size_t count = 0;
-  for (Index cost = 0;
-       count < files.size() && files[count].state.size <= block_bytes && cost < block_bytes;) {
+  for (Index cost = 0; count < files.size() && is_small(files[count]) && cost < block_bytes;) {
     cost += files[count++].state.size + cost_of_opening;
   }
   return count;
@@ -29,8 +31,9 @@ std::optional<Block> Ingest::Worker::next_block(BlockReader& reader) {
 void Ingest::Worker::append(Block& block, Batch& batch) {
   if (block.first && block.last && block.text.empty()) {
     ++batch.tally.empty_files;
-  } else if (block.format == Format::jsonl) {
-    batch.tally.jsonl_files += block.first ? 1 : 0;
+  } else if (block.format != Format::text) {
+    (block.format == Format::jsonl ? batch.tally.jsonl_files : batch.tally.array_files) +=
+        block.first ? 1 : 0;
     jsonl.append(block, batch);
   } else {
     batch.tally.text_files += block.first ? 1 : 0;
@@ -42,7 +45,7 @@ Ingest::Ingest(const Deck& deck) : tokenizer_(deck) {
   for (int cores = usable_cores(); cores > 0; --cores) workers_.emplace_back(tokenizer_);
 }
 
-// A large file is read by one thread at a time, which a compressed stream would need too. Small files are
+// A large or compressed file is read by one thread at a time. Small files are
 // opened inside the jobs, so that their latencies overlap.
 void Ingest::run(std::span<const Source> files, const Sink& sink) {
   const auto whole_files = [&](std::span<const Source> some) -> Job {

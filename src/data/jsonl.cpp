@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "core/error.hpp"
+#include "data/chat/example_encoder.hpp"
 #include "data/corpus.hpp"
 #include "data/image/record.hpp"
 #include "data/unicode.hpp"
@@ -24,7 +25,7 @@ struct Numbers {
 
 std::string excerpt(std::string_view text) {
   constexpr std::size_t most = 40;
-  text = text.substr(0, text.find_last_not_of(" \t") + 1);
+  text = text.substr(0, text.find_last_not_of(" \t\n") + 1);
   if (text.size() <= most) return std::string(text);
   const std::size_t head = character_start(text, most / 2);
   return fmt::format("{} ... {}", text.substr(0, head),
@@ -55,7 +56,12 @@ std::string explain(simdjson::error_code error, std::string_view line) {
 class JsonlParser::Records {
  public:
   Records(const Deck& deck, TextEncoder& encoder)
-      : model_(deck.model), vocabulary_(deck.model.vocabulary), encoder_(encoder) {}
+      : model_(deck.model),
+        vocabulary_(deck.model.vocabulary),
+        text_is_named_(!deck.data.text_fields.empty()),
+        text_fields_(text_is_named_ ? deck.data.text_fields : std::vector<std::string>{"text"}),
+        encoder_(encoder),
+        examples_(deck, encoder) {}
 
   /// simdjson's padding must follow `line`.
   void append(std::string_view line, const Place& place, Batch& batch) {
@@ -65,12 +71,15 @@ class JsonlParser::Records {
     const Index first_value = std::ssize(batch.values);
     if (ids_.present) {
       append_ids(batch);
-    } else if (has_chat_) {
-      place.reject(
-          "chat records (`messages`, `conversations`) are not supported yet; give `text` or `input_ids`");
+    } else if (has_chat_ || (prompt_ == json::json_type::array && completion_ == prompt_)) {
+      append_chat(batch);
+    } else if (prompt_ && completion_) {
+      append_pair(batch);
     } else if (!text_) {
-      place.reject(fmt::format("the record has no `text` or `input_ids`, or only null; its fields are: {}",
-                               field_names()));
+      place.reject(
+          fmt::format("the record has no `{}`, `input_ids`, list of `messages` or `prompt` with "
+                      "`completion`, or only null; its fields are: {}; data.text_field can name one",
+                      text_fields_.front(), field_names()));
     } else if (text_->empty()) {
       ++batch.tally.empty_records;
     } else {
@@ -86,47 +95,84 @@ class JsonlParser::Records {
     return std::move(result).value_unsafe();
   }
 
-  json::document open() {
-    return valid(parser_.iterate(line_.data(), line_.size(), line_.size() + simdjson::SIMDJSON_PADDING));
-  }
-
   // Fields that Sheaf does not use are skipped unread, so a NaN or a huge number there does no harm.
   void parse() {
     text_.reset();
+    prompt_.reset();
+    completion_.reset();
+    text_rank_ = text_fields_.size();
     ids_.present = labels_.present = mask_.present = has_chat_ = false;
     images_.clear();
-    json::document document = open();
-    for (auto result : valid(document.get_object())) {
+    document_ = valid(parser_.iterate(line_.data(), line_.size(), line_.size() + simdjson::SIMDJSON_PADDING));
+    for (auto result : valid(document_.get_object())) {
       json::field field = valid(std::move(result));
       const std::string_view key = valid(field.unescaped_key());
       json::value& value = field.value();
       const auto type = [&] { return valid(value.type()); };
-      if (key == "text" && type() != json::json_type::null) {
-        if (text_) place_.reject("the record has `text` twice");
-        if (type() != json::json_type::string) place_.reject("`text` must be a string");
+      const std::size_t rank = std::ranges::find(text_fields_, key) - text_fields_.begin();
+      if (rank < text_fields_.size() && rank <= text_rank_ && type() != json::json_type::null) {
+        if (rank == text_rank_) place_.reject(fmt::format("the record has `{}` twice", key));
+        if (type() != json::json_type::string) place_.reject(fmt::format("`{}` must be a string", key));
         text_ = valid(value.get_string());
+        text_rank_ = rank;
       } else if (key == "input_ids" && type() != json::json_type::null) {
         read_numbers(key, value, ids_);
       } else if (key == "messages" || key == "conversations") {
         has_chat_ |= type() == json::json_type::array;
+      } else if ((key == "prompt" || key == "completion") && type() != json::json_type::null) {
+        (key == "prompt" ? prompt_ : completion_) = type();
       } else if (key == "images" && type() != json::json_type::null) {
         read_images(value);
       }
     }
-    if (document.current_location().error() == simdjson::SUCCESS) {
-      place_.reject("more follows the record; each line must hold one record and nothing else");
+    if (document_.current_location().error() == simdjson::SUCCESS) {
+      place_.reject(
+          "more follows the record; JSONL has one on each line, and an array has commas between them");
+    }
+    if (text_ && text_is_named_) {
+      ids_.present = has_chat_ = false;
+      prompt_.reset();
     }
     if (!ids_.present) return;
     // Beside `text` these are another task's fields, so they are read only once the ids are seen.
-    document.rewind();
-    for (auto result : valid(document.get_object())) {
+    for_fields({"labels", "attention_mask"}, [&](std::string_view key, json::value& value) {
+      if (valid(value.type()) != json::json_type::null)
+        read_per_token(key, value, key == "labels" ? labels_ : mask_);
+    });
+  }
+
+  /// Calls `visit(key, value)` for each field with one of these names. It ends the life of `text_`.
+  template <class Visit>
+  void for_fields(std::initializer_list<std::string_view> names, const Visit& visit) {
+    document_.rewind();
+    for (auto result : valid(document_.get_object())) {
       json::field field = valid(std::move(result));
       const std::string_view key = valid(field.unescaped_key());
-      if ((key == "labels" || key == "attention_mask") &&
-          valid(field.value().type()) != json::json_type::null) {
-        read_per_token(key, field.value(), key == "labels" ? labels_ : mask_);
-      }
+      if (std::ranges::find(names, key) != names.end()) visit(key, field.value());
     }
+  }
+
+  void append_chat(Batch& batch) {
+    std::string chat;
+    for_fields({"messages", "conversations", "prompt", "completion", "system", "tools",
+                "chat_template_kwargs", "images", "image"},
+               [&](std::string_view key, json::value& value) {
+                 chat += fmt::format("{}\"{}\":{}", chat.empty() ? '{' : ',', key,
+                                     valid(simdjson::to_json_string(value)));
+               });
+    examples_.append_chat(std::move(chat += '}'), images_, place_, batch);
+  }
+
+  void append_pair(Batch& batch) {
+    std::string_view prompt;
+    std::string_view completion;
+    for_fields({"prompt", "completion"}, [&](std::string_view key, json::value& value) {
+      if (valid(value.type()) != json::json_type::string) {
+        place_.reject("`prompt` and `completion` must be two strings, or two lists of messages");
+      }
+      (key == "prompt" ? prompt : completion) = valid(value.get_string());
+    });
+    examples_.append_pair(prompt, completion, images_, place_, batch);
   }
 
   void read_numbers(std::string_view key, json::value& value, Numbers& numbers) const {
@@ -182,8 +228,8 @@ class JsonlParser::Records {
 
   std::string field_names() {
     std::string names;
-    json::document document = open();
-    for (auto field : valid(document.get_object())) {
+    document_.rewind();
+    for (auto field : valid(document_.get_object())) {
       if (names.size() > 200) return names + ", ...";
       names += fmt::format("{}{:.60}", names.empty() ? "" : ", ", valid(field.unescaped_key()));
     }
@@ -215,28 +261,29 @@ class JsonlParser::Records {
       return;
     }
     if (labels_.present) append_checked(labels_, true, batch);
-    // Nothing predicts a document's first token.
-    const Index targets = std::count_if(batch.values.end() - (length - 1), batch.values.end(),
-                                        [](std::int32_t label) { return label != no_target; });
-    batch.tally.tokens += length;
-    batch.tally.targets += targets;
-    batch.tally.untargeted_documents += targets == 0 ? 1 : 0;
-    batch.end_document(labels_.present);
+    batch.end_record(length, labels_.present);
   }
 
   const ModelConfig& model_;
   Index vocabulary_;
+  bool text_is_named_;  ///< by the deck, which makes it win over a record's other fields
+  std::vector<std::string> text_fields_;
   TextEncoder& encoder_;
+  chat::ExampleEncoder examples_;
   json::parser parser_;
 
   // The current record.
   Place place_;
   std::string_view line_;
+  json::document document_;
   std::optional<std::string_view> text_;
+  std::size_t text_rank_ = 0;  ///< its field's place in `text_fields_`
   Numbers ids_;
   Numbers labels_;
   Numbers mask_;
   bool has_chat_ = false;
+  std::optional<json::json_type> prompt_;
+  std::optional<json::json_type> completion_;
   ImagePaths images_;
 };
 
@@ -249,12 +296,16 @@ void JsonlParser::append(Block& block, Batch& batch) {
   const std::size_t size = block.text.size();
   block.text.append(simdjson::SIMDJSON_PADDING, ' ');
   std::string_view rest(block.text.data(), size);
-  for (Place place = block.place; !rest.empty(); ++place.line) {
-    const std::size_t end = std::min(rest.find('\n'), rest.size());
+  const char separator = separator_of(block.format);
+  for (Place place = block.place; !rest.empty();) {
+    const std::string_view whole = rest.substr(0, rest.find(separator));
     // Files that were joined with `cat` keep their byte-order marks.
-    const std::string_view line = without_byte_order_mark(rest.substr(0, end));
-    if (line.find_first_not_of(" \t") != std::string_view::npos) records_->append(line, place, batch);
-    rest.remove_prefix(std::min(end + 1, rest.size()));
+    const std::string_view record = without_byte_order_mark(whole);
+    if (const std::size_t start = record.find_first_not_of(" \t\n"); start != std::string_view::npos) {
+      records_->append(record.substr(start), place.after(record.substr(0, start)), batch);
+    }
+    place = separator == '\n' ? Place{place.file, place.line + 1} : place.after(whole);
+    rest.remove_prefix(std::min(whole.size() + 1, rest.size()));
   }
 }
 

@@ -8,7 +8,7 @@
 
 namespace sheaf {
 
-/// Turns JSONL records into documents. Each thread needs its own.
+/// Turns the records of JSONL and of JSON arrays into documents. Each thread needs its own.
 class JsonlParser {
  public:
   JsonlParser(const Deck& deck, TextEncoder& encoder);

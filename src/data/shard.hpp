@@ -16,6 +16,15 @@ struct Shard {
   Index image_tokens = 0;
 };
 
+/// Like `open_corpus`, with the tally of all the files.
+Shard open_whole(const std::vector<std::filesystem::path>& sources, const Deck& deck, const Log& log);
+
+/// The shards' documents, one shard after the other.
+std::unique_ptr<Corpus> join(std::vector<Shard> shards, std::vector<MixedSource> mix = {});
+
+/// For messages.
+std::string name_of(const std::vector<std::filesystem::path>& sources);
+
 /// Lets a start check small shards in full, where a fault can still be mended or reported early, and keeps
 /// it from reading large ones. Those are checked as they are read.
 class CheckBudget {

@@ -57,15 +57,22 @@ std::optional<std::string> TextEncoder::append(std::string_view text, bool first
   batch.tally.tokens += count;
   batch.tally.targets += last ? count - 1 : count;
   if (last) batch.end_document(false);
+  return first_beyond(std::span(ids).subspan(start));
+}
 
-  const auto beyond = std::find_if(ids.begin() + start, ids.end(),
-                                   [limit = lazy_.vocabulary()](std::int32_t id) { return id >= limit; });
+std::optional<std::string> TextEncoder::first_beyond(std::span<const std::int32_t> ids) const {
+  const auto beyond =
+      std::ranges::find_if(ids, [limit = lazy_.vocabulary()](std::int32_t id) { return id >= limit; });
   if (beyond == ids.end()) return std::nullopt;
   return loaded_->tokenizer->decode({&*beyond, 1});
 }
 
 std::string TextEncoder::beyond_vocabulary(std::string_view token) const {
   return fmt::format("the added token {} is outside the model's vocabulary of {}", token, lazy_.vocabulary());
+}
+
+void TextEncoder::check_vocabulary(std::span<const std::int32_t> ids, const Place& place) const {
+  if (const auto token = first_beyond(ids)) place.reject(beyond_vocabulary(*token));
 }
 
 void TextEncoder::append_record(std::string_view text, const Place& place, Batch& batch) {

@@ -42,10 +42,15 @@ class TextEncoder {
   /// A position past `from`, near the end, where cutting `text` changes no token; 0 if there is none.
   std::size_t find_cut(std::string_view text, std::size_t from);
 
- private:
+  // For those who build documents themselves.
   Tokenizer::Encoder& encoder();
+  const Frame& frame() { return lazy_.get().frame; }
+  void check_vocabulary(std::span<const std::int32_t> ids, const Place& place) const;
+
+ private:
   /// Returns the text of the first token that the model lacks, if there is one.
   std::optional<std::string> append(std::string_view text, bool first, bool last, Batch& batch);
+  std::optional<std::string> first_beyond(std::span<const std::int32_t> ids) const;
   std::string beyond_vocabulary(std::string_view token) const;
   bool cut_is_harmless(std::string_view text, std::size_t cut);
 

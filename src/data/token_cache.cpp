@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "core/error.hpp"
+#include "data/chat/model_template.hpp"
 #include "data/ingest.hpp"
 #include "data/pipeline.hpp"
 #include "data/token_file.hpp"
@@ -24,37 +25,67 @@ std::uint64_t digest(std::string_view bytes, std::uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-/// Everything but the data that decides the tokens. A missing tokenizer is no error until text is met.
-std::uint64_t digest_of_settings(const Deck& deck) {
-  const fs::path& tokenizer = deck.data.tokenizer;
-  std::uint64_t state = digest(fmt::format("{} {} {} {}", token_file_version, deck.model.vocabulary,
-                                           deck.model.end_token.value_or(-1), tokenizer.empty()),
-                               0);
-  if (deck.model.vision) state = digest(bytes_of(&deck.model.vision->image_token), state);
-  if (tokenizer.empty()) return state;
-  for (const fs::path& file : {tokenizer, tokenizer_config_of(tokenizer)}) {
+std::uint64_t digest_of_files(const std::vector<fs::path>& files, std::uint64_t state) {
+  for (const fs::path& file : files) {
     std::error_code ignored;
     state = digest(fs::is_regular_file(file, ignored) ? read_file(file) : "", state);
   }
   return state;
 }
 
-/// The name leaves out the files' state, so that a changed file replaces its old entry.
-struct Entry {
-  Entry(std::span<const Source> group, const fs::path& folder, std::uint64_t settings) : files(group) {
-    std::uint64_t name = settings;
-    for (const Source& file : files) name = digest(file.path.native(), name);
-    path = folder / fmt::format("{:016x}.tokens", name);
-    stamp = name;
-    for (const Source& file : files) {
-      stamp = digest(bytes_of(&file.state), stamp);
-      bytes += file.state.size;
+/// Everything but the data that decides the tokens. A missing tokenizer is no error until text is met.
+struct Digests {
+  explicit Digests(const Deck& deck) {
+    const fs::path& tokenizer = deck.data.tokenizer;
+    of_text = digest(fmt::format("{} {} {} {}", token_file_version, deck.model.vocabulary,
+                                 deck.model.end_token.value_or(-1), tokenizer.empty()),
+                     0);
+    if (deck.model.vision) of_text = digest(bytes_of(&deck.model.vision->image_token), of_text);
+    for (const std::string& field : deck.data.text_fields) of_text = digest(field, of_text);
+    if (!tokenizer.empty()) of_text = digest_of_files({tokenizer, tokenizer_config_of(tokenizer)}, of_text);
+    of_examples =
+        digest(fmt::format("{} {}", deck.packing.token_budget, static_cast<int>(deck.data.overlong)),
+               digest_of_files(chat::template_files(deck.data), of_text));
+    if (const auto& vision = deck.model.vision; vision && deck.data.overlong != Overlong::error) {
+      of_examples = digest(fmt::format("{} {} {} {}", vision->min_pixels, vision->max_pixels,
+                                       vision->token_side(), vision->temporal_patch),
+                           of_examples);
     }
   }
 
-  std::span<const Source> files;
+  std::uint64_t of_text = 0;
+  /// For entries with chats or completions. The others outlive a change of the budget or the template.
+  std::uint64_t of_examples = 0;
+};
+
+/// The name leaves out the files' state, so that a changed file replaces its old entry.
+struct Name {
+  Name(std::span<const Source> files, const fs::path& folder, std::uint64_t settings) : stamp(settings) {
+    for (const Source& file : files) stamp = digest(file.path.native(), stamp);
+    path = folder / fmt::format("{:016x}.tokens", stamp);
+    for (const Source& file : files) stamp = digest(bytes_of(&file.state), stamp);
+  }
+
   fs::path path;
-  std::uint64_t stamp = 0;
+  std::uint64_t stamp;
+};
+
+struct Entry {
+  Entry(std::span<const Source> group, const fs::path& folder, const Digests& settings)
+      : files(group),
+        plain(group, folder, settings.of_text),
+        with_examples(group, folder, settings.of_examples) {
+    for (const Source& file : files) bytes += file.state.size;
+  }
+
+  std::optional<Shard> open(CheckBudget& budget) const {
+    std::optional<Shard> shard = open_token_file(plain.path, plain.stamp, budget);
+    return shard ? std::move(shard) : open_token_file(with_examples.path, with_examples.stamp, budget);
+  }
+
+  std::span<const Source> files;
+  Name plain;
+  Name with_examples;
   Index bytes = 0;
 };
 
@@ -132,8 +163,8 @@ class Draft {
 
 Shard build(const Entry& entry, Index vocabulary, Ingest& ingest, Progress& progress, CheckBudget& budget,
             const Log& log) {
-  const Draft draft(entry.path, log);
-  if (auto shard = open_token_file(entry.path, entry.stamp, budget)) {
+  const Draft draft(entry.plain.path, log);
+  if (auto shard = entry.open(budget)) {
     progress.advance(entry.bytes);
     return std::move(*shard);
   }
@@ -143,10 +174,11 @@ Shard build(const Entry& entry, Index vocabulary, Ingest& ingest, Progress& prog
     writer.append(batch);
     progress.advance(bytes);
   });
-  writer.finish(entry.stamp);
-  draft.publish(entry.path);
-  if (auto shard = open_token_file(entry.path, entry.stamp, budget)) return std::move(*shard);
-  fail("the cache entry {} was removed or changed as it was written; run again", entry.path.string());
+  const Name& name = writer.tally().examples > 0 ? entry.with_examples : entry.plain;
+  writer.finish(name.stamp);
+  draft.publish(name.path);
+  if (auto shard = entry.open(budget)) return std::move(*shard);
+  fail("the cache entry {} was removed or changed as it was written; run again", name.path.string());
 }
 
 void create_folder(const fs::path& folder) {
@@ -172,13 +204,13 @@ std::vector<Shard> open_cached(const std::vector<std::span<const Source>>& group
                                CheckBudget& budget, const Log& log) {
   if (groups.empty()) return {};
   if (deck.data.cache.empty()) reject_input("data.cache must name a folder for the tokenized data");
-  const std::uint64_t settings = digest_of_settings(deck);
+  const Digests settings(deck);
   std::vector<Shard> shards(groups.size());
   std::vector<std::pair<Entry, Shard*>> missing;
   Index bytes = 0;
   for (std::size_t i = 0; i < groups.size(); ++i) {
     const Entry entry(groups[i], deck.data.cache, settings);
-    if (auto shard = open_token_file(entry.path, entry.stamp, budget)) {
+    if (auto shard = entry.open(budget)) {
       shards[i] = std::move(*shard);
     } else {
       missing.emplace_back(entry, &shards[i]);

@@ -14,13 +14,14 @@ namespace sheaf {
 //   summary  the stamp, the sizes and the tally
 
 /// Changes with this layout, and whenever the same input would give other tokens.
-inline constexpr int token_file_version = 2;
+inline constexpr int token_file_version = 3;
 
 class TokenFileWriter {
  public:
   TokenFileWriter(const File& file, Index vocabulary);
 
   void append(const Batch& batch);
+  const Tally& tally() const { return tally_; }
   /// `stamp` stands for the inputs.
   void finish(std::uint64_t stamp);
 

@@ -29,6 +29,29 @@ Type<std::vector<fs::path>> data_paths() {
           }};
 }
 
+SharedPaths read_shared_paths(const Value& value) {
+  SharedPaths source;
+  KeyTable keys;
+  keys.add_optional("path", source.paths, data_paths(), "required", "The source's files.");
+  keys.add_optional("share", source.share, number(open, 0), "required", "The source's share.");
+  if (value.kind == Value::Kind::map) keys.read(value);
+  if (source.paths.empty() || source.share == 0) {
+    reject_value(value, "each source of a mix needs both keys, as in {{path: books/, share: 0.3}}");
+  }
+  return source;
+}
+
+void read_training_data(const Value& value, DataKeys& data) {
+  const auto is_map = [](const Value& item) { return item.kind == Value::Kind::map; };
+  if (!is_map(value) && std::ranges::none_of(value.items, is_map)) {
+    data.train = data_paths().read(value);
+    return;
+  }
+  data.mix = list_of(Type<SharedPaths>{"a source", read_shared_paths}).read(value);
+  for (const SharedPaths& source : data.mix)
+    data.train.insert(data.train.end(), source.paths.begin(), source.paths.end());
+}
+
 Type<fs::path> tokenizer_path() {
   return {"a path, or bytes",
           [](const Value& value) { return value.text == "bytes" ? fs::path() : file_path().read(value); }};
@@ -61,12 +84,21 @@ Type<std::array<double, 2>> betas() {
 }
 
 void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
-  keys.add_optional("data.train", data.train, data_paths(), "required, or `data.synthetic`",
-                    "Files, folders or globs to train on.");
+  keys.add({"data.train", "a path, or a list of paths or of `{path, share}`", "required, or `data.synthetic`",
+            "Files, folders or globs to train on. Shares mix them by tokens.",
+            [&data](const Value& value) { read_training_data(value, data); }});
   keys.add_optional("data.eval", data.eval, data_paths(), "none", "Held-out files, folders or globs.");
+  keys.add_optional("data.held_out", data.held_out, number(open, 0, 0.5, closed), "none",
+                    "In place of `data.eval`: the share of the training documents to evaluate on.");
   keys.add_optional("data.tokenizer", data.tokenizer, tokenizer_path(),
                     "the model folder's; `bytes` for fresh weights",
                     "A `tokenizer.json`, or the byte tokenizer.");
+  keys.add_optional("data.text_field", data.text_fields, list_of(plain_text()), "`text`",
+                    "The records' field to train on; of a list, the first that a record has.");
+  keys.add_optional("data.chat_template", data.chat_template, file_path(), "the one beside the tokenizer",
+                    "A Jinja file that renders chat records.");
+  keys.add("data.overlong", data.overlong, enumeration<Overlong>({"error", "skip", "truncate"}), "error",
+           "What becomes of a chat or a prompt with its completion that is longer than a pack.");
   keys.add_optional("data.cache", data.cache, file_path(), "`sheaf` in `$XDG_CACHE_HOME` or `~/.cache`",
                     "The folder for tokenized text.");
   keys.add("data.shuffle", data.shuffle, boolean(), "true", "Read the documents in a new order each epoch.");
@@ -309,6 +341,11 @@ void finish_paths(const Value& root, const fs::path& file, Deck& deck) {
     deck.output.dir = fs::current_path() / "runs" / file.stem();
 }
 
+void check_held_out(const Value& value, const DataKeys& data) {
+  if (!data.eval.empty()) reject_value(value, "data.eval is given too; unset one, as in data.held_out=null");
+  if (data.train.empty()) reject_value(value, "this is a share of data.train, which is not given");
+}
+
 void check_training(const Value& root, const Deck& deck) {
   const TrainKeys& train = deck.train;
   if (deck.data.train.empty() && !deck.data.synthetic) {
@@ -341,8 +378,8 @@ void check_training(const Value& root, const Deck& deck) {
     reject_value(root.nearest("train.packs_per_pass"), "this is above train.packs_per_step, {}",
                  train.packs_per_step);
   }
-  if (train.eval_every > 0 && deck.data.eval.empty()) {
-    reject_value(root.nearest("train.eval_every"), "nothing to evaluate; give data.eval");
+  if (train.eval_every > 0 && !deck.data.has_evaluation()) {
+    reject_value(root.nearest("train.eval_every"), "nothing to evaluate; give data.eval or data.held_out");
   }
 }
 
@@ -362,6 +399,7 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   deck.values.merge(of_config);
   finish_packing(root, deck);
   if (const Value* section = root.find("data.synthetic")) finish_synthetic(*section, synthetic, deck);
+  if (const Value* share = root.find("data.held_out")) check_held_out(*share, deck.data);
   finish_vision(root, deck);
   deck.model.has_mtp = deck.train.mtp_weight > 0;
   if (deck.model.has_mtp && !deck.model.model_type.starts_with("qwen3_5")) {
@@ -371,8 +409,8 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   finish_paths(root, file, deck);
   if (use == DeckUse::train) {
     check_training(root, deck);
-  } else if (use == DeckUse::eval && deck.data.eval.empty()) {
-    reject_value(root.nearest("data"), "nothing to evaluate; give data.eval");
+  } else if (use == DeckUse::eval && !deck.data.has_evaluation()) {
+    reject_value(root.nearest("data"), "nothing to evaluate; give data.eval or data.held_out");
   }
   return deck;
 }

@@ -21,17 +21,33 @@ struct SyntheticKeys {
   bool images = false;
 };
 
+/// What becomes of a chat that is longer than a pack.
+enum class Overlong : std::uint8_t { error, skip, truncate };
+
+/// A source of a mix.
+struct SharedPaths {
+  std::vector<std::filesystem::path> paths;
+  double share = 0;  ///< of the tokens, relative to the other sources'
+};
+
 struct DataKeys {
   // Absolute; each a file, a folder or a glob.
   std::vector<std::filesystem::path> train;
   std::vector<std::filesystem::path> eval;
+  std::vector<SharedPaths> mix;     ///< `train` by source, if the deck gives shares
+  std::optional<double> held_out;   ///< the share of the training documents that is evaluated on instead
   std::filesystem::path tokenizer;  ///< a tokenizer.json; empty for the byte tokenizer
   std::filesystem::path cache;      ///< the folder for tokenized text
   bool shuffle = true;
+  std::vector<std::string> text_fields;  ///< in place of `text`; the first that a record has counts
+  std::filesystem::path chat_template;   ///< empty for the tokenizer's own
+  Overlong overlong = Overlong::error;
   // As given. The limits that hold are in `VisionConfig`.
   std::optional<Index> min_pixels;
   std::optional<Index> max_pixels;
   std::optional<SyntheticKeys> synthetic;
+
+  bool has_evaluation() const { return !eval.empty() || held_out; }
 };
 
 enum class PackingPolicy : std::uint8_t { best_fit, greedy };

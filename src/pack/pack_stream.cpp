@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "pack/best_fit.hpp"
+#include "pack/permutation.hpp"
 
 namespace sheaf {
 namespace {
@@ -14,17 +15,14 @@ constexpr Index window_packs = 1024;
 constexpr Index window_segments = Index{1} << 16;
 constexpr Index min_window_packs = 32;
 
-// Keeps the order apart from the other users of the seed.
-constexpr std::uint64_t packing_stream = 0x7061636b;
-
 }  // namespace
 
 PackStream::PackStream(const Corpus& corpus, const PackingKeys& keys, bool shuffle, std::uint64_t seed,
                        Index epoch, const PackPosition& position)
     : corpus_(&corpus),
       keys_(keys),
-      random_(shuffle ? Random(seed).fork(packing_stream).fork(static_cast<std::uint64_t>(epoch))
-                      : Random(0)),
+      order_(corpus, shuffle, seed, epoch),
+      random_(shuffle ? order_.random() : Random(0)),
       position_(position),
       window_end_{position.place, position.offset, 0} {
   if (keys.token_budget < 1 || keys.max_sequences < 1 || keys.alignment < 1 ||
@@ -32,18 +30,17 @@ PackStream::PackStream(const Corpus& corpus, const PackingKeys& keys, bool shuff
     fail("cannot pack with a budget of {}, {} sequences and an alignment of {}", keys.token_budget,
          keys.max_sequences, keys.alignment);
   }
-  if (shuffle) order_.emplace(corpus.documents(), random_.fork(0));
 
   const auto check = [&](bool holds) {
     if (holds) return;
     reject_input("the position (document {}, token {}, pack {}) does not fit these data and packing keys",
                  position.place, position.offset, position.packs);
   };
-  check(position.place >= 0 && position.place <= corpus.documents() && position.offset >= 0 &&
+  check(position.place >= 0 && position.place <= order_.size() && position.offset >= 0 &&
         position.packs >= 0);
   if (position.offset > 0) {
-    check(position.place < corpus.documents() && position.offset % keys.token_budget == 0 &&
-          position.offset < corpus.length(document_at(position.place)));
+    check(position.place < order_.size() && position.offset % keys.token_budget == 0 &&
+          position.offset < corpus.length(order_(position.place)));
   }
   if (position.packs > 0) {
     pack_window();
@@ -65,8 +62,8 @@ std::optional<Pack> PackStream::next() {
 std::vector<Segment> PackStream::read_window(Index max_rows, Index max_segments) {
   std::vector<Segment> segments;
   PackPosition& end = window_end_;
-  while (end.place < corpus_->documents() && std::ssize(segments) < max_segments) {
-    const Index document = document_at(end.place);
+  while (end.place < order_.size() && std::ssize(segments) < max_segments) {
+    const Index document = order_(end.place);
     const Index left = corpus_->length(document) - end.offset;
     const Index length = std::min(left, keys_.token_budget);
     max_rows -= round_up(length, keys_.alignment);

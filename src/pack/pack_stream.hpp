@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "data/corpus.hpp"
+#include "pack/document_order.hpp"
 #include "pack/pack.hpp"
-#include "pack/permutation.hpp"
 
 namespace sheaf {
 
@@ -20,7 +20,8 @@ struct PackPosition {
 };
 
 /// The packs of one epoch: a function of the corpus, the seed, the epoch and the packing keys alone.
-/// Without `shuffle` the seed and the epoch do not matter either. The corpus must outlive the stream.
+/// Without `shuffle` the seed does not matter, nor the epoch unless sources are mixed. The corpus must
+/// outlive the stream.
 class PackStream {
  public:
   PackStream(const Corpus& corpus, const PackingKeys& keys, bool shuffle, std::uint64_t seed, Index epoch,
@@ -33,14 +34,13 @@ class PackStream {
   PackPosition position() const { return position_; }
 
  private:
-  Index document_at(Index place) const { return order_ ? (*order_)(place) : place; }
   std::vector<Segment> read_window(Index max_rows, Index max_segments);
   void pack_window();
 
   const Corpus* corpus_;
   PackingKeys keys_;
+  DocumentOrder order_;
   Random random_;
-  std::optional<Permutation> order_;
   PackPosition position_;
   PackPosition window_end_;
   std::vector<Pack> window_;

@@ -6,6 +6,7 @@
 #include "checkpoint/durable.hpp"
 #include "core/error.hpp"
 #include "data/file.hpp"
+#include "data/run_data.hpp"
 
 namespace sheaf {
 namespace {
@@ -17,6 +18,17 @@ void check_same(World& world, std::uint64_t digest, const char* what) {
   if (other == digests.end()) return;
   reject_input("rank {} does not have the same {} as rank 0; do all nodes see the same files?",
                other - digests.begin(), what);
+}
+
+/// Rank 0 goes first, so that text is tokenized once where the ranks share the cache.
+std::unique_ptr<Corpus> open_on_all_ranks(World& world, decltype(open_training_corpus) open, const Deck& deck,
+                                          const Log& log) {
+  if (world.size() == 1) return open(deck, log);
+  std::unique_ptr<Corpus> corpus = world.rank() == 0 ? open(deck, log) : nullptr;
+  world.gather_text({});
+  if (!corpus) corpus = open(deck, log);
+  check_same(world, digest_of(*corpus), "data");
+  return corpus;
 }
 
 }  // namespace
@@ -31,6 +43,7 @@ std::uint64_t digest_of(const Corpus& corpus) {
   for (Index document = 0; document < documents; document += ceil_div(documents, most_lengths))
     lengths.push_back(corpus.length(document));
   std::uint64_t digest = checksum_of(bytes_of(lengths.data(), lengths.size()), documents);
+  for (const MixedSource& source : corpus.mix()) digest = checksum_of(bytes_of(&source), digest);
 
   const bool reads_all =
       documents <= most_lengths && std::reduce(lengths.begin(), lengths.end()) <= most_tokens;
@@ -54,18 +67,13 @@ void check_same_deck(World& world, const Deck& deck) {
   check_same(world, digest, "deck, overrides and model config");
 }
 
-std::unique_ptr<Corpus> open_on_all_ranks(World& world, const std::vector<std::filesystem::path>& sources,
-                                          const Deck& deck, const Log& log) {
-  if (world.size() == 1) return open_corpus(sources, deck, log);
-  std::unique_ptr<Corpus> corpus = world.rank() == 0 ? open_corpus(sources, deck, log) : nullptr;
-  world.gather_text({});
-  if (!corpus) corpus = open_corpus(sources, deck, log);
-  check_same(world, digest_of(*corpus), "data");
-  return corpus;
+std::unique_ptr<Corpus> open_training_data(World& world, const Deck& deck, const Log& log) {
+  return deck.data.synthetic ? synthetic_corpus(deck)
+                             : open_on_all_ranks(world, open_training_corpus, deck, log);
 }
 
-std::unique_ptr<Corpus> open_training_data(World& world, const Deck& deck, const Log& log) {
-  return deck.data.synthetic ? synthetic_corpus(deck) : open_on_all_ranks(world, deck.data.train, deck, log);
+std::unique_ptr<Corpus> open_evaluation_data(World& world, const Deck& deck, const Log& log) {
+  return deck.data.has_evaluation() ? open_on_all_ranks(world, open_evaluation_corpus, deck, log) : nullptr;
 }
 
 }  // namespace sheaf

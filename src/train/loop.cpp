@@ -11,9 +11,10 @@ namespace {
 
 std::optional<Index> epoch_tokens(const Deck& deck, const Corpus& corpus) {
   if (!deck.train.epochs || deck.data.synthetic) return std::nullopt;
-  Index tokens = 0;
-  for (Index document = 0; document < corpus.documents(); ++document) tokens += corpus.length(document);
-  return tokens;
+  // The epochs of a mix differ in their tokens. Rounding their mean up lets the last one finish.
+  const Index counted = corpus.mix().empty() ? 1 : *deck.train.epochs;
+  return ceil_div(DocumentOrder(corpus, deck.data.shuffle, deck.train.seed, counted).earlier_tokens(corpus),
+                  counted);
 }
 
 /// What the host knows of a step before it runs.

@@ -89,7 +89,8 @@ RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions&
     // A run may go on without the source's weights at hand, and must not forget which they were.
     parts.origin.fixed.insert(before.fixed.begin(), before.fixed.end());
     parts.start_is_evaluated =
-        output.has_evaluation(state.step()) || deck.data.eval.empty() || !before.given.contains("data.eval");
+        output.has_evaluation(state.step()) || !deck.data.has_evaluation() ||
+        !(before.given.contains("data.eval") || before.given.contains("data.held_out"));
     if (state.finished && parts.start_is_evaluated) {
       log(fmt::format(
           "this run has already finished, after step {}. To train on, raise its length, such as train.steps; "
@@ -100,8 +101,7 @@ RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions&
     log(fmt::format("continuing after step {}", state.step()));
   }
 
-  const std::unique_ptr<Corpus> held_out =
-      deck.data.eval.empty() ? nullptr : open_on_all_ranks(world, deck.data.eval, deck, log);
+  const std::unique_ptr<Corpus> held_out = open_evaluation_data(world, deck, log);
   parts.held_out = held_out.get();
   if (const Index largest = std::max(corpus->largest_image(), held_out ? held_out->largest_image() : 0);
       largest > 0)
@@ -139,11 +139,12 @@ void train_deck(World& world, const Device& device, const Deck& deck, const Log&
 
 EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log,
                           std::optional<Index> step) {
-  if (deck.data.eval.empty()) reject_input("there is nothing to evaluate: set data.eval");
+  if (!deck.data.has_evaluation())
+    reject_input("there is nothing to evaluate: set data.eval or data.held_out");
   check_same_deck(world, deck);
   const Mesh mesh(world, device, deck);
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
-  const std::unique_ptr<Corpus> corpus = open_on_all_ranks(world, deck.data.eval, deck, log);
+  const std::unique_ptr<Corpus> corpus = open_evaluation_data(world, deck, log);
   std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend, mesh, corpus->largest_image());
   plan->describe(log);
   const EvalMetrics metrics = evaluate(*start_trained_engine(std::move(plan), step, log), *corpus);

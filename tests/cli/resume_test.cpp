@@ -47,6 +47,25 @@ TEST_CASE("a run that stops after every step equals the uninterrupted one bit fo
   CHECK(user.read("out/eval.jsonl") == user.read("whole/eval.jsonl"));
 }
 
+TEST_CASE("a mix with a held-out share resumes bit for bit, and only with its shares") {
+  const Trainer user;
+  const auto keys = [](int share, const std::string& more = "") {
+    return fmt::format(
+        "'data.train=[{{path: train.jsonl, share: 2}}, {{path: eval.jsonl, share: {}}}]' "
+        "data.held_out=0.2 train.steps=null train.epochs=2 train.packs_per_step=16 {}",
+        share, more);
+  };
+  user.complete("whole", keys(3));
+  user.complete("out", keys(3, "train.stop_after=1"));
+  const Outcome changed = user.train("out", keys(4));
+  CHECK(changed.status == 2);
+  CHECK_THAT(changed.err, ContainsSubstring("share was 2, 3"));
+  user.complete("out", keys(3));
+  check_same_bits(user, "out", "whole");
+  const json evaluated = json::parse(user.succeed("eval deck.yaml output.dir=out " + keys(3)).out);
+  CHECK(evaluated.at("loss") == user.records("whole/eval.jsonl").back().at("loss"));
+}
+
 TEST_CASE("the packer's pending document is not lost") {
   const Trainer user;
   user.write("train.jsonl",

@@ -1,9 +1,37 @@
+#include <zlib.h>
+#include <zstd.h>
+
+#include "core/random.hpp"
 #include "data/block_reader.hpp"
 #include "workspace.hpp"
 
 namespace sheaf::test {
 
 using namespace std::string_literals;
+
+namespace {
+
+std::string gzip_of(std::string text) {
+  z_stream state{};
+  deflateInit2(&state, 1, Z_DEFLATED, 16 + MAX_WBITS, 8, Z_DEFAULT_STRATEGY);
+  std::string packed(deflateBound(&state, text.size()), '\0');
+  state.next_in = reinterpret_cast<Bytef*>(text.data());
+  state.avail_in = text.size();
+  state.next_out = reinterpret_cast<Bytef*>(packed.data());
+  state.avail_out = packed.size();
+  deflate(&state, Z_FINISH);
+  packed.resize(state.total_out);
+  deflateEnd(&state);
+  return packed;
+}
+
+std::string zstd_of(const std::string& text) {
+  std::string packed(ZSTD_compressBound(text.size()), '\0');
+  packed.resize(ZSTD_compress(packed.data(), packed.size(), text.data(), text.size(), 1));
+  return packed;
+}
+
+}  // namespace
 
 TEST_CASE_METHOD(Workspace, "a byte-order mark, CRLF, blank lines and U+2028 change no record") {
   const Documents expected = as_bytes({"red", "a\u2028b"});
@@ -90,7 +118,6 @@ TEST_CASE_METHOD(Workspace, "a bad record is named with its line and cause") {
       {R"({"text": "\ud800"})", "escape"},
       {"{\"text\": \"a\tb\"}", "control character"},
       {"{\"text\": \"caf\xE9\"}", "UTF-8"},
-      {R"({"messages": [{"role": "user", "content": "hi"}]})", "not supported yet"},
       {R"({"input_ids": [1, 2], "images": ["a.jpg"]})", "has images, but the model has no vision_config"},
   };
   for (const auto& [record, cause] : cases) {
@@ -119,6 +146,63 @@ TEST_CASE_METHOD(Workspace, "a file of many blocks keeps its order and its line 
              ContainsSubstring("b.jsonl:140001: "));
 }
 
+TEST_CASE_METHOD(Workspace, "gzip and zstd give what the unpacked file gives") {
+  std::string content = "\xEF\xBB\xBF";
+  std::vector<std::string> texts;
+  for (int i = 0; i < 40'000; ++i) {  // more than a block, also when packed
+    texts.push_back(std::to_string(Random(1).bits(i)));
+    content += R"({"text":")" + texts.back() + "\"}\r\n";
+  }
+  using Packer = std::function<std::string(const std::string&)>;
+  for (const auto& [end, pack] : {std::pair<std::string, Packer>{".GZ", gzip_of}, {".zst", zstd_of}}) {
+    const std::string name = "a.jsonl" + end;
+    const std::string packed =
+        pack(content.substr(0, block_bytes)) + pack("") + pack(content.substr(block_bytes));
+    CHECK((tokens_of(name, packed) == as_bytes(texts)));
+    CHECK(tokens_of("a.txt" + end, pack("one\r\ntwo")) == as_bytes({"one\ntwo"}));
+    CHECK(tokens_of("a.json" + end, pack(R"([{"text": "a"}])")) == as_bytes({"a"}));
+    CHECK_THAT(refusal_of(name, packed + pack("bad")), ContainsSubstring(name + ":40001: "));
+    CHECK_THAT(refusal_of(name, packed.substr(0, packed.size() - 1)), ContainsSubstring("cut short"));
+    CHECK_THAT(refusal_of(name, packed + "more text"), ContainsSubstring(name + " cannot be unpacked"));
+    CHECK_THAT(refusal_of(name, content), ContainsSubstring("rename it"));
+    CHECK_THAT(refusal_of(name, ""), ContainsSubstring("no document"));
+    CHECK_THAT(refusal_of("a.csv" + end, pack("text\nred\n")), ContainsSubstring("table"));
+  }
+}
+
+TEST_CASE_METHOD(Workspace, "a JSON array gives its records, with their lines") {
+  std::string records;
+  std::vector<std::string> texts;
+  for (int i = 0; i < 20'000; ++i) {
+    texts.push_back("\"], {" + std::to_string(i) + "\\");
+    records += "  {\r\n    \"n\": [1, {}], \"text\": \"\\\"], {" + std::to_string(i) + "\\\\\"\r\n  },\r\n";
+  }
+  texts.emplace_back("last");
+  CHECK(
+      (tokens_of("a.json", "\xEF\xBB\xBF[\r\n" + records + "{\"text\": \"last\"}]\r\n") == as_bytes(texts)));
+  CHECK(tokens_of("a", R"([{"text":"a"},{"text":"b"}])") == as_bytes({"a", "b"}));
+  CHECK_THAT(log, ContainsSubstring("in 1 JSON array"));
+  CHECK_THAT(refusal_of("a.json", "[\n" + records + "{\"text\": 5}]"),
+             ContainsSubstring("a.json:60002: `text`"));
+  CHECK_THAT(refusal_of("a.json", "[\n" + records + "{\"text\": \"cu"),
+             ContainsSubstring("a.json:60002: the JSON array is not closed"));
+  CHECK_THAT(refusal_of("a.json", "[{\"text\":\"a\"}]\n[]"),
+             ContainsSubstring(":2: more follows the JSON array"));
+  CHECK_THAT(refusal_of("a.json", R"([{"text":"a"} {"text":"b"}])"), ContainsSubstring("commas"));
+  CHECK_THAT(refusal_of("a.json", R"(["a"])"), ContainsSubstring("not a JSON object"));
+  CHECK_THAT(refusal_of("a.json", "[]"), ContainsSubstring("no document"));
+}
+
+TEST_CASE_METHOD(Workspace, "the deck can name the text field") {
+  write("a.jsonl", R"({"text": "a", "code": "b", "body": "c", "input_ids": [1, 2]}
+{"body": null, "text": "d", "code": "e"})");
+  CHECK(tokens({"a.jsonl"}) == Documents{{1, 2}, {'d', 256}});
+  deck.data.text_fields = {"body", "code"};
+  CHECK(tokens({"a.jsonl"}) == as_bytes({"c", "e"}));
+  deck.data.text_fields = {"body"};
+  CHECK_THAT(refusal({"a.jsonl"}), ContainsSubstring("a.jsonl:2: the record has no `body`"));
+}
+
 TEST_CASE_METHOD(Workspace, "plain text is one document, however it was saved") {
   const Documents expected = as_bytes({"one\n\n{two}\n"});
   CHECK(tokens_of("a.txt", "one\n\n{two}\n") == expected);
@@ -137,7 +221,6 @@ TEST_CASE_METHOD(Workspace, "a file of another kind is refused by name") {
       {"PAR1\x15\x04", "Parquet"},
       {"\xFF\xFEh\0i\0"s, "UTF-16"},
       {"h\0i\0"s, "UTF-16"},
-      {"\xEF\xBB\xBF[\r\n  {\"text\": \"a\"}\r\n]", "JSON array"},
       {"{\n  \"text\": \"a\"\n}\n", "one whole record"},
       {"version https://git-lfs.github.com/spec/v1\n", "Git LFS"},
       {"one\ncaf\xE9\n", ":2: the text is not valid UTF-8"},
@@ -146,7 +229,6 @@ TEST_CASE_METHOD(Workspace, "a file of another kind is refused by name") {
   for (const auto& [content, cause] : cases) {
     CHECK_THAT(refusal_of("a.txt", content), ContainsSubstring("a.txt") && ContainsSubstring(cause));
   }
-  CHECK_THAT(refusal_of("a.json", "[]"), ContainsSubstring("JSON array"));
   CHECK_THAT(refusal_of("a.csv", "text\nred\n"), ContainsSubstring("table"));
   CHECK_THAT(refusal_of("a.bin", "abcd"), ContainsSubstring("a.idx"));
 }

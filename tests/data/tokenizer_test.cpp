@@ -6,6 +6,7 @@
 #include "data/block_reader.hpp"
 #include "data/bpe/merges.hpp"
 #include "data/bpe/pattern.hpp"
+#include "data/file.hpp"
 #include "data/text_encoder.hpp"
 #include "workspace.hpp"
 

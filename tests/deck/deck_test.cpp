@@ -25,9 +25,9 @@ train: {steps: 10, epochs: 11, tokens: 12, packs_per_step: 14, packs_per_pass: 1
         recompute: true, eval_every: 16, max_bad_steps: 17}
 output: {dir: /out, checkpoint_every: 0}
 )");
-  const auto& [train, eval, tokenizer, cache, shuffle, min_pixels, max_pixels, synthetic] = deck.data;
-  CHECK((train == Paths{"/a", "/b"} && eval == Paths{"/c"} && tokenizer == "/t.json" && cache == "/cache"));
-  CHECK((!shuffle && !synthetic));
+  const DataKeys& data = deck.data;
+  CHECK((data.train == Paths{"/a", "/b"} && data.eval == Paths{"/c"} && data.tokenizer == "/t.json"));
+  CHECK((data.cache == "/cache" && !data.shuffle && !data.synthetic));
   const PackingKeys& packing = deck.packing;
   CHECK((packing.policy == PackingPolicy::greedy && packing.token_budget == 96 &&
          packing.max_sequences == 7 && packing.alignment == 4 && packing.is_static));
@@ -190,6 +190,12 @@ TEST_CASE_METHOD(DeckFolder, "Graphs are one mode or any scopes, and need static
 
 TEST_CASE_METHOD(DeckFolder, "Keys that contradict each other are refused") {
   refuses(small_deck, {"train.steps=null"}, {"train.steps, train.epochs or train.tokens"});
+  refuses(small_deck, {"data.train=[a, {path: b, share: 1}]"}, {"needs both keys"});
+  refuses(small_deck, {"data.train=[{path: b}]"}, {"needs both keys"});
+  refuses(small_deck, {"data.train=[{path: b, share: 0}]"}, {"share"});
+  refuses(small_deck, {"data.train=[{path: b, shares: 1}]"}, {"shares"});
+  refuses(small_deck, {"data.held_out=0.1", "data.eval=b"}, {"data.eval is given too"});
+  refuses(small_deck, {"data.held_out=10"}, {"data.held_out"});
   refuses(small_deck, {"data.train=null"}, {"data.train or data.synthetic"});
   refuses(small_deck, {"model=null"}, {"no model"});
   refuses(small_deck, {"data.synthetic.mean=9"}, {"data.train is given too"});

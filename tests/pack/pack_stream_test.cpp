@@ -7,6 +7,7 @@
 
 #include "listed_corpus.hpp"
 #include "pack/pass_input.hpp"
+#include "pack/permutation.hpp"
 
 namespace sheaf::test {
 namespace {

@@ -4,12 +4,15 @@
 
 #include "core/error.hpp"
 #include "data/corpus.hpp"
+#include "data/image/processor.hpp"
 #include "data/image/reference.hpp"
 
 namespace sheaf {
 namespace {
 
-void attach_item(const std::vector<std::string>& paths, Index position, const Place& place, Batch& batch) {
+/// Calls `use` with each picture's reference, whose header has been read. It lives only for that call.
+template <class Use>
+void for_pictures(const std::vector<std::string>& paths, const Place& place, const Use& use) {
   const std::string origin = fmt::format("{}:{}", place.file->string(), place.line);
   for (const std::string& given : paths) {
     if (given.empty() || given.find('\0') != std::string::npos || given.starts_with("http://") ||
@@ -17,13 +20,33 @@ void attach_item(const std::vector<std::string>& paths, Index position, const Pl
       place.reject(fmt::format("the image `{:.60}` is not a path; save it to a file, and name that", given));
     }
     const std::string path = std::filesystem::absolute(place.file->parent_path() / given).string();
-    ImageReference reference{{.document = batch.tally.documents - 1, .position = position}, path, origin};
+    ImageReference reference{{}, path, origin};
     reference.refresh();
-    append_reference(reference, batch.images);
+    use(reference);
   }
 }
 
+void attach_item(const std::vector<std::string>& paths, Index position, const Place& place, Batch& batch) {
+  for_pictures(paths, place, [&](ImageReference& reference) {
+    reference.numbers.document = batch.tally.documents - 1;
+    reference.numbers.position = position;
+    append_reference(reference, batch.images);
+  });
+}
+
 }  // namespace
+
+Index expanded_tokens(const ImagePaths& images, const VisionConfig& vision, const Place& place) {
+  Index tokens = 0;
+  for (const auto& paths : images) {
+    const Index frames = ceil_div(std::ssize(paths), vision.temporal_patch);
+    for_pictures({paths.front()}, place, [&](const ImageReference& reference) {
+      const PictureSize size = processed_size(reference.numbers.size, frames, vision);
+      tokens += frames * (size.height / vision.token_side()) * (size.width / vision.token_side());
+    });
+  }
+  return tokens;
+}
 
 void attach_images(const ImagePaths& images, const ModelConfig& model, const Place& place, Index first_value,
                    Batch& batch) {

@@ -1,0 +1,2 @@
+include(SheafFind)
+sheaf_find(zstd zstd.h zstd)

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string_view>
+#include <vector>
+
+#include "data/chat/jinja.hpp"
+
+namespace sheaf::chat {
+
+/// A chat record in the one form that templates expect, however it was saved.
+struct Conversation {
+  Json messages = Json::array();
+  Json variables = Json::object();  ///< `tools`, and the record's `chat_template_kwargs`
+  std::vector<bool> trained;        ///< for each of the assistant's turns
+  std::vector<std::string> images;  ///< the paths that the record gives outside `images`
+};
+
+/// `record` is a JSON object with `messages`, `conversations`, or a `prompt` and a `completion` of messages.
+/// Throws `InputError`.
+Conversation read_conversation(std::string_view record);
+
+/// `name` stands for the text in errors.
+Json parse_json(std::string_view text, std::string_view name);
+
+}  // namespace sheaf::chat

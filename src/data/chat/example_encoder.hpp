@@ -1,0 +1,35 @@
+#pragma once
+
+#include <span>
+
+#include "data/chat/sandbox.hpp"
+#include "data/image/record.hpp"
+#include "data/text_encoder.hpp"
+
+namespace sheaf::chat {
+
+/// Turns chats, and prompts with their completions, into labelled documents that fit a pack.
+/// Each thread needs its own.
+class ExampleEncoder {
+ public:
+  ExampleEncoder(const Deck& deck, TextEncoder& text);
+
+  /// `record` is a JSON object with the chat's fields. `images` gains those that it names, and is emptied
+  /// if the record is left out.
+  void append_chat(std::string record, ImagePaths& images, const Place& place, Batch& batch);
+  void append_pair(std::string_view prompt, std::string_view completion, ImagePaths& images,
+                   const Place& place, Batch& batch);
+
+ private:
+  /// How many of `ids` are kept: all, those that fit a pack, or none.
+  Index length_to_keep(std::span<const std::int32_t> ids, const ImagePaths& images, const Place& place) const;
+  /// `pieces` are by turns context and target.
+  void append(std::span<const std::string> pieces, const Frame& frame, ImagePaths& images, const Place& place,
+              Batch& batch);
+
+  const Deck& deck_;
+  TextEncoder& text_;
+  Sandbox template_;
+};
+
+}  // namespace sheaf::chat

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "deck/deck.hpp"
+
+namespace sheaf::chat {
+
+/// The files that can decide the deck's chat template, the strongest first. They need not exist.
+std::vector<std::filesystem::path> template_files(const DataKeys& keys);
+
+struct RenderedChat {
+  std::vector<std::string> pieces;  ///< of the text, by turns context and target; none without a message
+  std::vector<std::string> images;  ///< the paths that the record gives outside `images`
+};
+
+/// Renders chat records by the model's template, and finds the assistant's turns in the result. It runs the
+/// template without bounds, so it belongs inside a `Sandbox`. Faults are `InputError`s.
+class ModelTemplate {
+ public:
+  explicit ModelTemplate(const DataKeys& keys);
+  ~ModelTemplate();
+
+  RenderedChat render(std::string_view record);
+
+ private:
+  class Renderer;
+  std::unique_ptr<Renderer> renderer_;
+};
+
+}  // namespace sheaf::chat

@@ -1,0 +1,142 @@
+#include "data/run_data.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/error.hpp"
+#include "core/random.hpp"
+#include "data/proportion.hpp"
+#include "data/shard.hpp"
+
+namespace sheaf {
+namespace {
+
+constexpr double most_draws = 1e15;
+
+/// One side of a corpus that is cut into equal stretches, each of which has one held-out document. The choice
+/// leaves the seed out, so that no other run on these files trains on them.
+class SplitCorpus final : public Corpus {
+ public:
+  enum class Side : std::uint8_t { training, held_out };
+
+  SplitCorpus(std::unique_ptr<Corpus> whole, double share, Side side)
+      : whole_(std::move(whole)),
+        side_(side),
+        held_(std::clamp<Index>(std::llround(share * static_cast<double>(whole_->documents())), 1,
+                                whole_->documents() - 1)),
+        kept_(whole_->documents() - held_) {}
+
+  Index held_documents() const { return held_; }
+
+  Index held_tokens() const {
+    Index tokens = 0;
+    for (Index stretch = 0; stretch < held_; ++stretch) tokens += whole_->length(held_in(stretch));
+    return tokens;
+  }
+
+  Index documents() const override { return side_ == Side::held_out ? held_ : kept_; }
+  Index length(Index document) const override { return whole_->length(original(document)); }
+
+  void read(Index document, Index offset, std::span<std::int32_t> tokens,
+            std::span<std::int32_t> targets) const override {
+    whole_->read(original(document), offset, tokens, targets);
+  }
+
+  Index largest_image() const override { return whole_->largest_image(); }
+  std::vector<ImageItem> images(Index document) const override { return whole_->images(original(document)); }
+
+  void read_image(Index document, Index item, std::span<std::uint8_t> patches) const override {
+    whole_->read_image(original(document), item, patches);
+  }
+
+ private:
+  Index start_of(Index stretch) const { return stretch + multiply_divide(stretch, kept_, held_); }
+
+  Index held_in(Index stretch) const {
+    const auto size = static_cast<std::uint64_t>(start_of(stretch + 1) - start_of(stretch));
+    return start_of(stretch) + static_cast<Index>(Random(0).bits(stretch) % size);
+  }
+
+  Index original(Index document) const {
+    if (side_ == Side::held_out) return held_in(document);
+    Index stretch = multiply_divide(document + 1, held_, kept_);
+    if (start_of(stretch) - stretch > document) --stretch;
+    return document + stretch + (document + stretch >= held_in(stretch) ? 1 : 0);
+  }
+
+  std::unique_ptr<Corpus> whole_;
+  Side side_;
+  Index held_;
+  Index kept_;
+};
+
+/// Training data without shares is one source.
+std::vector<SharedPaths> sources_of(const DataKeys& keys) {
+  return keys.mix.empty() ? std::vector<SharedPaths>{{keys.train, 1}} : keys.mix;
+}
+
+/// One side of each source. The tallies' tokens are those for training.
+std::vector<Shard> open_sources(const Deck& deck, SplitCorpus::Side side, const Log& log) {
+  std::vector<Shard> shards;
+  for (const SharedPaths& source : sources_of(deck.data)) {
+    Shard& shard = shards.emplace_back(open_whole(source.paths, deck, log));
+    if (!deck.data.held_out) continue;
+    if (shard.corpus->documents() < 2) {
+      reject_input(
+          "{} is one document, of which data.held_out can take no share; split it, or give data.eval",
+          name_of(source.paths));
+    }
+    auto split = std::make_unique<SplitCorpus>(std::move(shard.corpus), *deck.data.held_out, side);
+    const Index tokens = split->held_tokens();
+    log(fmt::format("data: held out {} of these documents, with {} tokens", split->held_documents(), tokens));
+    shard.tally.tokens -= tokens;
+    shard.corpus = std::move(split);
+  }
+  return shards;
+}
+
+/// An epoch is as long as it must be for every document to be drawn.
+std::vector<MixedSource> plan_mix(std::span<const Shard> shards, std::span<const SharedPaths> sources,
+                                  const Log& log) {
+  std::vector<double> tokens_per_share;
+  double all_shares = 0;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    if (shards[i].tally.tokens == 0)
+      reject_input("{}: no token is left to train on", name_of(sources[i].paths));
+    tokens_per_share.push_back(static_cast<double>(shards[i].tally.tokens) / sources[i].share);
+    all_shares += sources[i].share;
+  }
+  std::vector<MixedSource> mix;
+  for (std::size_t i = 0; i < shards.size(); ++i) {
+    const Index documents = shards[i].corpus->documents();
+    const double passes = std::ranges::max(tokens_per_share) / tokens_per_share[i];
+    const double draws = passes * static_cast<double>(documents);
+    if (draws > most_draws) {
+      reject_input("the shares of data.train would repeat {} {:.3g} times in an epoch",
+                   name_of(sources[i].paths), passes);
+    }
+    mix.push_back(
+        {mix.empty() ? 0 : mix.back().first + mix.back().documents, documents, std::llround(draws)});
+    log(fmt::format("data: {} gives {:.3g}% of the tokens, in {:.2f} passes an epoch",
+                    name_of(sources[i].paths), 100 * sources[i].share / all_shares, passes));
+  }
+  return mix;
+}
+
+}  // namespace
+
+std::unique_ptr<Corpus> open_training_corpus(const Deck& deck, const Log& log) {
+  const Log tell = log ? log : [](std::string_view) {};
+  std::vector<Shard> shards = open_sources(deck, SplitCorpus::Side::training, tell);
+  if (shards.size() == 1) return std::move(shards.front().corpus);
+  std::vector<MixedSource> mix = plan_mix(shards, deck.data.mix, tell);
+  return join(std::move(shards), std::move(mix));
+}
+
+std::unique_ptr<Corpus> open_evaluation_corpus(const Deck& deck, const Log& log) {
+  if (!deck.data.held_out) return open_corpus(deck.data.eval, deck, log);
+  // Opening the training data has told what these files hold.
+  return join(open_sources(deck, SplitCorpus::Side::held_out, [](std::string_view) {}));
+}
+
+}  // namespace sheaf

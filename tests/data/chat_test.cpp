@@ -1,0 +1,276 @@
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "data/chat/sandbox.hpp"
+#include "data/file.hpp"
+#include "workspace.hpp"
+
+namespace sheaf::test {
+namespace {
+
+std::filesystem::path chat_fixture(const std::string& name) {
+  return source_dir() / "tests/fixtures/chat" / name;
+}
+
+std::string without_generation_tags(std::string text) {
+  for (const std::string tag : {"{%- generation -%}", "{%- endgeneration -%}"}) {
+    text.erase(text.find(tag), tag.size());
+  }
+  return text;
+}
+
+const std::string short_template =
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}"
+    "{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}{{ tools | tojson if tools }}";
+
+const std::string short_chat =
+    R"({"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "Answer"}]})";
+
+/// The byte tokenizer with a small template.
+struct Chats : Workspace {
+  Chats() {
+    deck.packing.token_budget = 4096;
+    use(short_template);
+  }
+
+  void use(const std::string& text) { deck.data.chat_template = write("template.jinja", text); }
+
+  /// The documents' text, with the targets in ‹ ›, and $ for the end token.
+  std::string shown(const std::string& records) {
+    const auto corpus = open({write("chats.jsonl", records)});
+    const Documents tokens = tokens_in(*corpus);
+    const Documents targets = targets_in(*corpus);
+    std::string text;
+    for (std::size_t document = 0; document < tokens.size(); ++document) {
+      bool inside = false;
+      for (std::size_t i = 0; i < tokens[document].size(); ++i) {
+        text += tokens[document][i] == 256 ? '$' : static_cast<char>(tokens[document][i]);
+        const bool is_target = targets[document][i] != no_target;
+        if (is_target) CHECK(targets[document][i] == tokens[document].at(i + 1));
+        if (std::exchange(inside, is_target) != is_target) text += is_target ? "‹" : "›";
+      }
+    }
+    return text;
+  }
+};
+
+}  // namespace
+
+TEST_CASE_METHOD(Chats, "chats get the ids and the assistant's mask that transformers gives") {
+  write(
+      "model/tokenizer_config.json",
+      R"({"bos_token": {"content": "<|begin_of_text|>"}, "eos_token": "<|endoftext|>", "pad_token": null})");
+  deck.model.vocabulary = 5000;
+  deck.model.end_token = 0;  // which a chat does not get
+  for (const auto& expected : nlohmann::json::parse(read_file(chat_fixture("expected.json")))) {
+    deck.data.tokenizer = write("model/tokenizer.json", read_file(tokenizer_fixture(expected["tokenizer"])));
+    const auto ids = expected["ids"].get<Documents>();
+    Documents targets = ids;
+    for (std::size_t chat = 0; chat < ids.size(); ++chat) {
+      const auto mask = expected["masks"][chat].get<Ids>();
+      for (std::size_t i = 0; i < mask.size(); ++i) {
+        targets[chat][i] = i + 1 < mask.size() && mask[i + 1] == 1 ? ids[chat][i + 1] : no_target;
+      }
+    }
+    const std::string tagged = read_file(chat_fixture(expected["template"].get<std::string>() + ".jinja"));
+    for (const std::string& text : {tagged, without_generation_tags(tagged)}) {
+      CAPTURE(expected["template"], expected["tokenizer"], text == tagged);
+      use(text);
+      const auto corpus = open({chat_fixture("chats.jsonl")});
+      CHECK(tokens_in(*corpus) == ids);
+      CHECK(targets_in(*corpus) == targets);
+    }
+  }
+}
+
+TEST_CASE_METHOD(Chats, "both forms of a chat train on the answers and their end markers alone") {
+  const std::string turn = "<user>Say ok<end>\n<assistant>‹ok<end>›\n";
+  const std::string roles =
+      R"({"role": "user", "content": "Say ok"}, {"role": "assistant", "content": "ok"})";
+  const std::string shared = R"({"from": "human", "value": "Say ok"}, {"from": "gpt", "value": "ok"})";
+  CHECK(shown(R"({"score": NaN, "text": "no", "messages": [)" + roles + "," + roles + "]}") == turn + turn);
+  CHECK(shown(R"({"conversations": [)" + shared + "," + shared + "]}") == turn + turn);
+  CHECK(shown(R"({"system": "S", "messages": null, "conversations": [)" + shared + "]}") ==
+        "<system>S<end>\n" + turn);
+  CHECK(shown(R"({"messages": [{"role": "user", "content": [{"type": "text", "text": "Say "}, "ok"]},)"
+              R"({"role": "assistant", "content": "no", "weight": 0}, )" +
+              roles + "]}") == "<user>Say ok<end>\n<assistant>no<end>\n" + turn);
+}
+
+TEST_CASE_METHOD(Chats, "every form of a tool call gives the same tokens") {
+  const auto with = [&](const std::string& call, const std::string& tools = R"([{"name": "add"}])") {
+    return shown(
+        R"({"tools": )" + tools + R"(, "messages": [{"role": "user", "content": "Q", "tool_calls": null}, )" +
+        call +
+        R"(, {"role": "tool", "content": "2"}, {"role": "assistant", "content": "A", "tool_calls": []}]})");
+  };
+  const std::string expected =
+      "<user>Q<end>\n<assistant>‹{\"name\": \"add\", \"arguments\": {\"x\": 2}}<end>›\n<tool>2<end>\n"
+      "<assistant>‹A<end>›\n[{\"name\": \"add\"}]";
+  const std::string start = R"({"role": "assistant", "content": null, "tool_calls": [)";
+  CHECK(with(start + R"({"function": {"name": "add", "arguments": {"x":2}}}]})") == expected);
+  CHECK(with(start + R"({"function": {"name": "add", "arguments": "{\"x\":2}"}}]})") == expected);
+  CHECK(with(R"({"role": "assistant", "tool_calls": [{"name": "add", "arguments": {"x":2}}]})") == expected);
+  CHECK(with(R"({"from": "function_call", "value": "{\"name\": \"add\", \"arguments\": {\"x\": 2}}"})",
+             R"("[{\"name\": \"add\"}]")") == expected);
+}
+
+TEST_CASE_METHOD(Chats, "a prompt is context and its completion the target") {
+  CHECK(shown(R"({"completion": " 4", "prompt": "2+2:"})") == "2+2:‹ 4$›");
+  CHECK(shown(R"({"prompt": "2+2:", "completion": ""})") == "2+2:‹$›");
+  CHECK(
+      shown(R"({"prompt": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"},)"
+            R"({"role": "user", "content": "c"}], "completion": [{"role": "assistant", "content": "d"}]})") ==
+      "<user>a<end>\n<assistant>b<end>\n<user>c<end>\n<assistant>‹d<end>›\n");
+}
+
+TEST_CASE_METHOD(Chats, "an overlong chat is refused, skipped or cut, and counted") {
+  const std::string records = R"({"prompt": "a", "completion": "b"})"
+                              "\n{\"messages\": []}\n" +
+                              short_chat;
+  deck.packing.token_budget = 36;
+  CHECK(shown(records) == "a‹b$›<user>Q<end>\n<assistant>‹Answer<end>›\n");
+  deck.packing.token_budget = 27;
+  CHECK_THAT(refusal({"chats.jsonl"}), ContainsSubstring("chats.jsonl:3: the record has 36 tokens") &&
+                                           ContainsSubstring("data.overlong"));
+  deck.data.overlong = Overlong::skip;
+  CHECK(shown(records) == "a‹b$›");
+  CHECK_THAT(log, ContainsSubstring("left out 1 empty record, 1 overlong record"));
+  deck.data.overlong = Overlong::truncate;
+  CHECK(shown(records) == "a‹b$›<user>Q<end>\n<assistant>‹Ans›");
+  CHECK_THAT(log, ContainsSubstring("cut 1 overlong record"));
+}
+
+TEST_CASE_METHOD(Chats, "every form of an image in a chat gives the same tokens, which count as its length") {
+  // The picture is scaled up to several tokens.
+  deck.model.vision = {.patch = 2, .temporal_patch = 1, .merge = 2, .image_token = '#', .min_pixels = 1000};
+  std::filesystem::copy(source_dir() / "tests/fixtures/models/qwen3_5_vl/image-0-4-0.png", path() / "a.png");
+  use("{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
+      "{% for p in m.content %}{{ '(#)' if p.type == 'image' else p.text }}{% endfor %}{% endif %}<end>{% "
+      "endfor %}");
+  const auto chat = [](const std::string& content, const std::string& more = "") {
+    return R"({"messages": [{"role": "user", "content": )" + content +
+           R"(}, {"role": "assistant", "content": "Yes"}])" + more + "}\n";
+  };
+  const std::string record = chat(R"([{"type": "image", "image": "a.png"}, {"type": "text", "text": "Q"}])");
+  const Index tokens = open({write("a.jsonl", record)})->images(0).at(0).patches() / 4;
+  REQUIRE(tokens > 50);
+  const std::string start = "<user>(" + std::string(tokens, '#') + ")Q<end><assistant>";
+  for (const std::string& form :
+       {record, chat(R"([{"type": "image_url", "image_url": {"url": "a.png"}}, "Q"])"),
+        chat(R"([{"type": "image", "text": null}, {"type": "text", "text": "Q", "image": null}])",
+             R"(, "images": ["a.png"])"),
+        chat(R"("<image>Q")", R"(, "images": ["a.png"])"), chat(R"("<image>Q")", R"(, "image": "a.png")")}) {
+    CHECK(shown(form) == start + "‹Yes<end>›");
+  }
+  const std::string text_only = chat(R"("<image>")");
+  const std::string text_shown = "<user><image><end><assistant>‹Yes<end>›";
+  CHECK(shown(text_only) == text_shown);
+  CHECK_THAT(refusal_of("b.jsonl", chat(R"([{"type": "image"}])")), ContainsSubstring("0 image(s) but 1"));
+  CHECK_THAT(refusal_of("b.jsonl", chat(R"([{"image": "a.png"}])", R"(, "images": ["a.png"])")),
+             ContainsSubstring("not in both"));
+
+  deck.packing.token_budget = std::ssize(start) + 1;
+  CHECK_THAT(refusal({"a.jsonl"}), ContainsSubstring("a.jsonl:1: ") && ContainsSubstring("never split"));
+  deck.data.overlong = Overlong::skip;
+  CHECK(shown(record + text_only) == text_shown);
+  deck.data.overlong = Overlong::truncate;
+  CHECK(shown(record + text_only) == start + "‹Y›" + text_shown);
+  deck.packing.token_budget = tokens + 6;
+  CHECK(shown(record + text_only) == text_shown);
+  CHECK_THAT(log, ContainsSubstring("left out 1 overlong record"));
+}
+
+TEST_CASE_METHOD(Chats, "a new template or budget tokenizes chats again, and not text") {
+  write("a.jsonl", short_chat);
+  write("b.txt", "text");
+  const auto is_tokenized = [&](const char* file) {
+    return open({file}) && log.find("tokenizing") != log.npos;
+  };
+  CHECK((is_tokenized("a.jsonl") && is_tokenized("b.txt") && !is_tokenized("a.jsonl")));
+  use("!" + short_template);
+  CHECK((is_tokenized("a.jsonl") && !is_tokenized("b.txt")));
+  deck.packing.token_budget = 100;
+  CHECK((is_tokenized("a.jsonl") && !is_tokenized("b.txt")));
+}
+
+TEST_CASE_METHOD(Chats, "the template is found where transformers keeps it") {
+  deck.data.chat_template.clear();
+  write("a.jsonl", short_chat);
+  CHECK_THAT(refusal({"a.jsonl"}), ContainsSubstring("data.chat_template"));
+  deck.model.vocabulary = 5000;
+  deck.data.tokenizer = write("model/tokenizer.json", read_file(tokenizer_fixture("gpt2")));
+  const auto says = [](const std::string& word) { return "{{ raise_exception('from " + word + "') }}"; };
+  const std::vector<std::array<std::string, 3>> weakest_first = {
+      {"chat_template.json", R"({"chat_template": ")" + says("processor") + "\"}", "processor"},
+      {"tokenizer_config.json", R"({"chat_template": ")" + says("config") + "\"}", "config"},
+      {"tokenizer_config.json",
+       R"({"chat_template": [{"name": "default", "template": ")" + says("list") + "\"}]}", "list"},
+      {"chat_template.jinja", "\xEF\xBB\xBF\r\n" + says("file"), "line 2: from file"}};
+  for (const auto& [name, content, message] : weakest_first) {
+    write("model/" + name, content);
+    CHECK_THAT(refusal({"a.jsonl"}), ContainsSubstring(message));
+  }
+}
+
+TEST_CASE_METHOD(Chats, "a bad chat is named with its line and cause") {
+  const std::string call = R"([{"role": "assistant", "tool_calls": [{"name": "f", "arguments": )";
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {R"([{"role": "robot", "content": "a"}])", "message 1 of `messages`: the role `robot` is unknown"},
+      {R"([{"content": "a"}])", "no `role`"},
+      {R"([{"role": "user", "text": "a"}])", "no `content`"},
+      {R"([{"role": "user", "content": 5}])", "must be a string"},
+      {R"([{"role": "user", "content": [{"type": "audio"}]}])", "audio"},
+      {R"(["a"])", "must be an object"},
+      {call + R"("{x"}]}])", "`arguments` is not valid JSON"},
+      {call + "[1]}]}]", "must be a JSON object"},
+      {std::string(500, '[') + std::string(500, ']'), "nested"},
+      {R"([], "tools": 5)", "`tools` must be a list"},
+  };
+  for (const auto& [messages, cause] : cases) {
+    CHECK_THAT(refusal_of("a.jsonl", short_chat + "\n{\"messages\": " + messages + "}"),
+               ContainsSubstring("a.jsonl:2: ") && ContainsSubstring(cause));
+  }
+  CHECK_THAT(refusal_of("a.jsonl", R"({"prompt": "a", "completion": []})"), ContainsSubstring("two strings"));
+  CHECK_THAT(refusal_of("a.jsonl", R"({"messages": [{"role": "user", "content": "a"}]})"),
+             ContainsSubstring("no target"));
+  use("{% for m in messages if m.role != 'system' %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}");
+  CHECK_THAT(refusal_of("a.jsonl", "{\"messages\": " + call + "{}}]}]}"),
+             ContainsSubstring("leaves out `tool_calls`"));
+  CHECK_THAT(refusal_of("a.jsonl", R"({"messages": [{"role": "system", "content": "a"}]})"),
+             ContainsSubstring("leaves out `system`"));
+}
+
+TEST_CASE_METHOD(Chats, "a faulty template is an error, and never a crash") {
+  write("a.jsonl", short_chat);
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"a\n  {%- if true -%}\n\n{% endfor %}", "cannot be read at its line 2"},
+      {"{{ 'open", "cannot be read"},
+      {"{# open", "cannot be read"},
+      {"{% for m in messages %}{{ m.content }}\n{% endfor %}", "{% generation %}"},
+      {"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "may recurse without end"},
+  };
+  for (const auto& [text, cause] : cases) {
+    use(text);
+    CHECK_THAT(refusal({"a.jsonl"}),
+               ContainsSubstring("a.jsonl:1: the chat template") && ContainsSubstring(cause));
+  }
+}
+
+TEST_CASE("a sandbox stops work that passes its limits, and then serves again") {
+  chat::Sandbox sandbox("the work", [](const chat::Sandbox::Message& request) -> chat::Sandbox::Message {
+    for (volatile bool spins = request[0] == "spin"; spins;) {
+    }
+    return {"", std::string(std::stoul(request[1]), 'a')};
+  });
+  const auto refusal = [&](const chat::Sandbox::Message& request, double seconds) {
+    return input_error_of([&] { sandbox.call(request, {seconds, 64 << 20}); });
+  };
+  CHECK_THAT(refusal({"spin"}, 0.1), ContainsSubstring("the work did not end within its limit of 0.1 s"));
+  CHECK_THAT(refusal({"", "400000000"}, 20), ContainsSubstring("limit of 64 MiB of memory"));
+  CHECK((sandbox.call({"", "3000000"}, {20, 64 << 20}) ==
+         chat::Sandbox::Message{"", std::string(3'000'000, 'a')}));
+}
+
+}  // namespace sheaf::test
