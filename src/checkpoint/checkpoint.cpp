@@ -34,10 +34,6 @@ Checkpoint open_checkpoint(const World& world, const fs::path& folder, FileKind 
 }
 
 std::vector<fs::path> candidates(World& world, const fs::path& path, std::optional<Index> step) {
-  if (std::error_code error; fs::exists(path / Manifest::file_name, error)) {
-    if (step) reject_input("{} is one checkpoint; --step needs the run's folder", path.string());
-    return {path};
-  }
   // Rank 0's list counts, since nodes may see a folder as it was a while ago.
   const RunFolder run(path);
   std::istringstream listed(
@@ -53,12 +49,10 @@ std::vector<fs::path> candidates(World& world, const fs::path& path, std::option
   return folders;
 }
 
-}  // namespace
-
-std::optional<Checkpoint> find_checkpoint(World& world, const fs::path& path, std::optional<Index> step,
-                                          FileKind needed, const Log& log) {
+std::optional<Checkpoint> first_sound(World& world, const std::vector<fs::path>& folders, FileKind needed,
+                                      const Log& log) {
   std::string damage;
-  for (const fs::path& folder : candidates(world, path, step)) {
+  for (const fs::path& folder : folders) {
     if (!damage.empty()) log(fmt::format("passing over a damaged checkpoint: {}", damage));
     std::optional<Checkpoint> checkpoint;
     std::string own_damage;
@@ -73,13 +67,24 @@ std::optional<Checkpoint> find_checkpoint(World& world, const fs::path& path, st
     if (damage.empty()) return checkpoint;
   }
   if (damage.empty()) return std::nullopt;
-  reject_input("the checkpoint is damaged{}: {}. Restore it from a copy, or {}",
-               step ? "" : ", and no older one is left", damage,
-               step ? "choose another step" : "start a new run in another output.dir");
+  reject_input(
+      "the checkpoint is damaged, and no older one can take its place: {}. Restore it from a copy, or use "
+      "another folder or step",
+      damage);
+}
+
+}  // namespace
+
+std::optional<Checkpoint> find_checkpoint(World& world, const fs::path& path, std::optional<Index> step,
+                                          FileKind needed, const Log& log) {
+  return first_sound(world, candidates(world, path, step), needed, log);
 }
 
 Checkpoint require_checkpoint(World& world, const fs::path& path, std::optional<Index> step, const Log& log) {
-  std::optional<Checkpoint> checkpoint = find_checkpoint(world, path, step, FileKind::weights, log);
+  std::vector<fs::path> folders = candidates(world, path, step);
+  if (std::error_code error; folders.empty() && fs::exists(path / Manifest::file_name, error))
+    folders = {path};
+  std::optional<Checkpoint> checkpoint = first_sound(world, folders, FileKind::weights, log);
   if (!checkpoint) reject_input("{} holds no checkpoint; give a run's output.dir", path.string());
   return std::move(*checkpoint);
 }

@@ -16,14 +16,15 @@ struct Checkpoint {
 };
 
 /// The newest sound checkpoint of a run's folder, or that of `step`; nothing if the run has none at all.
-/// `path` may also be one checkpoint's own folder. Files beyond the kind `needed` are not opened.
+/// Files beyond the kind `needed` are not opened.
 ///
 /// Logs each damaged one that it passes, and throws `InputError` if no other is left. All ranks call it
 /// together, share the checking and get the same one.
 std::optional<Checkpoint> find_checkpoint(World& world, const std::filesystem::path& path,
                                           std::optional<Index> step, FileKind needed, const Log& log);
 
-/// The same for the weights alone, where it is an error that there is no checkpoint.
+/// The same for the weights alone, where it is an error that there is no checkpoint. `path` may also be one
+/// checkpoint's own folder.
 Checkpoint require_checkpoint(World& world, const std::filesystem::path& path, std::optional<Index> step,
                               const Log& log);
 

@@ -156,12 +156,28 @@ TEST_CASE("the clock saves and stops a run") {
   CHECK(user.checkpoints("out").size() > 4);
 }
 
+TEST_CASE("an evaluation that was cut short is made up for") {
+  const Trainer user;
+  const std::string keys = "data.eval=train.jsonl train.steps=2";
+  user.complete("whole", keys);
+  user.complete("out", keys + " train.max_minutes=1e-9");
+  CHECK(user.read("out/eval.jsonl").empty());
+  user.complete("out", keys + " train.stop_after=1");
+  user.complete("out", keys + " train.max_minutes=1e-9");
+  CHECK(user.metrics("out").size() == 2);
+  CHECK(user.read("out/status") == "interrupted\n");
+  user.complete("out", keys);
+  CHECK(user.read("out/status") == "finished\n");
+  CHECK(user.read("out/eval.jsonl") == user.read("whole/eval.jsonl"));
+}
+
 TEST_CASE("the newest checkpoints stay, and milestones, and whatever Sheaf did not write") {
   const Trainer user;
   const std::string keys = "train.steps=9 output.checkpoint_every=2 output.milestone_every=3";
   user.complete("out", keys + " train.stop_after=2");
   user.write("out/checkpoints/step-00000002/notes.txt", "mine");
   user.write("out/checkpoints/step-1/manifest.json", "mine");
+  user.write("out/manifest.json", "mine");
   user.complete("out", keys);
   CHECK(user.checkpoints("out") == Names{"step-00000002.partial", "step-00000003", "step-00000006",
                                          "step-00000008", "step-00000009", "step-1"});
