@@ -88,7 +88,7 @@ TEST_CASE_METHOD(Chats, "both forms of a chat train on the answers and their end
   const std::string turn = "<user>Say ok<end>\n<assistant>‹ok<end>›\n";
   const std::string roles =
       R"({"role": "user", "content": "Say ok"}, {"role": "assistant", "content": "ok"})";
-  const std::string shared = R"({"from": "human", "value": "Say ok"}, {"from": "gpt", "value": "ok"})";
+  const std::string shared = R"({"from": "human", "value": "Say ok"}, {"from": "GPT ", "value": "ok"})";
   CHECK(shown(R"({"score": NaN, "text": "no", "messages": [)" + roles + "," + roles + "]}") == turn + turn);
   CHECK(shown(R"({"conversations": [)" + shared + "," + shared + "]}") == turn + turn);
   CHECK(shown(R"({"system": "S", "messages": null, "conversations": [)" + shared + "]}") ==

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "core/error.hpp"
+#include "data/chat/python_text.hpp"
 
 namespace sheaf::chat {
 namespace {
@@ -183,7 +184,8 @@ void add_message(Json message, bool trained, Conversation& chat) {
   drop_nulls(message);
   if (!message.contains("role") || !message["role"].is_string()) reject_input("it has no `role` or `from`");
   if (!has_content) reject_input("it has no `content` or `value`");
-  const auto name = message["role"].get<std::string>();
+  std::string name(strip(message["role"].get<std::string>()));
+  std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::tolower(c); });
   const std::string_view role = standard_role(name);
   message["role"] = role;
   if (name == call_role) rename(message, "content", "tool_calls");

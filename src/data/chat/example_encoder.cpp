@@ -14,7 +14,7 @@ using Ids = std::vector<std::int32_t>;
 
 Sandbox::Limits limits_for(Index record_bytes) {
   return {.seconds = 20 + static_cast<double>(record_bytes) / 1e5,
-          .bytes = (Index{1} << 30) + 64 * record_bytes};
+          .bytes = (Index{256} << 20) + 64 * record_bytes};
 }
 
 Sandbox::Work template_work(const DataKeys& keys) {
