@@ -13,13 +13,19 @@ namespace sheaf::cuda::gemm {
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(all_lanes, value, 0); }
 
 /// Walks through the pipeline's steps for one warp.
-template <class Operands>
+template <Instruction instruction, class Operands>
 struct Multiplier {
   static constexpr Order left_order = Operands::left_order;
   static constexpr Order right_order = Operands::right_order;
   using Left = SharedTile<panel, panel>;
   using Right = std::conditional_t<right_order == Order::k_major, SharedTile<tile_cols, panel>,
                                    SharedTile<panel, tile_cols>>;
+
+  /// Lanes that read gathered rows themselves each release them: racecheck does not see that one lane can
+  /// speak for its warp.
+  static constexpr bool releases_by_lane = instruction == Instruction::mma_sync && Operands::gathers;
+  static constexpr int releases =
+      consumer_warps * (Operands::cluster + (releases_by_lane ? warp_size - 1 : 0));
 
   Pipeline pipeline;
   int warp;
@@ -28,7 +34,14 @@ struct Multiplier {
   __device__ __forceinline__ Left left() const { return {pipeline.left(n, warp / 4)}; }
   __device__ __forceinline__ Right right() const { return {pipeline.right(n, 0)}; }
   __device__ __forceinline__ void release(unsigned step) const {
-    pipeline.ring().template release<Operands::cluster>(step);
+    if constexpr (releases_by_lane) {
+      const Barrier empty = pipeline.ring().empty(step);
+      empty.arrive();
+      __syncwarp();
+      if (Operands::cluster > 1 && lane_index() == 0) empty.arrive_at(cute::block_rank_in_cluster() ^ 1);
+    } else {
+      pipeline.ring().template release<Operands::cluster>(step);
+    }
     __syncwarp();  // or the compiler takes the warp for diverged from here on
   }
 
@@ -81,7 +94,6 @@ struct Multiplier {
     release(n - 1);
   }
 
-  template <Instruction instruction>
   __device__ __forceinline__ void multiply_sync(Sums& sums, int steps, const Operands& operands, int row) {
     sums = {};
     [[maybe_unused]] Accumulator<tile_cols / 2> part{};
@@ -115,7 +127,7 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
                                               Pipeline pipeline, int warp) {
   constexpr bool overlaps = instruction == Instruction::wgmma && !is_promoted(factors_of<Operands>);
   const Outbox outbox{pipeline.outbox(warp)};
-  Multiplier<Operands> multiplier{pipeline, warp};
+  Multiplier<instruction, Operands> multiplier{pipeline, warp};
   Sums sums;
   typename Epilogue::Held held;
   Place place{};
@@ -142,7 +154,7 @@ __device__ __forceinline__ void consume_tiles(const Operands& operands, const Ep
         multiplier.template multiply_async<Epilogue::pieces>(sums, steps, holding, finish, prepare);
       } else {
         prepare();
-        multiplier.template multiply_sync<instruction>(sums, steps, operands, place.row);
+        multiplier.multiply_sync(sums, steps, operands, place.row);
       }
       epilogue.hold(held, sums, place, outbox);
       holding = true;

@@ -31,7 +31,8 @@ __global__ __launch_bounds__(block_threads, 1) void product_kernel(const __grid_
     extern __shared__ __align__(1024) std::byte product_memory[];
     const Pipeline pipeline{shared_address(product_memory)};
     if (threadIdx.x == 0) {
-      pipeline.ring().init(1 + (Operands::gathers ? gather_warps * warp_size : 0), consumer_warps * cluster);
+      pipeline.ring().init(1 + (Operands::gathers ? gather_warps * warp_size : 0),
+                           Multiplier<instruction, Operands>::releases);
       pipeline.queue().init();
       pipeline.lists().ring().init(warp_size, gather_warps * warp_size);
       publish_barriers();
