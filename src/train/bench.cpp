@@ -192,9 +192,12 @@ void bench_deck(World& world, const Device& device, const Deck& deck, const Benc
                 const Log& print, const Log& log) {
   check_same_deck(world, deck);
   const Mesh mesh(world, device, deck);
-  const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
+  std::vector<std::unique_ptr<Backend>> backends;  // all first, so that a wrong name costs no time
   for (const std::string& name : options.backends.empty() ? std::vector{deck.backend} : options.backends) {
-    const std::unique_ptr<Backend> backend = make_backend(name, device);
+    backends.push_back(make_backend(name, device));
+  }
+  const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
+  for (const std::unique_ptr<Backend>& backend : backends) {
     const Bench bench(deck, options, *corpus, *backend, mesh, print, log);
     bench.print_steps(options.deck_only);
     bench.print_parts();

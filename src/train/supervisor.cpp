@@ -1,5 +1,9 @@
 #include "train/supervisor.hpp"
 
+#include <cmath>
+
+#include "core/error.hpp"
+
 namespace sheaf {
 namespace {
 
@@ -100,6 +104,10 @@ bool Supervisor::evaluate_if_due(const RunState& state) {
   if (parts_.held_out == nullptr || !is_due) return true;
   const auto metrics = interrupted_ ? std::nullopt : evaluate(engine_, *parts_.held_out, *this);
   if (!metrics) return false;
+  if (state.finished && !std::isfinite(metrics->loss)) {
+    fail("the run has diverged: after its last step, {}, the held-out loss is not finite; lower optimizer.lr",
+         step);
+  }
   if (eval_file_) eval_file_->append(to_json(*metrics, step));
   log_(fmt::format("step {:>6}       held-out loss {:.4f} over {} targets", step, metrics->loss,
                    metrics->targets));

@@ -176,6 +176,13 @@ TEST_CASE("an output folder that cannot be written gives status 1 before any ste
   CHECK_THAT(outcome.out, !ContainsSubstring("grad norm"));
 }
 
+TEST_CASE("a run that ends with a non-finite held-out loss gives status 1") {
+  const User user;
+  const Outcome outcome = user.sheaf("train deck.yaml optimizer.lr=1e38 train.steps=1 data.eval=train.jsonl");
+  CHECK(outcome.status == 1);
+  CHECK_THAT(outcome.err, ContainsSubstring("diverged"));
+}
+
 TEST_CASE("a full disk gives status 1") {
   const User user;
   std::filesystem::create_directory(user / "out");

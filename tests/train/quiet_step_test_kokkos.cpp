@@ -78,7 +78,8 @@ TEST_CASE("a warmed-up step allocates, fences and reads back nothing") {
     session.engine().submit(other, 1e-3);
   }
   CHECK(session.engine().collect().applied);
-  CHECK(Listener::waits == std::vector<std::string>{});
+  CAPTURE(Listener::waits);
+  CHECK(Listener::waits.empty());
   CHECK(Listener::kernels.contains("Sheaf::Adamw::update"));
   for (const std::string& label : Listener::kernels) {
     INFO(label);

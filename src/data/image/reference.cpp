@@ -37,7 +37,7 @@ std::vector<ImageReference> parse_references(std::string_view bytes) {
   };
   std::vector<ImageReference> references;
   while (!bytes.empty()) {
-    const auto numbers = load<ImageReference::Numbers>(bytes.data());
+    const auto numbers = load<ImageReference::Numbers>(&bytes.front());
     bytes.remove_prefix(sizeof numbers);
     references.push_back({numbers, take_text(), take_text()});
   }
