@@ -73,11 +73,7 @@ std::vector<float> column(const std::vector<StepMetrics>& steps, double StepMetr
   return values;
 }
 
-TEST_CASE("loss, gradients and three AdamW steps match transformers") {
-  const std::string model = GENERATE("qwen3_5_moe", "qwen3_5_vl", "qwen3_5", "qwen3", "qwen3_moe", "llama");
-  const std::string backend = GENERATE(from_range(backend_names()));
-  const std::string precision = GENERATE("fp32", "bf16");
-  if (model == "qwen3_5_vl" && precision == "bf16") SKIP("some gradients miss the bound by a fifth");
+void check_three_steps(const std::string& model, const std::string& backend, const std::string& precision) {
   CAPTURE(model, backend, precision);
   const Expected expected(model, precision);
   const Overrides overrides{"backend=" + backend, "precision=" + precision};
@@ -94,6 +90,21 @@ TEST_CASE("loss, gradients and three AdamW steps match transformers") {
   expected.check("losses", column(steps, &StepMetrics::loss));
   expected.check("grad_norms", column(steps, &StepMetrics::grad_norm));
   CHECK(expected.check_all("weight/", trained.weights()) >= parameters);
+}
+
+TEST_CASE("loss, gradients and three AdamW steps match transformers") {
+  const std::string model = GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama");
+  const std::string backend = GENERATE(from_range(backend_names()));
+  check_three_steps(model, backend, GENERATE("fp32", "bf16"));
+}
+
+TEST_CASE("with images, loss, gradients and three AdamW steps match transformers in fp32") {
+  check_three_steps("qwen3_5_vl", GENERATE(from_range(backend_names())), "fp32");
+}
+
+// Hidden, since some gradients miss the bound by a fifth.
+TEST_CASE("with images, loss, gradients and three AdamW steps match transformers in bf16", "[.]") {
+  check_three_steps("qwen3_5_vl", GENERATE(from_range(backend_names())), "bf16");
 }
 
 TEST_CASE("multi-token prediction matches transformers' layer under autograd") {
