@@ -15,7 +15,7 @@ template <class T, class V>
 void add_columns(T, V, const Device& device, const Matrix& grad, const LayerNormArgs& norm, float* partials,
                  float* out) {
   const auto d_out = grad.as<const T>();
-  const auto x = norm.x.as<const T>();
+  const auto x = norm.x.as<const float>();
   const RowStatistics* const statistics = norm.statistics;
   const Matrix strips{partials, DType::f32, ceil_div(grad.rows, strip_rows), grad.cols, grad.cols};
   const auto sums = strips.as<float>();
@@ -36,11 +36,15 @@ void add_columns(T, V, const Device& device, const Matrix& grad, const LayerNorm
 }
 
 template <class T, class V>
-void bias_forward(T, V, const Device& device, const float* bias, Index used, const Matrix& matrix) {
-  const auto x = matrix.as<T>();
+void bias_forward(T, V, const Device& device, const MatrixOf<const float>& sums, const float* bias,
+                  const Matrix& extra, Index used, const Matrix& result) {
+  const auto addend = extra.as<const T>();
+  const auto out = result.as<T>();
   for_values<V>(
-      device, "Sheaf::Affine::add_bias", x.rows, x.cols, KOKKOS_LAMBDA(Index row, Index col) {
-        store(&x(row, col), row < used ? load<V>(&x(row, col)) + load<V>(bias + col) : V{});
+      device, "Sheaf::Affine::add_bias", out.rows, out.cols, KOKKOS_LAMBDA(Index row, Index col) {
+        V value = load<V>(&sums(row, col)) + load<V>(bias + col);
+        if (addend.data != nullptr) value += load<V>(&addend(row, col));
+        store(&out(row, col), row < used ? value : V{});
       });
 }
 
@@ -92,13 +96,13 @@ SHEAF_INLINE float row_mean(const Lanes& lanes, int size, Term term) {
 
 template <class T, class V>
 void norm_forward(T, V, const Device& device, const LayerNormArgs& args, const Matrix& result) {
-  const auto x = args.x.as<const T>();
+  const auto x = args.x.as<const float>();
   const auto out = result.as<T>();
   const auto size = static_cast<int>(x.cols);
   for_items(
       device, "Sheaf::Affine::norm", x.rows, lanes_for(size / width_of<V>),
       KOKKOS_LAMBDA(const Lanes& lanes, Index row) {
-        const T* const values = x.row(row);
+        const float* const values = x.row(row);
         const float mean = row_mean<V>(lanes, size, [&](int c) { return load<V>(values + c); });
         const auto centred = [&](int c) { return load<V>(values + c) - mean; };
         const float scale = Kokkos::rsqrt(
@@ -111,7 +115,7 @@ void norm_forward(T, V, const Device& device, const LayerNormArgs& args, const M
 
 template <class T, class V>
 void norm_backward(T, V, const Device& device, const LayerNormArgs& args, const LayerNormGrads& grads) {
-  const auto x = args.x.as<const T>();
+  const auto x = args.x.as<const float>();
   const auto d_out = grads.out.as<const T>();
   const auto d_x = grads.x.as<T>();
   const auto size = static_cast<int>(x.cols);
@@ -120,7 +124,7 @@ void norm_backward(T, V, const Device& device, const LayerNormArgs& args, const 
       device, "Sheaf::Affine::norm_backward", x.rows, lanes_for(size / width_of<V>),
       KOKKOS_LAMBDA(const Lanes& lanes, Index row) {
         const RowStatistics own = args.statistics[row];
-        const T* const values = x.row(row);
+        const float* const values = x.row(row);
         const T* const d_values = d_out.row(row);
         const float* const weight = args.weight;
         const auto normed = [&](int c) { return (load<V>(values + c) - own.mean) * own.scale; };
@@ -136,10 +140,11 @@ void norm_backward(T, V, const Device& device, const LayerNormArgs& args, const 
 
 }  // namespace
 
-Index column_partials(Index rows, Index cols) { return ceil_div(rows, strip_rows) * cols; }
-
-void add_bias(const Device& device, const float* bias, Index used, const Matrix& x) {
-  with_values(x.type, holds_packets({x}), [&](auto t, auto v) { bias_forward(t, v, device, bias, used, x); });
+void add_bias(const Device& device, const Matrix& sums, const float* bias, const Matrix& addend, Index used,
+              const Matrix& out) {
+  with_values(out.type, holds_packets({sums, addend, out}), [&](auto t, auto v) {
+    bias_forward(t, v, device, sums.as<const float>(), bias, addend, used, out);
+  });
 }
 
 void bias_gradient(const Device& device, const Matrix& d_out, float* partials, float* d_bias) {
@@ -163,7 +168,7 @@ void layer_norm(const Device& device, const LayerNormArgs& args, const Matrix& o
 }
 
 void layer_norm_backward(const Device& device, const LayerNormArgs& args, const LayerNormGrads& grads) {
-  with_values(args.x.type, holds_packets({args.x, grads.out, grads.x}), [&](auto t, auto v) {
+  with_values(grads.out.type, holds_packets({args.x, grads.out, grads.x}), [&](auto t, auto v) {
     add_columns(t, v, device, grads.out, args, grads.partials, grads.weight);
     norm_backward(t, v, device, args, grads);
   });

@@ -6,14 +6,13 @@
 #include "core/matrix.hpp"
 
 // The row-wise parts of a transformer with biases: the biases, LayerNorm and GELU. The gradients of their
-// parameters are added to what they hold. `partials` is scratch for `column_partials` values.
+// parameters are added to what they hold. `partials` is scratch, at most as large as the matrix in fp32.
 
 namespace sheaf {
 
-Index column_partials(Index rows, Index cols);
-
-/// Adds `bias` to the first `used` rows of `x`, and zeroes the others.
-void add_bias(const Device& device, const float* bias, Index used, const Matrix& x);
+/// out = the fp32 `sums` + bias + the optional `addend` in the first `used` rows, and zero in the others.
+void add_bias(const Device& device, const Matrix& sums, const float* bias, const Matrix& addend, Index used,
+              const Matrix& out);
 void bias_gradient(const Device& device, const Matrix& d_out, float* partials, float* d_bias);
 
 enum class Gelu : std::uint8_t { tanh, erf };
@@ -28,7 +27,7 @@ struct RowStatistics {
 };
 
 struct LayerNormArgs {
-  Matrix x;
+  Matrix x;  ///< fp32, whatever the type of the output and the gradients
   const float* weight = nullptr;
   const float* bias = nullptr;
   float eps = 0;

@@ -78,7 +78,7 @@ template <class T, class V>
 void sample(T, V, const Device& device, const PatchGrids& grids, const Matrix& cells, int side,
             const Matrix& result) {
   const auto table = cells.as<const T>();
-  const auto out = result.as<T>();
+  const auto out = result.as<float>();
   for_items(
       device, "Sheaf::Patches::positions", out.rows, lanes_for(out.cols / width_of<V>),
       KOKKOS_LAMBDA(const Lanes& lanes, Index row) {
@@ -184,7 +184,7 @@ void patch_angles(const Device& device, const PatchGrids& grids, float theta, co
 
 void sample_positions(const Device& device, const PatchGrids& grids, const Matrix& table, Index side,
                       const Matrix& out) {
-  with_values(out.type, holds_packets({table, out}),
+  with_values(table.type, holds_packets({table, out}),
               [&](auto t, auto v) { sample(t, v, device, grids, table, static_cast<int>(side), out); });
 }
 

@@ -32,6 +32,7 @@ void normalize_pixels(const Device& device, const std::uint8_t* bytes, Index use
 void patch_angles(const Device& device, const PatchGrids& grids, float theta, const Matrix& angles);
 
 /// Stretches `table`, [side × side, width], over each frame from corner to corner, and samples it bilinearly.
+/// `out` is fp32.
 void sample_positions(const Device& device, const PatchGrids& grids, const Matrix& table, Index side,
                       const Matrix& out);
 /// Adds to the fp32 `d_table`.

@@ -73,9 +73,8 @@ Encoder::Buffers Encoder::lay_out(Arenas& arenas, const ImageChunk& chunk) const
   b.pixels = saved.matrix(context_.type, rows, config.patch_values());
   b.grad = scratch.matrix(context_.type, rows, config.hidden);
   for (std::size_t i = 0; i <= layers_.size(); ++i) {
-    b.stream.push_back(i > 0 && shape_.keep == Keep::nothing
-                           ? b.stream.front()
-                           : saved.matrix(context_.type, rows, config.hidden));
+    b.stream.push_back(i > 0 && shape_.keep == Keep::nothing ? b.stream.front()
+                                                             : saved.matrix(DType::f32, rows, config.hidden));
   }
 
   const Index scratch_start = scratch.used();
@@ -106,7 +105,7 @@ void Encoder::forward(const ImageChunk& chunk, const Matrix& out) const {
   normalize_pixels(device, b.bytes, chunk.patches, channel_scales(config), b.pixels);
 
   sample_positions(device, b.grids, positions_.value(), config.position_side, b.stream.front());
-  embed_.forward(b.pixels, chunk.patches, b.stream.front(), b.stream.front());
+  embed_.forward(b.pixels, chunk.patches, b.merger.work, b.stream.front(), b.stream.front());
   for (std::size_t i = 0; i < layers_.size(); ++i)
     layers_[i].forward(b.rows, b.layers[i], b.stream[i], b.stream[i + 1]);
   merger_.forward(b.merger, b.stream.back(), chunk.patches, b.merged, {});
@@ -126,7 +125,7 @@ void Encoder::backward(const ImageChunk& chunk, const Matrix& d_out) const {
       layers_[i].forward(b.rows, b.layers[i], b.stream[i], b.stream[i + 1]);
     layers_[i].backward(b.rows, b.layers[i], b.stream[i], b.grad);
   }
-  embed_.backward(b.pixels, b.grad, b.merger.partials, {});
+  embed_.backward(b.pixels, b.grad, b.merger.work, {});
   sample_positions_backward(device, b.grids, b.grad, context_.config.position_side, positions_.grad);
 }
 

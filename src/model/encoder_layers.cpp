@@ -33,13 +33,14 @@ Affine::Affine(const EncoderContext& context, const std::string& name, const std
       weight_(context.declare_matrix(name + ".weight", shape)),
       bias_(context.declare_vector(name + ".bias", shape.front(), 0)) {}
 
-void Affine::forward(const Matrix& x, Index used, const Matrix& y, const Matrix& addend) const {
-  backend_.multiply(linear(x, weight_.value(), y, addend));
-  add_bias(backend_.device(), bias_.floats(), used, y);
+void Affine::forward(const Matrix& x, Index used, float* work, const Matrix& y, const Matrix& addend) const {
+  const Matrix sums{work, DType::f32, y.rows, y.cols, y.cols};
+  backend_.multiply(linear(x, weight_.value(), sums));
+  add_bias(backend_.device(), sums, bias_.floats(), addend, used, y);
 }
 
-void Affine::backward(const Matrix& x, const Matrix& dy, float* partials, const Matrix& dx) const {
-  bias_gradient(backend_.device(), dy, partials, bias_.grad_floats());
+void Affine::backward(const Matrix& x, const Matrix& dy, float* work, const Matrix& dx) const {
+  bias_gradient(backend_.device(), dy, work, bias_.grad_floats());
   backend_.multiply(linear_weight_grad(dy, x, weight_.grad, true));
   if (dx) backend_.multiply(linear_input_grad(dy, weight_.value(), dx));
 }
@@ -66,10 +67,10 @@ void LayerNorm::forward(const Buffers& buffers, const Matrix& x) const {
   layer_norm(context_.device(), args(buffers, x), buffers.out);
 }
 
-void LayerNorm::backward(const Buffers& buffers, const Matrix& x, float* partials, const Matrix& grad,
+void LayerNorm::backward(const Buffers& buffers, const Matrix& x, float* work, const Matrix& grad,
                          bool add) const {
   layer_norm_backward(context_.device(), args(buffers, x),
-                      {buffers.d_out, grad, add, weight_.grad_floats(), bias_.grad_floats(), partials});
+                      {buffers.d_out, grad, add, weight_.grad_floats(), bias_.grad_floats(), work});
 }
 
 GeluMlp::GeluMlp(const EncoderContext& context, const std::string& norm_name, const std::string& prefix,
@@ -89,28 +90,25 @@ GeluMlp::Buffers GeluMlp::lay_out(Arenas& arenas, Index rows) const {
   const auto take = [&](Arena& arena) {
     return arena.matrix(context_.type, rows / shape_.group, shape_.width);
   };
-  const Index partials =
-      std::max(column_partials(rows, context_.config.hidden),
-               column_partials(rows / shape_.group, std::max(shape_.width, shape_.outputs)));
+  const Index widest = std::max({shape_.group * context_.config.hidden, shape_.width, shape_.outputs});
   return {norm_.lay_out(arenas, rows), take(arenas.saved), take(arenas.saved), take(arenas.scratch),
-          arenas.scratch.take<float>(partials)};
+          arenas.scratch.take<float>(rows / shape_.group * widest)};
 }
 
 void GeluMlp::forward(const Buffers& buffers, const Matrix& x, Index used, const Matrix& out,
                       const Matrix& addend) const {
   norm_.forward(buffers.norm, x);
-  first_.forward(grouped(buffers.norm.out), used / shape_.group, buffers.raised);
+  first_.forward(grouped(buffers.norm.out), used / shape_.group, buffers.work, buffers.raised);
   gelu(context_.device(), shape_.kind, buffers.raised, buffers.activation);
-  second_.forward(buffers.activation, used / shape_.group, out, addend);
+  second_.forward(buffers.activation, used / shape_.group, buffers.work, out, addend);
 }
 
 void GeluMlp::backward(const Buffers& buffers, const Matrix& x, const Matrix& d_out,
                        const Matrix& grad) const {
-  second_.backward(buffers.activation, d_out, buffers.partials, buffers.d_activation);
+  second_.backward(buffers.activation, d_out, buffers.work, buffers.d_activation);
   gelu_backward(context_.device(), shape_.kind, buffers.raised, buffers.d_activation);
-  first_.backward(grouped(buffers.norm.out), buffers.d_activation, buffers.partials,
-                  grouped(buffers.norm.d_out));
-  norm_.backward(buffers.norm, x, buffers.partials, grad, d_out.data == grad.data);
+  first_.backward(grouped(buffers.norm.out), buffers.d_activation, buffers.work, grouped(buffers.norm.d_out));
+  norm_.backward(buffers.norm, x, buffers.work, grad, d_out.data == grad.data);
 }
 
 EncoderLayer::EncoderLayer(const EncoderContext& context, const std::string& prefix)
@@ -140,8 +138,8 @@ EncoderLayer::Buffers EncoderLayer::lay_out(Arenas& arenas, const PatchRows& row
             saved(1),
             arenas.workspace(context_.attention)};
   b.d_core = {scratch(1), part(b.d_turned, 0), part(b.d_turned, 1), part(b.d_qkv, 2)};
-  b.middle = saved(1);
-  b.partials = arenas.scratch.take<float>(column_partials(table.rows, 3 * width));
+  b.middle = arenas.saved.matrix(DType::f32, table.rows, width);
+  b.work = arenas.scratch.take<float>(table.rows * 3 * width);
   b.mlp = mlp_.lay_out(arenas, table.rows);
   return b;
 }
@@ -149,23 +147,23 @@ EncoderLayer::Buffers EncoderLayer::lay_out(Arenas& arenas, const PatchRows& row
 void EncoderLayer::forward(const PatchRows& rows, Arenas arenas, const Matrix& x, const Matrix& out) const {
   const Buffers b = lay_out(arenas, rows);
   norm_.forward(b.norm, x);
-  project_.forward(b.norm.out, rows.used, b.qkv);
+  project_.forward(b.norm.out, rows.used, b.work, b.qkv);
   rotate_heads(context_.device(), b.qkv.col_range(0, b.turned.cols), context_.config.head_size(), rows.angles,
                false, b.turned);
   context_.attention.forward(b.core);
-  output_.forward(b.core.out, rows.used, b.middle, x);
+  output_.forward(b.core.out, rows.used, b.work, b.middle, x);
   mlp_.forward(b.mlp, b.middle, rows.used, out, b.middle);
 }
 
 void EncoderLayer::backward(const PatchRows& rows, Arenas arenas, const Matrix& x, const Matrix& grad) const {
   const Buffers b = lay_out(arenas, rows);
   mlp_.backward(b.mlp, b.middle, grad, grad);
-  output_.backward(b.core.out, grad, b.partials, b.d_core.out);
+  output_.backward(b.core.out, grad, b.work, b.d_core.out);
   context_.attention.backward(b.core, b.d_core);
   rotate_heads(context_.device(), b.d_turned, context_.config.head_size(), rows.angles, true,
                b.d_qkv.col_range(0, b.turned.cols));
-  project_.backward(b.norm.out, b.d_qkv, b.partials, b.norm.d_out);
-  norm_.backward(b.norm, x, b.partials, grad, true);
+  project_.backward(b.norm.out, b.d_qkv, b.work, b.norm.d_out);
+  norm_.backward(b.norm, x, b.work, grad, true);
 }
 
 }  // namespace sheaf

@@ -4,7 +4,7 @@
 #include "model/block.hpp"
 
 // The layers of the vision encoder. Every rank holds all of their parameters, and their backward passes add
-// to the gradients.
+// to the gradients. The residual stream is fp32, and its gradient has the run's type.
 
 namespace sheaf {
 
@@ -23,16 +23,16 @@ struct EncoderContext {
   const Parameter& declare_vector(const std::string& name, Index size, float value) const;
 };
 
-/// A linear layer with a bias.
+/// A linear layer with a bias. `work` is scratch for its output in fp32, which is then rounded only once.
 class Affine {
  public:
   /// `shape` is that of the stored weight, outputs first.
   Affine(const EncoderContext& context, const std::string& name, const std::vector<Index>& shape);
 
   /// y = x · weightᵀ + bias + addend in the first `used` rows, and zero in the others.
-  void forward(const Matrix& x, Index used, const Matrix& y, const Matrix& addend = {}) const;
+  void forward(const Matrix& x, Index used, float* work, const Matrix& y, const Matrix& addend = {}) const;
   /// `dx` is optional.
-  void backward(const Matrix& x, const Matrix& dy, float* partials, const Matrix& dx) const;
+  void backward(const Matrix& x, const Matrix& dy, float* work, const Matrix& dx) const;
 
  private:
   Backend& backend_;
@@ -53,7 +53,7 @@ class LayerNorm {
   Buffers lay_out(Arenas& arenas, Index rows) const;
   void forward(const Buffers& buffers, const Matrix& x) const;
   /// Adds the input's gradient to `grad`, or overwrites it.
-  void backward(const Buffers& buffers, const Matrix& x, float* partials, const Matrix& grad, bool add) const;
+  void backward(const Buffers& buffers, const Matrix& x, float* work, const Matrix& grad, bool add) const;
 
  private:
   LayerNormArgs args(const Buffers& buffers, const Matrix& x) const;
@@ -78,7 +78,7 @@ class GeluMlp {
     Matrix raised;
     Matrix activation;
     Matrix d_activation;
-    float* partials = nullptr;
+    float* work = nullptr;
   };
 
   GeluMlp(const EncoderContext& context, const std::string& norm_name, const std::string& prefix,
@@ -128,7 +128,7 @@ class EncoderLayer {
     AttentionArgs core;
     AttentionGrads d_core;
     Matrix middle;  ///< the residual stream between the two halves
-    float* partials = nullptr;
+    float* work = nullptr;
     GeluMlp::Buffers mlp;
   };
 

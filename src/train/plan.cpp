@@ -35,7 +35,7 @@ std::optional<EncoderShape> encoder_shape(const Plan& plan) {
                                                               : Keep::everything;
   // All chunks but one are computed twice, so a chunk takes a fair part of the memory.
   const Index room = Device::is_host() ? Index{1} << 29 : plan.backend.hardware().memory_bytes / 8;
-  const Index patch_bytes = (10 * vision.hidden + 2 * vision.mlp_width) * size_of(plan.type) *
+  const Index patch_bytes = (12 * vision.hidden + 2 * vision.mlp_width) * size_of(plan.type) *
                             (keep == Keep::everything ? vision.depth + 1 : 4);
   const Index wanted = keys.chunk_patches.value_or(std::min<Index>(room / patch_bytes, 32768));
   const Index group = vision.token_patches();

@@ -102,7 +102,11 @@ TEST_CASE("with images, loss, gradients and three AdamW steps match transformers
   check_three_steps("qwen3_5_vl", GENERATE(from_range(backend_names())), "fp32");
 }
 
-// Hidden, since some gradients miss the bound by a fifth.
+TEST_CASE("with images, the portable backend matches transformers in bf16") {
+  check_three_steps("qwen3_5_vl", "portable", "bf16");
+}
+
+// Hidden, since on the cpu backend one bias's gradient misses the bound by a tenth.
 TEST_CASE("with images, loss, gradients and three AdamW steps match transformers in bf16", "[.]") {
   check_three_steps("qwen3_5_vl", GENERATE(from_range(backend_names())), "bf16");
 }
