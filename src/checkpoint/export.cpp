@@ -142,10 +142,10 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options,
   const RunOrigin& origin = checkpoint.manifest.origin;
   const SavedTensors::ByName& weights = checkpoint.tensors.all(saved::weight);
   const fs::path source = find_source(origin, options.source);
+  const bool has_vision =
+      std::ranges::any_of(weights, [](const auto& entry) { return entry.first.starts_with(vision_prefix); });
   Files files;
   if (source.empty()) {
-    const bool has_vision = std::ranges::any_of(
-        weights, [](const auto& entry) { return entry.first.starts_with(vision_prefix); });
     files = fresh(weights, origin.fixed.at("model.model_type"), has_vision);
     write_fresh_config(origin, has_vision, folder);
   } else {
@@ -155,6 +155,7 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options,
     constexpr const char* index = "model.safetensors.index.json";
     if (!files.contains("model.safetensors")) write_durably(folder / index, read_file(source / index));
   }
+  if (has_vision) write_processor(origin, folder);
 
   const fs::path tokenizer = options.tokenizer.empty() ? origin.tokenizer : options.tokenizer;
   if (tokenizer.empty()) {

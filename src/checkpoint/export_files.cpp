@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "data/file.hpp"
+#include "deck/vision_config.hpp"
 
 namespace sheaf {
 namespace {
@@ -95,6 +96,29 @@ void write_tokenizer(const fs::path& tokenizer, const fs::path& target) {
   }
 }
 
+void write_processor(const RunOrigin& origin, const fs::path& target) {
+  const auto setting = [&](const char* key) { return json::parse(origin.fixed.at(key)); };
+  const fs::path whole = target / "processor_config.json";
+  const fs::path alone = target / "preprocessor_config.json";
+  json config = fs::exists(whole) ? json::parse(read_file(whole)) : json::object();
+  const bool is_nested = config.contains("image_processor");
+  if (!is_nested) config = fs::exists(alone) ? json::parse(read_file(alone)) : json::object();
+
+  json& processor = is_nested ? config["image_processor"] : config;
+  // transformers' defaults for these are another model's.
+  const VisionConfig defaults;
+  processor.emplace("image_processor_type", "Qwen2VLImageProcessor");
+  processor.emplace("image_mean", defaults.mean);
+  processor.emplace("image_std", defaults.deviation);
+  processor["patch_size"] = setting("model.vision_config.patch_size");
+  processor["temporal_patch_size"] = setting("model.vision_config.temporal_patch_size");
+  processor["merge_size"] = setting("model.vision_config.spatial_merge_size");
+  processor["size"] = {{"shortest_edge", setting("data.min_pixels")},
+                       {"longest_edge", setting("data.max_pixels")}};
+  for (const char* older_name : {"min_pixels", "max_pixels"}) processor.erase(older_name);
+  write_durably(is_nested ? whole : alone, config.dump(2) + '\n');
+}
+
 void write_fresh_config(const RunOrigin& origin, bool has_vision, const fs::path& target) {
   static const std::map<std::string, std::string> classes{{"llama", "Llama"},
                                                           {"qwen3", "Qwen3"},
@@ -119,6 +143,7 @@ void write_fresh_config(const RunOrigin& origin, bool has_vision, const fs::path
     config["model_type"] = family;
     config["tie_word_embeddings"] = text["tie_word_embeddings"];
     config["text_config"] = text;
+    config["vision_config"]["out_hidden_size"] = json::parse(origin.fixed.at("model.hidden_size"));
   } else {
     config = text;
   }

@@ -18,6 +18,9 @@ void write_tokenizer(const std::filesystem::path& tokenizer, const std::filesyst
 /// The config.json of a run from fresh weights.
 void write_fresh_config(const RunOrigin& origin, bool has_vision, const std::filesystem::path& target);
 
+/// Puts the run's limits on an image's area into the folder's processor config, which it makes if need be.
+void write_processor(const RunOrigin& origin, const std::filesystem::path& target);
+
 inline constexpr Index byte_vocabulary = 257;
 
 }  // namespace sheaf

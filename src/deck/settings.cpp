@@ -113,6 +113,10 @@ Settings fixed_settings(const Deck& deck) {
   add("train.seed", deck.train.seed);
   add("data.shuffle", deck.data.shuffle);
   if (deck.model.vision) add("vision.freeze", deck.vision.freeze);  // it decides which moments there are
+  if (const auto& vision = deck.model.vision) {
+    add("data.min_pixels", vision->min_pixels);
+    add("data.max_pixels", vision->max_pixels);
+  }
   const auto& synthetic = deck.data.synthetic;
   add("data.synthetic", synthetic ? fmt::format("{{mean: {}, sigma: {}, min: {}, max: {}}}", synthetic->mean,
                                                 synthetic->sigma, synthetic->min, synthetic->max)

@@ -126,6 +126,27 @@ TEST_CASE("the encoder's weights pass through phases with and without images") {
   CHECK((encoder("frozen") == encoder("still")));
 }
 
+TEST_CASE("an export has the run's limit on pixels, and its encoder loads again") {
+  const Trainer user;
+  fs::copy(source_dir() / "tests/fixtures/models/qwen3_5_vl", user / "source");
+  const std::string model = GENERATE(
+      "{from: source}",
+      "{model_type: qwen3_5, vocab_size: 67, image_token_id: 64, hidden_size: 16, intermediate_size: 8, "
+      "num_hidden_layers: 1, layer_types: [full_attention], head_dim: 8, "
+      "vision_config: {depth: 1, hidden_size: 8, num_heads: 2, intermediate_size: 8, patch_size: 4}}");
+  const std::string rest =
+      "\nprecision: fp32\npacking: {token_budget: 256}\ntrain: {steps: 1}\noptimizer: {lr: 0}\n";
+  user.write("deck.yaml",
+             "model: " + model + rest + "data: {train: source/documents.jsonl, max_pixels: 300}\n");
+  user.complete("first");
+  user.succeed("export first hub");
+  CHECK(json::parse(user.read("hub/preprocessor_config.json")).at("size").at("longest_edge") == 300);
+  user.write("deck.yaml", "model: {from: hub}" + rest + "data: {train: source/documents.jsonl}\n");
+  user.complete("second");
+  CHECK(user.records("second/metrics.jsonl").at(0).at("loss") ==
+        user.records("first/metrics.jsonl").at(0).at("loss"));
+}
+
 TEST_CASE("a fresh model is exported with its config and its tokenizer") {
   const Trainer user;
   user.write("eval.jsonl", "{\"text\": \"3 is 1+1+1, né?\\n\\u0001\"}\n");
