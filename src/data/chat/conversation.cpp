@@ -142,7 +142,7 @@ void read_images(const Json& record, Conversation& chat) {
   if (!has_list) {
     for (const Json& path : record.value("image", Json())) {
       if (!path.is_string()) reject_input("`image` must be a path or a list of paths");
-      if (path != "") chat.images.push_back(path.get<std::string>());
+      if (!path.get<std::string>().empty()) chat.images.push_back(path.get<std::string>());
     }
     if (chat.images.empty()) return;
   }
@@ -253,7 +253,8 @@ Conversation read_conversation(std::string_view text) {
   }
   read_images(record, chat);
   const Json system = record.value("system", Json(""));
-  if (system.is_string() && system != "" && !chat.messages.empty() && chat.messages[0]["role"] != "system") {
+  if (system.is_string() && !system.get<std::string>().empty() && !chat.messages.empty() &&
+      chat.messages[0]["role"] != "system") {
     chat.messages.insert(chat.messages.begin(), Json{{"role", "system"}, {"content", system}});
   }
   return chat;

@@ -90,7 +90,7 @@ Value length_of(Value& arguments) {
 
 Value first_of(Value& arguments) {
   const Value list = arguments.get("value");
-  return list.size() == 0 ? Value() : list.at(std::size_t{0});
+  return list.empty() ? Value() : list.at(std::size_t{0});
 }
 
 /// Today's date would give other tokens on another day. This is the day that Llama 3 assumes without a clock.
