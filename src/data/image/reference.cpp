@@ -37,6 +37,7 @@ std::vector<ImageReference> parse_references(std::string_view bytes) {
   };
   std::vector<ImageReference> references;
   while (!bytes.empty()) {
+    // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): these bytes are not text
     const auto numbers = load<ImageReference::Numbers>(&bytes.front());
     bytes.remove_prefix(sizeof numbers);
     references.push_back({numbers, take_text(), take_text()});
