@@ -168,6 +168,8 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options,
     write_tokenizer(tokenizer, folder);
   }
 
+  if (!origin.chat_template.empty()) write_durably(folder / "chat_template.jinja", origin.chat_template);
+
   for (auto& [file, tensors] : files) {
     make_folders((folder / file).parent_path());
     write_safetensors(folder / file, std::move(tensors));

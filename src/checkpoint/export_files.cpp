@@ -129,7 +129,12 @@ void write_fresh_config(const RunOrigin& origin, bool has_vision, const fs::path
   const bool is_hybrid = family.starts_with("qwen3_5");
   json config = json::parse(origin.config);
   json text = config.contains("text_config") ? config["text_config"] : config;
-  text.erase("vision_config");
+  json wrapper;
+  for (const char* key : {"vision_config", "image_token_id", "video_token_id", "vision_start_token_id",
+                          "vision_end_token_id"}) {
+    if (config.contains(key)) wrapper[key] = config[key];
+    text.erase(key);
+  }
   text["model_type"] = is_hybrid ? family + "_text" : family;
   // These may follow from other keys, which not every reader of a config knows.
   for (const char* key : {"tie_word_embeddings", "head_dim", "num_key_value_heads"})
@@ -140,7 +145,9 @@ void write_fresh_config(const RunOrigin& origin, bool has_vision, const fs::path
     text["eos_token_id"] = byte_vocabulary - 1;
   }
   if (has_vision) {
+    config = wrapper;
     config["model_type"] = family;
+    config["vision_config"]["out_hidden_size"] = json::parse(origin.fixed.at("model.hidden_size"));
     config["tie_word_embeddings"] = text["tie_word_embeddings"];
     config["text_config"] = text;
     config["vision_config"]["out_hidden_size"] = json::parse(origin.fixed.at("model.hidden_size"));

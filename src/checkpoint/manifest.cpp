@@ -45,8 +45,12 @@ Manifest read_fields(const json& root, const fs::path& file) {
   manifest.state.finished = root.at("finished").get<bool>();
   manifest.milestone = root.at("milestone").get<bool>();
   const auto text = [&](const char* name) { return root.at(name).get<std::string>(); };
-  manifest.origin = {root.at("deck").get<Settings>(), root.at("fixed").get<Settings>(), text("source"),
-                     text("config"), text("tokenizer")};
+  manifest.origin = {root.at("deck").get<Settings>(),
+                     root.at("fixed").get<Settings>(),
+                     text("source"),
+                     text("config"),
+                     text("tokenizer"),
+                     root.value("chat_template", "")};
   for (const auto& [name, entry] : root.at("files").items()) {
     if (name.find('/') != std::string::npos)
       reject_input("{}: '{}' is not a file of this folder", file.string(), name);
@@ -71,6 +75,7 @@ void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
   root["source"] = origin.source.string();
   root["config"] = origin.config;
   root["tokenizer"] = origin.tokenizer.string();
+  if (!origin.chat_template.empty()) root["chat_template"] = origin.chat_template;
   for (const FileSum& file : manifest.files) {
     root["files"][file.name]["bytes"] = file.bytes;
     root["files"][file.name]["checksum"] = fmt::format("{:016x}", file.checksum);

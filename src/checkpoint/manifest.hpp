@@ -16,6 +16,7 @@ struct RunOrigin {
   std::filesystem::path source;     ///< `model.from`
   std::string config;               ///< as `Deck::fresh_config`
   std::filesystem::path tokenizer;  ///< empty for bytes
+  std::string chat_template;        ///< the text of `data.chat_template`
 };
 
 /// A checkpoint's manifest.json, which docs/checkpoints.md describes. Every version must stay readable.

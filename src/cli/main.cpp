@@ -52,6 +52,7 @@ int end_with_error(Job* job, std::string_view message, int status) {
 
 void add_generate_options(CLI::App& command, GenerateOptions& options) {
   command.add_option("--prompt", options.prompt, "The text to continue")->required();
+  command.add_flag("--chat", options.chat, "Ask the prompt as a user's turn of the model's chat template");
   command.add_option("--max-tokens", options.max_tokens, "Stop after so many, if no end token comes")
       ->check(CLI::Range(1, 1 << 20))
       ->capture_default_str();

@@ -29,7 +29,8 @@ Engine::Engine(std::unique_ptr<Plan> plan, const Log& log, const SavedTensors* s
   for (auto& marker : ends_) marker = plan_->backend.marker();
   device_.upload<float>(buffers_.inverse_frequencies, deck.model.attention.inverse_frequencies);
   const Parameters& parameters = plan_->decoder.parameters();
-  if (saved == nullptr || lacks_encoder(*saved, parameters)) {
+  const auto is_unsaved = [&](const Parameter& parameter) { return was_left_out(parameter, *saved); };
+  if (saved == nullptr || std::ranges::any_of(parameters.all(), is_unsaved)) {
     deck.model_folder.empty() ? draw_weights(device_, parameters, deck.train.seed)
                               : load_weights(device_, parameters, deck.model_folder);
   }

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "backend/registry.hpp"
+#include "data/chat/question.hpp"
 #include "data/tokenizer.hpp"
 #include "data/unicode.hpp"
 #include "train/start.hpp"
@@ -92,8 +93,11 @@ std::string generate_text(World& world, const Device& device, Deck deck, const G
   const std::unique_ptr<Tokenizer> tokenizer = load_tokenizer(deck.data.tokenizer);
   const Frame frame = tokenizer->document_frame(deck.model.end_token);
   Text text;
-  text.ids = frame.before;
-  tokenizer->encoder()->encode(options.prompt, text.ids);
+  if (!options.chat) text.ids = frame.before;
+  tokenizer->encoder()->encode(
+      options.chat ? chat::render_question(deck.data, options.prompt) : options.prompt, text.ids);
+  // A turn ends with the tokenizer's end token, which need not be the model's.
+  const std::int32_t turn_end = (options.chat ? tokenizer->document_frame({}) : frame).after.back();
   if (text.ids.empty()) reject_input("the prompt holds no token");
   if (const Index largest = std::ranges::max(text.ids); largest >= deck.model.vocabulary) {
     reject_input("the prompt holds token {}, and the model's vocabulary has {}; check data.tokenizer",
@@ -114,7 +118,7 @@ std::string generate_text(World& world, const Device& device, Deck deck, const G
     engine->collect();
     const std::int32_t token =
         choose(head.logits(engine->output_row(length - 1)), options.temperature, random.uniform(length));
-    if (!frame.after.empty() && token == frame.after.back()) break;
+    if (token == frame.after.back() || token == turn_end) break;
     text.ids.push_back(token);
   }
   return tokenizer->decode(std::span(text.ids).subspan(prompt_tokens));

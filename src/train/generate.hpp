@@ -11,6 +11,7 @@ namespace sheaf {
 
 struct GenerateOptions {
   std::string prompt;
+  bool chat = false;  ///< the prompt is a user's turn, for the chat template
   Index max_tokens = 128;
   double temperature = 0;  ///< 0 takes the likeliest token
   std::uint64_t seed = 0;

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "data/file.hpp"
+#include "data/format.hpp"
 #include "train/inputs.hpp"
 
 namespace sheaf {
@@ -58,6 +60,9 @@ RunOrigin origin_of(const Deck& deck, const Corpus* corpus) {
     origin.fixed[data_key] =
         fmt::format("{} documents with digest {:016x}", corpus->documents(), digest_of(*corpus));
   }
+  if (const std::filesystem::path& file = deck.data.chat_template;
+      corpus != nullptr && !file.empty() && file.extension() != ".json")
+    origin.chat_template = without_byte_order_mark(read_file(file));
   return origin;
 }
 

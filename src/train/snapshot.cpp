@@ -4,6 +4,7 @@
 
 #include "checkpoint/safetensors_writer.hpp"
 #include "data/file.hpp"
+#include "train/weights.hpp"
 
 namespace sheaf {
 namespace {
@@ -111,10 +112,11 @@ void restore_moment(const Device& device, const SavedTensor& from, const Owned& 
 
 std::vector<CarriedWeight> unused_weights(const Plan& plan, const SavedTensors& saved) {
   std::vector<CarriedWeight> weights;
-  if (plan.decoder.encoder()) return weights;
   const World& world = plan.mesh.world();
   for (int turn = 0; const auto& [name, tensor] : saved.all(saved::weight)) {
-    if (!name.starts_with(encoder_prefix) || turn++ % world.size() != world.rank()) continue;
+    const bool is_unused = (name.starts_with(encoder_prefix) && !plan.decoder.encoder()) ||
+                           (name.starts_with(multi_token_prefix) && !plan.deck.model.has_mtp);
+    if (!is_unused || turn++ % world.size() != world.rank()) continue;
     std::vector<float> values(elements_of(tensor.shape()));
     tensor.read(0, std::ssize(values), values.data());
     weights.push_back({name, tensor.shape(), std::move(values)});

@@ -15,7 +15,7 @@ struct CarriedWeight {
   std::vector<float> values;
 };
 
-/// This rank's share of the encoder in `saved`, if the plan has none because the data has no images.
+/// This rank's share of the encoder and the multi-token layer in `saved`, where the plan leaves them out.
 std::vector<CarriedWeight> unused_weights(const Plan& plan, const SavedTensors& saved);
 
 /// What this rank owns of the master weights and the moments, on the host.

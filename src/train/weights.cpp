@@ -166,10 +166,9 @@ void load_weights(const Device& device, const Parameters& parameters, const std:
 }
 
 void load_weights(const Device& device, const Parameters& parameters, const SavedTensors& saved) {
-  const bool decoder_only = lacks_encoder(saved, parameters);
   std::vector<Source> sources;
   for (const Parameter& parameter : parameters.all()) {
-    if (decoder_only && parameter.tower != Tower::decoder) continue;
+    if (was_left_out(parameter, saved)) continue;
     for (const NamedTensor& tensor : parameter.tensors) {
       const SavedTensor* from = &saved.at(saved::weight, tensor.name, tensor.shape);
       sources.push_back({&parameter, &tensor, [from](Index first, std::span<float> values) {
@@ -180,10 +179,11 @@ void load_weights(const Device& device, const Parameters& parameters, const Save
   copy_in(device, parameters, sources);
 }
 
-bool lacks_encoder(const SavedTensors& saved, const Parameters& parameters) {
-  const auto first =
-      std::ranges::find_if(parameters.all(), [](auto& it) { return it.tower != Tower::decoder; });
-  return first != parameters.all().end() && !saved.has(saved::weight, first->tensors.front().name);
+bool was_left_out(const Parameter& parameter, const SavedTensors& saved) {
+  return std::ranges::any_of(parameter.tensors, [&](const NamedTensor& tensor) {
+    return (tensor.name.starts_with(encoder_prefix) || tensor.name.starts_with(multi_token_prefix)) &&
+           !saved.has(saved::weight, tensor.name);
+  });
 }
 
 std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor) {

@@ -14,9 +14,13 @@ void draw_weights(const Device& device, const Parameters& parameters, std::uint6
 
 /// Throws `InputError`, naming the tensor, if one is missing, unknown or misshapen.
 void load_weights(const Device& device, const Parameters& parameters, const std::filesystem::path& folder);
-/// Leaves the encoder as it is if `saved` lacks it: a run without images has none.
+/// Leaves those as they are that `saved` may lack, and does.
 void load_weights(const Device& device, const Parameters& parameters, const SavedTensors& saved);
-bool lacks_encoder(const SavedTensors& saved, const Parameters& parameters);
+
+/// Whether a parameter is in a part of the model that some runs leave out, and the saved one did: the
+/// vision encoder or the multi-token layer.
+bool was_left_out(const Parameter& parameter, const SavedTensors& saved);
+inline constexpr const char* multi_token_prefix = "mtp.";
 
 /// The name under which parameters declare a stored tensor.
 std::string declared_name(const std::string& stored_name);

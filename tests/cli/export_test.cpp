@@ -147,6 +147,34 @@ TEST_CASE("an export has the run's limit on pixels, and its encoder loads again"
         user.records("first/metrics.jsonl").at(0).at("loss"));
 }
 
+TEST_CASE("the multi-token layer's weights pass through phases with and without it") {
+  const Trainer user;
+  const std::string with = "train.steps=3 train.mtp_weight=0.5 train.init_from=plain";
+  user.complete("plain", "train.steps=1");
+  user.complete("whole", with);
+  user.complete("out", with + " train.stop_after=1 parallel.pipeline=2", 2);
+  user.complete("out", with);
+  check_same_steps(user.metrics("out"), user.metrics("whole"));
+  user.complete("next", "train.steps=1 train.init_from=out");
+  CHECK(user.tensors("next").at("weight mtp.fc.weight") == user.tensors("out").at("weight mtp.fc.weight"));
+}
+
+TEST_CASE("a run on chats answers as it has learnt, and its export keeps its template") {
+  const Trainer user;
+  const std::string text =
+      "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+      "{% if add_generation_prompt %}<assistant>{% endif %}";
+  user.write("own.jinja", text);
+  user.write("train.jsonl", R"({"messages": [{"role": "user", "content": "\"Hi\""}, )"
+                            R"({"role": "assistant", "content": "wheat"}]})");
+  const std::string keys = "data.chat_template=own.jinja packing.token_budget=64 ";
+  user.complete("out", keys + "train.epochs=200 train.packs_per_step=1 optimizer.lr=3e-2");
+  CHECK(user.succeed("generate deck.yaml output.dir=out " + keys + "--chat --prompt '\"Hi\"' --max-tokens 10")
+            .out == "wheat<end>\n");
+  user.succeed("export out model");
+  CHECK(user.read("model/chat_template.jinja") == text);
+}
+
 TEST_CASE("a fresh model is exported with its config and its tokenizer") {
   const Trainer user;
   user.write("eval.jsonl", "{\"text\": \"3 is 1+1+1, né?\\n\\u0001\"}\n");

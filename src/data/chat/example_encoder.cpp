@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "data/chat/model_template.hpp"
+#include "data/chat/question.hpp"
 #include "data/corpus.hpp"
 
 namespace sheaf::chat {
@@ -63,6 +64,14 @@ class TokenCursor {
 };
 
 }  // namespace
+
+std::string render_question(const DataKeys& keys, std::string_view question) {
+  const std::string record = fmt::format(R"({{"messages": [{{"role": "user", "content": {}}}], )"
+                                         R"("chat_template_kwargs": {{"add_generation_prompt": true}}}})",
+                                         json_string(question));
+  Sandbox sandbox("the chat template", template_work(keys));
+  return sandbox.call({record}, limits_for(std::ssize(record))).front();
+}
 
 ExampleEncoder::ExampleEncoder(const Deck& deck, TextEncoder& text)
     : deck_(deck), text_(text), template_("the chat template", template_work(deck.data)) {}
