@@ -85,14 +85,18 @@ TensorToWrite flat_slice(const char* kind, const std::string& name, const std::v
           [&values](DurableFile& file) { file.append(bytes_of(values.data(), values.size())); }};
 }
 
+/// The multi-token layer comes after the others.
 std::vector<Index> loads_shape(const Plan& plan) {
-  return {std::ssize(plan.deck.model.layers), plan.deck.model.moe.experts};
+  const ModelConfig& model = plan.deck.model;
+  return {std::ssize(model.layers) + (model.has_mtp ? 1 : 0), model.moe.experts};
 }
 
 /// The part of the expert loads that this stage counts.
 Share own_loads(const Plan& plan) {
-  const std::vector<Index> shape = loads_shape(plan);
-  return layers_of_stage(plan.mesh.keys(), shape[0], plan.mesh.rank(Group::pipeline)).times(shape[1]);
+  const ModelConfig& model = plan.deck.model;
+  Share layers = layers_of_stage(plan.mesh.keys(), std::ssize(model.layers), plan.mesh.rank(Group::pipeline));
+  if (model.has_mtp && plan.mesh.is_last_stage()) ++layers.count;
+  return layers.times(model.moe.experts);
 }
 
 void restore_moment(const Device& device, const SavedTensor& from, const Owned& owned, float* to) {
