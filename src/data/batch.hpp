@@ -39,7 +39,7 @@ struct Tally {
 };
 
 /// Tokenized input. A document may start in one batch and end in a later one.
-struct Batch {
+struct RecordBatch {
   struct End {
     Index values = 0;       ///< in this batch, up to the document's end
     bool labelled = false;  ///< the document's second half holds the labels of its first

@@ -32,7 +32,7 @@ void Place::reject(std::string_view why) const { reject_input("{}:{}: {}", file-
 BlockReader::BlockReader(const Source& source)
     : source_(source), stream_(ByteStream::open(source)), place_{&source.path} {}
 
-std::optional<Block> BlockReader::next(const FindCut& find_cut) {
+std::optional<InputBlock> BlockReader::next(const FindCut& find_cut) {
   if (finished_) return std::nullopt;
   while (true) {
     const std::size_t searched = buffer_.size();
@@ -82,10 +82,10 @@ void BlockReader::split_array(std::size_t from) {
   }
 }
 
-Block BlockReader::take(std::size_t size) {
+InputBlock BlockReader::take(std::size_t size) {
   std::string rest = buffer_.substr(size);
   buffer_.resize(size);
-  Block block{std::exchange(buffer_, std::move(rest)), format_, place_, !started_, finished_};
+  InputBlock block{std::exchange(buffer_, std::move(rest)), format_, place_, !started_, finished_};
   started_ = true;
   if (!finished_) place_ = place_.after(block.text);
   return block;

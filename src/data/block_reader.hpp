@@ -31,7 +31,7 @@ struct Place {
 };
 
 /// A part of a file that can be tokenized alone. Its lines end in LF, however they were saved.
-struct Block {
+struct InputBlock {
   std::string text;
   Format format = Format::text;
   Place place;
@@ -48,14 +48,14 @@ class BlockReader {
   explicit BlockReader(const Source& source);
 
   /// Empty after the last block.
-  std::optional<Block> next(const FindCut& find_cut);
+  std::optional<InputBlock> next(const FindCut& find_cut);
 
   Index bytes_read() const { return stream_->bytes_read(); }
 
  private:
   void read_more();
   void split_array(std::size_t from);
-  Block take(std::size_t size);
+  InputBlock take(std::size_t size);
 
   const Source& source_;
   std::unique_ptr<ByteStream> stream_;

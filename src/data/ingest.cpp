@@ -18,17 +18,17 @@ std::size_t small_files(std::span<const Source> files) {
   return count;
 }
 
-Delivery deliver(Batch batch, Index bytes, const Ingest::Sink& sink) {
+Delivery deliver(RecordBatch batch, Index bytes, const Ingest::Sink& sink) {
   return [batch = std::move(batch), bytes, &sink] { sink(batch, bytes); };
 }
 
 }  // namespace
 
-std::optional<Block> Ingest::Worker::next_block(BlockReader& reader) {
+std::optional<InputBlock> Ingest::Worker::next_block(BlockReader& reader) {
   return reader.next([this](std::string_view block, std::size_t from) { return text.find_cut(block, from); });
 }
 
-void Ingest::Worker::append(Block& block, Batch& batch) {
+void Ingest::Worker::append(InputBlock& block, RecordBatch& batch) {
   if (block.first && block.last && block.text.empty()) {
     ++batch.tally.empty_files;
   } else if (block.format != Format::text) {
@@ -51,7 +51,7 @@ void Ingest::run(std::span<const Source> files, const Sink& sink) {
   const auto whole_files = [&](std::span<const Source> some) -> Job {
     return [this, some, &sink](int thread) {
       Worker& worker = workers_[thread];
-      Batch batch;
+      RecordBatch batch;
       Index bytes = 0;
       for (const Source& file : some) {
         BlockReader reader(file);
@@ -61,9 +61,9 @@ void Ingest::run(std::span<const Source> files, const Sink& sink) {
       return deliver(std::move(batch), bytes, sink);
     };
   };
-  const auto one_block = [&](Block block, Index bytes) -> Job {
+  const auto one_block = [&](InputBlock block, Index bytes) -> Job {
     return [this, block = std::move(block), bytes, &sink](int thread) mutable {
-      Batch batch;
+      RecordBatch batch;
       workers_[thread].append(block, batch);
       return deliver(std::move(batch), bytes, sink);
     };

@@ -12,7 +12,7 @@ namespace sheaf {
 class Ingest {
  public:
   /// Gets each batch in file order, on the calling thread, with the number of input bytes behind it.
-  using Sink = std::function<void(const Batch& batch, Index bytes)>;
+  using Sink = std::function<void(const RecordBatch& batch, Index bytes)>;
 
   explicit Ingest(const Deck& deck);
 
@@ -22,8 +22,8 @@ class Ingest {
   struct Worker {
     explicit Worker(LazyTokenizer& tokenizer) : text(tokenizer), jsonl(tokenizer.deck(), text) {}
 
-    std::optional<Block> next_block(BlockReader& reader);
-    void append(Block& block, Batch& batch);
+    std::optional<InputBlock> next_block(BlockReader& reader);
+    void append(InputBlock& block, RecordBatch& batch);
 
     TextEncoder text;
     JsonlParser jsonl;

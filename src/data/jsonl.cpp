@@ -64,7 +64,7 @@ class JsonlParser::Records {
         examples_(deck, encoder) {}
 
   /// simdjson's padding must follow `line`.
-  void append(std::string_view line, const Place& place, Batch& batch) {
+  void append(std::string_view line, const Place& place, RecordBatch& batch) {
     place_ = place;
     line_ = line;
     parse();
@@ -152,7 +152,7 @@ class JsonlParser::Records {
     }
   }
 
-  void append_chat(Batch& batch) {
+  void append_chat(RecordBatch& batch) {
     std::string chat;
     for_fields({"messages", "conversations", "prompt", "completion", "system", "tools",
                 "chat_template_kwargs", "images", "image"},
@@ -163,7 +163,7 @@ class JsonlParser::Records {
     examples_.append_chat(std::move(chat += '}'), images_, place_, batch);
   }
 
-  void append_pair(Batch& batch) {
+  void append_pair(RecordBatch& batch) {
     std::string_view prompt;
     std::string_view completion;
     for_fields({"prompt", "completion"}, [&](std::string_view key, json::value& value) {
@@ -237,7 +237,7 @@ class JsonlParser::Records {
   }
 
   /// Appends the numbers that are not padding.
-  void append_checked(const Numbers& numbers, bool are_labels, Batch& batch) const {
+  void append_checked(const Numbers& numbers, bool are_labels, RecordBatch& batch) const {
     for (std::size_t i = 0; i < numbers.values.size(); ++i) {
       if (mask_.present && mask_.values[i] == 0) continue;
       const std::int64_t number = numbers.values[i];
@@ -251,7 +251,7 @@ class JsonlParser::Records {
     }
   }
 
-  void append_ids(Batch& batch) const {
+  void append_ids(RecordBatch& batch) const {
     const Index before = std::ssize(batch.values);
     append_checked(ids_, false, batch);
     const Index length = std::ssize(batch.values) - before;
@@ -292,7 +292,7 @@ JsonlParser::JsonlParser(const Deck& deck, TextEncoder& encoder)
 
 JsonlParser::~JsonlParser() = default;
 
-void JsonlParser::append(Block& block, Batch& batch) {
+void JsonlParser::append(InputBlock& block, RecordBatch& batch) {
   const std::size_t size = block.text.size();
   block.text.append(simdjson::SIMDJSON_PADDING, ' ');
   std::string_view rest(block.text.data(), size);

@@ -14,7 +14,7 @@ class JsonlParser {
   JsonlParser(const Deck& deck, TextEncoder& encoder);
   ~JsonlParser();
 
-  void append(Block& block, Batch& batch);
+  void append(InputBlock& block, RecordBatch& batch);
 
  private:
   class Records;

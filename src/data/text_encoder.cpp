@@ -44,7 +44,8 @@ Tokenizer::Encoder& TextEncoder::encoder() {
   return *encoder_;
 }
 
-std::optional<std::string> TextEncoder::append(std::string_view text, bool first, bool last, Batch& batch) {
+std::optional<std::string> TextEncoder::append(std::string_view text, bool first, bool last,
+                                               RecordBatch& batch) {
   Tokenizer::Encoder& words = encoder();
   const Frame& frame = loaded_->frame;
   std::vector<std::int32_t>& ids = batch.values;
@@ -75,11 +76,11 @@ void TextEncoder::check_vocabulary(std::span<const std::int32_t> ids, const Plac
   if (const auto token = first_beyond(ids)) place.reject(beyond_vocabulary(*token));
 }
 
-void TextEncoder::append_record(std::string_view text, const Place& place, Batch& batch) {
+void TextEncoder::append_record(std::string_view text, const Place& place, RecordBatch& batch) {
   if (const auto token = append(text, true, true, batch)) place.reject(beyond_vocabulary(*token));
 }
 
-void TextEncoder::append_plain(const Block& block, Batch& batch) {
+void TextEncoder::append_plain(const InputBlock& block, RecordBatch& batch) {
   const std::string_view text = block.text;
   const auto reject_at = [&](std::size_t offset, std::string_view why) {
     if (offset != std::string_view::npos) block.place.after(text.substr(0, offset)).reject(why);

@@ -35,9 +35,9 @@ class TextEncoder {
  public:
   explicit TextEncoder(LazyTokenizer& tokenizer) : lazy_(tokenizer) {}
 
-  void append_record(std::string_view text, const Place& place, Batch& batch);
+  void append_record(std::string_view text, const Place& place, RecordBatch& batch);
   /// A plain text file is one document, in as many blocks as it takes.
-  void append_plain(const Block& block, Batch& batch);
+  void append_plain(const InputBlock& block, RecordBatch& batch);
 
   /// A position past `from`, near the end, where cutting `text` changes no token; 0 if there is none.
   std::size_t find_cut(std::string_view text, std::size_t from);
@@ -49,7 +49,7 @@ class TextEncoder {
 
  private:
   /// Returns the text of the first token that the model lacks, if there is one.
-  std::optional<std::string> append(std::string_view text, bool first, bool last, Batch& batch);
+  std::optional<std::string> append(std::string_view text, bool first, bool last, RecordBatch& batch);
   std::optional<std::string> first_beyond(std::span<const std::int32_t> ids) const;
   std::string beyond_vocabulary(std::string_view token) const;
   bool cut_is_harmless(std::string_view text, std::size_t cut);

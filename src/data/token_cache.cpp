@@ -170,7 +170,7 @@ Shard build(const Entry& entry, Index vocabulary, Ingest& ingest, Progress& prog
   }
   wait_out_last_change(entry.files);
   TokenFileWriter writer(draft.file(), vocabulary);
-  ingest.run(entry.files, [&](const Batch& batch, Index bytes) {
+  ingest.run(entry.files, [&](const RecordBatch& batch, Index bytes) {
     writer.append(batch);
     progress.advance(bytes);
   });

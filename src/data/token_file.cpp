@@ -92,14 +92,14 @@ TokenFileWriter::TokenFileWriter(const File& file, Index vocabulary)
       value_bytes_(vocabulary <= std::numeric_limits<std::uint16_t>::max() ? 2 : 4),
       spool_(File::scratch(file.path())) {}
 
-void TokenFileWriter::append(const Batch& batch) {
+void TokenFileWriter::append(const RecordBatch& batch) {
   if (value_bytes_ == 2) {
     narrowed_.assign(batch.values.begin(), batch.values.end());
     out_.append(bytes_of(narrowed_.data(), narrowed_.size()));
   } else {
     out_.append(bytes_of(batch.values.data(), batch.values.size()));
   }
-  for (const Batch::End& end : batch.ends)
+  for (const RecordBatch::End& end : batch.ends)
     bounds_.push_back(2 * (values_ + end.values) + (end.labelled ? 1 : 0));
   for (ImageReference reference : parse_references(batch.images)) {
     reference.numbers.document += tally_.documents;

@@ -20,7 +20,7 @@ class TokenFileWriter {
  public:
   TokenFileWriter(const File& file, Index vocabulary);
 
-  void append(const Batch& batch);
+  void append(const RecordBatch& batch);
   const Tally& tally() const { return tally_; }
   /// `stamp` stands for the inputs.
   void finish(std::uint64_t stamp);

@@ -66,7 +66,7 @@ TEST_CASE_METHOD(Workspace, "a damaged entry is made again") {
 }
 
 TEST_CASE_METHOD(Workspace, "damage to an entry too large to check at the start is found when it is read") {
-  Batch batch;
+  RecordBatch batch;
   for (int document = 0; document < 3; ++document) {
     batch.values.resize(batch.values.size() + 20'000, 5);
     batch.end_document(false);

@@ -76,7 +76,8 @@ std::string render_question(const DataKeys& keys, std::string_view question) {
 ExampleEncoder::ExampleEncoder(const Deck& deck, TextEncoder& text)
     : deck_(deck), text_(text), template_("the chat template", template_work(deck.data)) {}
 
-void ExampleEncoder::append_chat(std::string record, ImagePaths& images, const Place& place, Batch& batch) {
+void ExampleEncoder::append_chat(std::string record, ImagePaths& images, const Place& place,
+                                 RecordBatch& batch) {
   const Sandbox::Limits limits = limits_for(std::ssize(record));
   text_.encoder();  // a missing tokenizer is the first thing to mend
   Sandbox::Message reply;
@@ -92,7 +93,7 @@ void ExampleEncoder::append_chat(std::string record, ImagePaths& images, const P
 }
 
 void ExampleEncoder::append_pair(std::string_view prompt, std::string_view completion, ImagePaths& images,
-                                 const Place& place, Batch& batch) {
+                                 const Place& place, RecordBatch& batch) {
   append(std::array{std::string(prompt), std::string(completion)}, text_.frame(), images, place, batch);
 }
 
@@ -117,7 +118,7 @@ Index ExampleEncoder::length_to_keep(std::span<const std::int32_t> ids, const Im
 }
 
 void ExampleEncoder::append(std::span<const std::string> pieces, const Frame& frame, ImagePaths& images,
-                            const Place& place, Batch& batch) {
+                            const Place& place, RecordBatch& batch) {
   Tally& tally = batch.tally;
   ++tally.examples;
   std::string text;

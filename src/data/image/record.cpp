@@ -26,7 +26,8 @@ void for_pictures(const std::vector<std::string>& paths, const Place& place, con
   }
 }
 
-void attach_item(const std::vector<std::string>& paths, Index position, const Place& place, Batch& batch) {
+void attach_item(const std::vector<std::string>& paths, Index position, const Place& place,
+                 RecordBatch& batch) {
   for_pictures(paths, place, [&](ImageReference& reference) {
     reference.numbers.document = batch.tally.documents - 1;
     reference.numbers.position = position;
@@ -49,7 +50,7 @@ Index expanded_tokens(const ImagePaths& images, const VisionConfig& vision, cons
 }
 
 void attach_images(const ImagePaths& images, const ModelConfig& model, const Place& place, Index first_value,
-                   Batch& batch) {
+                   RecordBatch& batch) {
   if (!model.vision) {
     if (!images.empty()) place.reject("the record has images, but " + model.why_no_vision);
     return;

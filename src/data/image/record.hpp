@@ -18,6 +18,6 @@ Index expanded_tokens(const ImagePaths& images, const VisionConfig& vision, cons
 /// Pairs `images` with the image tokens of the record at `place`, reads their headers, and notes them in
 /// `batch`. The record's values, if it gave any, are the last in the batch and start at `first_value`.
 void attach_images(const ImagePaths& images, const ModelConfig& model, const Place& place, Index first_value,
-                   Batch& batch);
+                   RecordBatch& batch);
 
 }  // namespace sheaf
