@@ -150,7 +150,6 @@ void write_fresh_config(const RunOrigin& origin, bool has_vision, const fs::path
     config["vision_config"]["out_hidden_size"] = json::parse(origin.fixed.at("model.hidden_size"));
     config["tie_word_embeddings"] = text["tie_word_embeddings"];
     config["text_config"] = text;
-    config["vision_config"]["out_hidden_size"] = json::parse(origin.fixed.at("model.hidden_size"));
   } else {
     config = text;
   }
