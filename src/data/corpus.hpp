@@ -50,7 +50,6 @@ class Corpus {
 
   /// No item has more patches; 0 if there is none.
   virtual Index largest_image() const { return 0; }
-  bool has_images() const { return largest_image() > 0; }
 
   /// In order, without reading any image file. A document with images fits a pack, so it is never split.
   virtual std::vector<ImageItem> images(Index /*document*/) const { return {}; }

@@ -92,45 +92,6 @@ struct SharedTile {
   }
 };
 
-/// Calls `visit(row, col)` for this thread's share of a tile's 16-byte pieces. `thread` is below `Threads`.
-template <int Threads, class Tile, class Visit>
-__device__ __forceinline__ void for_each_vector(int thread, Visit visit) {
-  constexpr unsigned per_row = Tile::cols / 8;
-  constexpr unsigned count = Tile::rows * per_row;
-  const auto own = static_cast<unsigned>(thread);
-#pragma unroll
-  for (unsigned first = 0; first < count; first += Threads) {
-    if (count % Threads != 0 && first + own >= count) break;
-    if constexpr (Threads % per_row == 0) {
-      visit(static_cast<int>(first / per_row + own / per_row), static_cast<int>(own % per_row * 8));
-    } else {
-      visit(static_cast<int>((first + own) / per_row), static_cast<int>((first + own) % per_row * 8));
-    }
-  }
-}
-
-/// Starts to fill `tile` from device memory; rows from `rows` on become zeros. `stride` is in elements.
-template <int Threads, class Tile>
-__device__ __forceinline__ void load_tile_async(Tile tile, const Bf16* from, Index stride, int rows,
-                                                int thread) {
-  for_each_vector<Threads, Tile>(thread, [&](int row, int col) {
-    copy_async(tile.address(row, col), from + row * stride + col, row < rows);
-  });
-}
-
-/// Writes the first `rows` rows of `tile` to device memory.
-template <int Threads, class Tile>
-__device__ __forceinline__ void store_tile(Bf16* to, Index stride, Tile tile, int rows, int thread) {
-  for_each_vector<Threads, Tile>(thread, [&](int row, int col) {
-    uint4 vector;  // read for every row, so that the store needs a predicate and no branch
-    asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(vector.x), "=r"(vector.y), "=r"(vector.z), "=r"(vector.w)
-                 : "r"(tile.address(row, col))
-                 : "memory");
-    if (row < rows) *reinterpret_cast<uint4*>(to + row * stride + col) = vector;
-  });
-}
-
 /// A 16 x 16 bf16 block across a warp, as four 8 x 8 quarters: top left, bottom left, top right, bottom
 /// right. Of each, lane `l` holds row `l / 4`, columns `2 * (l % 4)` and the next.
 struct Fragment {
