@@ -18,6 +18,8 @@ struct RunOptions {
   std::optional<Index> step;
   /// Asked before each step. True on any rank makes all save and stop.
   std::function<bool()> stop_requested;
+  /// Called on every rank as each step ends.
+  std::function<void(const StepMetrics&)> on_step;
   /// Where `train.max_minutes` counts from.
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
 };

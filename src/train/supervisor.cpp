@@ -96,6 +96,7 @@ void Supervisor::record(const StepMetrics& metrics) {
     step_file_->append(to_json(metrics));
   }
   progress_.add(metrics);
+  if (options_.on_step) options_.on_step(metrics);
 }
 
 bool Supervisor::evaluate_if_due(const RunState& state) {

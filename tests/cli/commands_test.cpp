@@ -140,6 +140,7 @@ TEST_CASE("wrong input gives status 2 and its cause, and leaves earlier results 
 
   const std::vector<std::pair<std::string, std::vector<std::string>>> cases{
       {"", {"--help"}},
+      {"trian deck.yaml", {"trian", "train"}},
       {"train", {"deck"}},
       {"bench deck.yaml --steps 1", {"--steps"}},
       {"train absent.yaml", {"absent.yaml"}},

@@ -1,0 +1,29 @@
+#include "cli/command.hpp"
+
+#include "backend/registry.hpp"
+#include "core/error.hpp"
+
+namespace sheaf {
+
+std::vector<Option> DeckArguments::options_with(std::vector<Option> others) {
+  others.insert(others.begin(),
+                {{"deck", &file, "A YAML deck", true},
+                 {"overrides", &overrides, "Keys that replace the deck's, such as optimizer.lr=3e-4"}});
+  return others;
+}
+
+Deck DeckArguments::load(const Shell& shell, DeckUse use) const {
+  Deck deck = load_deck(file, overrides, use);
+  shell.job.set_timeout(deck.parallel.timeout);
+  return deck;
+}
+
+Option step_option(std::optional<Index>& step) {
+  return {"--step", &step, "Use this step's checkpoint instead of the newest; 0 for the run's first weights"};
+}
+
+void require_hardware() {
+  if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
+}
+
+}  // namespace sheaf

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <chrono>
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "backend/job.hpp"
+#include "core/log.hpp"
+#include "deck/deck.hpp"
+
+// A command declares its options as data, so that one file alone compiles the parser's library.
+
+namespace sheaf {
+
+/// What the program gives each command.
+struct Shell {
+  Job& job;
+  Log out;  ///< for the command's result
+  Log err;  ///< for its log
+  std::chrono::steady_clock::time_point started;
+};
+
+struct Option {
+  std::string name;  ///< without dashes for a positional one
+  /// A `bool` makes a flag. A list takes the remaining words if it is positional, and else commas.
+  std::variant<bool*, Index*, std::uint64_t*, double*, std::optional<Index>*, std::string*,
+               std::filesystem::path*, std::vector<std::string>*>
+      target;
+  std::string help;
+  bool required = false;
+  std::optional<std::pair<Index, Index>> range;  ///< both ends included
+};
+
+struct Command {
+  std::string name;
+  std::string summary;
+  std::vector<std::string> examples;  ///< what follows the command's name
+  std::vector<Option> options;
+  std::function<void(const Shell&)> run;  ///< keeps the options' targets alive
+};
+
+/// The arguments `DECK [key=value ...]`.
+struct DeckArguments {
+  std::string file;
+  std::vector<std::string> overrides;
+
+  /// These two, and then `others`.
+  std::vector<Option> options_with(std::vector<Option> others);
+  Deck load(const Shell& shell, DeckUse use) const;
+};
+
+Option step_option(std::optional<Index>& step);
+
+/// Throws if this machine cannot run the build's kernels. Call it before making a `Device`.
+void require_hardware();
+
+Command train_command();
+Command eval_command();
+Command generate_command();
+Command bench_command();
+Command export_command();
+
+}  // namespace sheaf

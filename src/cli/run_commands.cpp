@@ -1,0 +1,87 @@
+#include "checkpoint/export.hpp"
+#include "cli/command.hpp"
+#include "cli/signals.hpp"
+#include "train/generate.hpp"
+#include "train/run.hpp"
+#include "train/weights.hpp"
+
+// The commands that make a run or read one.
+
+namespace sheaf {
+namespace {
+
+struct RunArguments : DeckArguments {
+  std::optional<Index> step;
+};
+
+}  // namespace
+
+Command train_command() {
+  const auto given = std::make_shared<RunArguments>();
+  return {.name = "train",
+          .summary = "Train the deck's model, or continue from its newest checkpoint",
+          .examples = {"inputs/quickstart.yaml", "inputs/quickstart.yaml optimizer.lr=1e-3 train.steps=50"},
+          .options = given->options_with({step_option(given->step)}),
+          .run = [given](const Shell& shell) {
+            const Deck deck = given->load(shell, DeckUse::train);
+            require_hardware();
+            // Training's result is its log.
+            train_deck(shell.job, Device(), deck, shell.out,
+                       {.step = given->step, .stop_requested = stop_was_signalled, .started = shell.started});
+          }};
+}
+
+Command eval_command() {
+  const auto given = std::make_shared<RunArguments>();
+  return {.name = "eval",
+          .summary = "Print the loss on data.eval as one line of JSON",
+          .examples = {"inputs/quickstart.yaml", "deck.yaml --step 0 data.eval=held_out.jsonl"},
+          .options = given->options_with({step_option(given->step)}),
+          .run = [given](const Shell& shell) {
+            const Deck deck = given->load(shell, DeckUse::eval);
+            require_hardware();
+            shell.out(to_json(evaluate_deck(shell.job, Device(), deck, shell.err, given->step)));
+          }};
+}
+
+Command generate_command() {
+  struct Arguments : RunArguments, GenerateOptions {};
+  const auto given = std::make_shared<Arguments>();
+  return {.name = "generate",
+          .summary = "Print what the model writes after a prompt",
+          .examples = {R"(inputs/quickstart.yaml --prompt "#include")",
+                       R"(deck.yaml --chat --prompt "What is a sheaf?" --temperature 0.7)"},
+          .options = given->options_with(
+              {step_option(given->step),
+               {"--prompt", &given->prompt, "The text to continue", true},
+               {"--chat", &given->chat, "Ask the prompt as a user's turn of the model's chat template"},
+               {"--max-tokens",
+                &given->max_tokens,
+                "Stop after so many, if no end token comes",
+                false,
+                {{1, 1 << 20}}},
+               {"--temperature", &given->temperature, "0 takes the likeliest token", false, {{0, 1'000'000}}},
+               {"--seed", &given->seed, "Seeds the sampling"}}),
+          .run = [given](const Shell& shell) {
+            const Deck deck = given->load(shell, DeckUse::generate);
+            require_hardware();
+            shell.out(generate_text(shell.job, Device(), deck, *given, given->step, shell.err));
+          }};
+}
+
+Command export_command() {
+  const auto given = std::make_shared<ExportOptions>();
+  return {.name = "export",
+          .summary = "Write a checkpoint as a Hugging Face model",
+          .examples = {"runs/quickstart my-model", "runs/quickstart my-model --step 500 --fp32"},
+          .options = {{"run", &given->run, "A run's output.dir, or one of its checkpoints", true},
+                      {"folder", &given->target, "A new or empty folder", true},
+                      {"--step", &given->step, "Export this step's checkpoint instead of the newest"},
+                      {"--fp32", &given->fp32,
+                       "Store the trained tensors in fp32, and not in the source's types"},
+                      {"--source", &given->source, "The run's model.from, if it has moved"},
+                      {"--tokenizer", &given->tokenizer, "The run's tokenizer.json, if it has moved"}},
+          .run = [given](const Shell& shell) { export_model(shell.job, *given, declared_name, shell.out); }};
+}
+
+}  // namespace sheaf
