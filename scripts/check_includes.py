@@ -15,7 +15,11 @@ LAYERS = [
     "parallel",
     "model",
     "checkpoint",
+    "report",
     "train",
+    "survey",
+    "check",
+    "api",
     "cli",
 ]
 BACKENDS = ["portable", "cpu", "cuda", "single", "mpi", "nccl"]
