@@ -45,10 +45,19 @@ struct RecordBatch {
     bool labelled = false;  ///< the document's second half holds the labels of its first
   };
 
+  /// A record or a file that is left out, where bad ones are listed and not thrown.
+  struct Fault {
+    Index documents = 0;  ///< that end before it in this batch
+    std::string message;
+  };
+
   std::vector<std::int32_t> values;
   std::vector<End> ends;
   std::string images;  ///< stored `ImageReference`s, which count documents from this batch's first
   Tally tally;
+  std::vector<Fault> faults;
+
+  void add_fault(std::string message) { faults.push_back({std::ssize(ends), std::move(message)}); }
 
   void end_document(bool labelled) {
     ends.push_back({std::ssize(values), labelled});

@@ -27,7 +27,9 @@ Place Place::after(std::string_view text) const {
   return place;
 }
 
-void Place::reject(std::string_view why) const { reject_input("{}:{}: {}", file->string(), line, why); }
+void Place::reject(std::string_view why) const {
+  throw RecordError(fmt::format("{}:{}: {}", file->string(), line, why));
+}
 
 BlockReader::BlockReader(const Source& source)
     : source_(source), stream_(ByteStream::open(source)), place_{&source.path} {}

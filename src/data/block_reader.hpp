@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <optional>
+#include <sheaf/error.hpp>
 #include <string>
 
 #include "data/byte_stream.hpp"
@@ -20,6 +21,12 @@ inline constexpr Index block_bytes = Index{256} << 10;
 /// What parts the records in a block.
 inline char separator_of(Format format) { return format == Format::json_array ? record_separator : '\n'; }
 
+/// A fault of one record, which says nothing about the others.
+class RecordError : public InputError {
+ public:
+  using InputError::InputError;
+};
+
 /// A line of a data file.
 struct Place {
   const std::filesystem::path* file = nullptr;
@@ -27,6 +34,7 @@ struct Place {
 
   /// The place that follows `text`, if that starts here.
   Place after(std::string_view text) const;
+  /// Throws a `RecordError`.
   [[noreturn]] void reject(std::string_view why) const;
 };
 

@@ -1,5 +1,6 @@
 #include "data/ingest.hpp"
 
+#include "core/error.hpp"
 #include "data/pipeline.hpp"
 
 namespace sheaf {
@@ -22,10 +23,45 @@ Delivery deliver(RecordBatch batch, Index bytes, const Ingest::Sink& sink) {
   return [batch = std::move(batch), bytes, &sink] { sink(batch, bytes); };
 }
 
+/// Calls `append`. If its record is bad and faults are listed, the batch gets the fault and nothing else.
+template <class Append>
+void append_or_list(Ingest::Faults faults, RecordBatch& batch, const Append& append) {
+  if (faults == Ingest::Faults::thrown) return append();
+  const std::size_t values = batch.values.size();
+  const std::size_t ends = batch.ends.size();
+  const std::size_t images = batch.images.size();
+  const Tally tally = batch.tally;
+  try {
+    append();
+  } catch (const RecordError& error) {
+    batch.values.resize(values);
+    batch.ends.resize(ends);
+    batch.images.resize(images);
+    batch.tally = tally;
+    batch.add_fault(error.what());
+  }
+}
+
 }  // namespace
 
-std::optional<InputBlock> Ingest::Worker::next_block(BlockReader& reader) {
-  return reader.next([this](std::string_view block, std::size_t from) { return text.find_cut(block, from); });
+std::optional<InputBlock> Ingest::Worker::next_block(const Source& file, std::optional<BlockReader>& reader,
+                                                     RecordBatch& batch) {
+  bool is_tokenizing = false;  // a tokenizer that does not load is no fault of the file
+  try {
+    if (!reader) reader.emplace(file);
+    auto block = reader->next([&](std::string_view some, std::size_t from) {
+      is_tokenizing = true;
+      const std::size_t cut = text.find_cut(some, from);
+      is_tokenizing = false;
+      return cut;
+    });
+    if (block) return block;
+  } catch (const InputError& error) {
+    if (faults == Faults::thrown || is_tokenizing) throw;
+    batch.add_fault(fmt::format("{} (the rest of the file is not checked)", error.what()));
+  }
+  reader.reset();
+  return std::nullopt;
 }
 
 void Ingest::Worker::append(InputBlock& block, RecordBatch& batch) {
@@ -34,15 +70,17 @@ void Ingest::Worker::append(InputBlock& block, RecordBatch& batch) {
   } else if (block.format != Format::text) {
     (block.format == Format::jsonl ? batch.tally.jsonl_files : batch.tally.array_files) +=
         block.first ? 1 : 0;
-    jsonl.append(block, batch);
+    for_records(block, [&](std::string_view record, const Place& place) {
+      append_or_list(faults, batch, [&] { jsonl.append(record, place, batch); });
+    });
   } else {
     batch.tally.text_files += block.first ? 1 : 0;
-    text.append_plain(block, batch);
+    append_or_list(faults, batch, [&] { text.append_plain(block, batch); });
   }
 }
 
-Ingest::Ingest(const Deck& deck) : tokenizer_(deck) {
-  for (int cores = usable_cores(); cores > 0; --cores) workers_.emplace_back(tokenizer_);
+Ingest::Ingest(const Deck& deck, Faults faults) : tokenizer_(deck) {
+  for (int cores = usable_cores(); cores > 0; --cores) workers_.emplace_back(tokenizer_, faults);
 }
 
 // A large or compressed file is read by one thread at a time. Small files are
@@ -54,8 +92,8 @@ void Ingest::run(std::span<const Source> files, const Sink& sink) {
       RecordBatch batch;
       Index bytes = 0;
       for (const Source& file : some) {
-        BlockReader reader(file);
-        while (auto block = worker.next_block(reader)) worker.append(*block, batch);
+        std::optional<BlockReader> reader;
+        while (auto block = worker.next_block(file, reader, batch)) worker.append(*block, batch);
         bytes += file.state.size;
       }
       return deliver(std::move(batch), bytes, sink);
@@ -71,20 +109,18 @@ void Ingest::run(std::span<const Source> files, const Sink& sink) {
 
   std::optional<BlockReader> large;
   run_in_order(static_cast<int>(workers_.size()), [&](int thread) -> Job {
-    while (true) {
-      if (large) {
-        const Index before = large->bytes_read();
-        if (auto block = workers_[thread].next_block(*large)) {
-          return one_block(std::move(*block), large->bytes_read() - before);
-        }
-        large.reset();
-      }
-      if (files.empty()) return {};
-      const std::span<const Source> small = files.first(small_files(files));
-      if (small.empty()) large.emplace(files.front());
-      files = files.subspan(std::max<std::size_t>(small.size(), 1));
-      if (!small.empty()) return whole_files(small);
+    if (files.empty()) return {};
+    if (const std::span<const Source> small = files.first(small_files(files)); !small.empty()) {
+      files = files.subspan(small.size());
+      return whole_files(small);
     }
+    const Index before = large ? large->bytes_read() : 0;
+    RecordBatch ending;
+    if (auto block = workers_[thread].next_block(files.front(), large, ending)) {
+      return one_block(std::move(*block), large->bytes_read() - before);
+    }
+    files = files.subspan(1);
+    return [ending, &sink](int /*thread*/) { return deliver(ending, 0, sink); };
   });
 }
 

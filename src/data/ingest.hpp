@@ -14,17 +14,24 @@ class Ingest {
   /// Gets each batch in file order, on the calling thread, with the number of input bytes behind it.
   using Sink = std::function<void(const RecordBatch& batch, Index bytes)>;
 
-  explicit Ingest(const Deck& deck);
+  /// Whether a bad record or file is thrown, or listed among its batch's faults.
+  enum class Faults : std::uint8_t { thrown, listed };
+
+  explicit Ingest(const Deck& deck, Faults faults = Faults::thrown);
 
   void run(std::span<const Source> files, const Sink& sink);
 
  private:
   struct Worker {
-    explicit Worker(LazyTokenizer& tokenizer) : text(tokenizer), jsonl(tokenizer.deck(), text) {}
+    Worker(LazyTokenizer& tokenizer, Faults policy)
+        : faults(policy), text(tokenizer), jsonl(tokenizer.deck(), text) {}
 
-    std::optional<InputBlock> next_block(BlockReader& reader);
+    /// Opens `reader` for the file's first block, and closes it after the last or a fault.
+    std::optional<InputBlock> next_block(const Source& file, std::optional<BlockReader>& reader,
+                                         RecordBatch& batch);
     void append(InputBlock& block, RecordBatch& batch);
 
+    Faults faults;
     TextEncoder text;
     JsonlParser jsonl;
   };

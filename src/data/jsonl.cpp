@@ -292,7 +292,11 @@ JsonlParser::JsonlParser(const Deck& deck, TextEncoder& encoder)
 
 JsonlParser::~JsonlParser() = default;
 
-void JsonlParser::append(InputBlock& block, RecordBatch& batch) {
+void JsonlParser::append(std::string_view record, const Place& place, RecordBatch& batch) {
+  records_->append(record, place, batch);
+}
+
+void for_records(InputBlock& block, const RecordVisitor& visit) {
   const std::size_t size = block.text.size();
   block.text.append(simdjson::SIMDJSON_PADDING, ' ');
   std::string_view rest(block.text.data(), size);
@@ -302,7 +306,7 @@ void JsonlParser::append(InputBlock& block, RecordBatch& batch) {
     // Files that were joined with `cat` keep their byte-order marks.
     const std::string_view record = without_byte_order_mark(whole);
     if (const std::size_t start = record.find_first_not_of(" \t\n"); start != std::string_view::npos) {
-      records_->append(record.substr(start), place.after(record.substr(0, start)), batch);
+      visit(record.substr(start), place.after(record.substr(0, start)));
     }
     place = separator == '\n' ? Place{place.file, place.line + 1} : place.after(whole);
     rest.remove_prefix(std::min(whole.size() + 1, rest.size()));

@@ -8,13 +8,19 @@
 
 namespace sheaf {
 
+using RecordVisitor = std::function<void(std::string_view record, const Place& place)>;
+
+/// Visits the records of a block of JSONL or of a JSON array, which it pads for the parser.
+void for_records(InputBlock& block, const RecordVisitor& visit);
+
 /// Turns the records of JSONL and of JSON arrays into documents. Each thread needs its own.
 class JsonlParser {
  public:
   JsonlParser(const Deck& deck, TextEncoder& encoder);
   ~JsonlParser();
 
-  void append(InputBlock& block, RecordBatch& batch);
+  /// `record` comes from `for_records`.
+  void append(std::string_view record, const Place& place, RecordBatch& batch);
 
  private:
   class Records;

@@ -205,6 +205,10 @@ class MegatronCorpus final : public Corpus {
 
 }  // namespace
 
+std::unique_ptr<Corpus> map_megatron(const std::filesystem::path& index, Index vocabulary) {
+  return std::make_unique<MegatronCorpus>(index, vocabulary);
+}
+
 Shard open_megatron(const std::filesystem::path& index, Index vocabulary, CheckBudget& budget) {
   auto corpus = std::make_unique<MegatronCorpus>(index, vocabulary);
   const Index documents = corpus->documents();

@@ -75,6 +75,12 @@ std::vector<SharedPaths> sources_of(const DataKeys& keys) {
   return keys.mix.empty() ? std::vector<SharedPaths>{{keys.train, 1}} : keys.mix;
 }
 
+double total_share(std::span<const SharedPaths> sources) {
+  double total = 0;
+  for (const SharedPaths& source : sources) total += source.share;
+  return total;
+}
+
 /// One side of each source. The tallies' tokens are those for training.
 std::vector<Shard> open_sources(const Deck& deck, SplitCorpus::Side side, const Log& log) {
   std::vector<Shard> shards;
@@ -99,12 +105,11 @@ std::vector<Shard> open_sources(const Deck& deck, SplitCorpus::Side side, const 
 std::vector<MixedSource> plan_mix(std::span<const Shard> shards, std::span<const SharedPaths> sources,
                                   const Log& log) {
   std::vector<double> tokens_per_share;
-  double all_shares = 0;
+  const double all_shares = total_share(sources);
   for (std::size_t i = 0; i < shards.size(); ++i) {
     if (shards[i].tally.tokens == 0)
       reject_input("{}: no token is left to train on", name_of(sources[i].paths));
     tokens_per_share.push_back(static_cast<double>(shards[i].tally.tokens) / sources[i].share);
-    all_shares += sources[i].share;
   }
   std::vector<MixedSource> mix;
   for (std::size_t i = 0; i < shards.size(); ++i) {
@@ -131,6 +136,18 @@ std::unique_ptr<Corpus> open_training_corpus(const Deck& deck, const Log& log) {
   if (shards.size() == 1) return std::move(shards.front().corpus);
   std::vector<MixedSource> mix = plan_mix(shards, deck.data.mix, tell);
   return join(std::move(shards), std::move(mix));
+}
+
+std::vector<TrainingSource> open_training_sources(const Deck& deck, const Log& log) {
+  const std::vector<SharedPaths> named = sources_of(deck.data);
+  const double all_shares = total_share(named);
+  std::vector<TrainingSource> sources;
+  for (Shard& shard : open_sources(deck, SplitCorpus::Side::training, log ? log : [](std::string_view) {})) {
+    const SharedPaths& source = named[sources.size()];
+    sources.push_back(
+        {name_of(source.paths), source.share / all_shares, shard.tally.tokens, std::move(shard.corpus)});
+  }
+  return sources;
 }
 
 std::unique_ptr<Corpus> open_evaluation_corpus(const Deck& deck, const Log& log) {

@@ -10,6 +10,7 @@
 #include "data/chat/model_template.hpp"
 #include "data/ingest.hpp"
 #include "data/pipeline.hpp"
+#include "data/progress.hpp"
 #include "data/token_file.hpp"
 
 namespace sheaf {
@@ -98,31 +99,6 @@ void wait_out_last_change(std::span<const Source> files) {
   const std::chrono::nanoseconds age = std::chrono::system_clock::now().time_since_epoch() - changed;
   if (age > -tick && age < tick) std::this_thread::sleep_for(tick - age);
 }
-
-class Progress {
- public:
-  Progress(Index total, const Log& log) : total_(total), log_(log) {}
-
-  void advance(Index bytes) {
-    done_ += bytes;
-    const Clock::time_point now = Clock::now();
-    if (now - reported_ < 5s || done_ == 0) return;
-    reported_ = now;
-    const double rate = static_cast<double>(done_) / std::chrono::duration<double>(now - start_).count();
-    log_(fmt::format("data: tokenizing, {} of {} MB ({}%), {:.0f} MB/s, {:.0f} s left", done_ / 1'000'000,
-                     total_ / 1'000'000, 100 * done_ / total_, rate / 1e6,
-                     static_cast<double>(total_ - done_) / rate));
-  }
-
- private:
-  using Clock = std::chrono::steady_clock;
-
-  Index total_;
-  const Log& log_;
-  Index done_ = 0;
-  Clock::time_point start_ = Clock::now();
-  Clock::time_point reported_ = start_;
-};
 
 /// The file that becomes an entry by a rename. Its lock makes a second job wait for the first, and a job
 /// that follows a killed one writes over what that left. Where locks do not reach across nodes, jobs write
@@ -223,7 +199,7 @@ std::vector<Shard> open_cached(const std::vector<std::span<const Source>>& group
                   usable_cores(), deck.data.cache.string()));
   create_folder(deck.data.cache);
   Ingest ingest(deck);
-  Progress progress(bytes, log);
+  Progress progress("tokenizing", bytes, log);
   for (const auto& [entry, shard] : missing) {
     *shard = build(entry, deck.model.vocabulary, ingest, progress, budget, log);
   }

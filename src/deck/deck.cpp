@@ -346,11 +346,18 @@ void check_held_out(const Value& value, const DataKeys& data) {
   if (data.train.empty()) reject_value(value, "this is a share of data.train, which is not given");
 }
 
-void check_training(const Value& root, const Deck& deck) {
-  const TrainKeys& train = deck.train;
+void check_steps(const Value& root, const Deck& deck) {
   if (deck.data.train.empty() && !deck.data.synthetic) {
     reject_value(root.nearest("data"), "nothing to train on; give data.train or data.synthetic");
   }
+  if (deck.train.packs_per_pass.value_or(1) > deck.train.packs_per_step) {
+    reject_value(root.nearest("train.packs_per_pass"), "this is above train.packs_per_step, {}",
+                 deck.train.packs_per_step);
+  }
+}
+
+void check_run(const Value& root, const Deck& deck) {
+  const TrainKeys& train = deck.train;
   if (!train.steps && !train.tokens) {
     if (!train.epochs) {
       reject_value(root.nearest("train"),
@@ -373,10 +380,6 @@ void check_training(const Value& root, const Deck& deck) {
   if (deck.optimizer.min_lr > deck.optimizer.lr) {
     reject_value(root.nearest("optimizer.min_lr"), "{} is above optimizer.lr, {}", deck.optimizer.min_lr,
                  deck.optimizer.lr);
-  }
-  if (train.packs_per_pass.value_or(1) > train.packs_per_step) {
-    reject_value(root.nearest("train.packs_per_pass"), "this is above train.packs_per_step, {}",
-                 train.packs_per_step);
   }
   if (train.eval_every > 0 && !deck.data.has_evaluation()) {
     reject_value(root.nearest("train.eval_every"), "nothing to evaluate; give data.eval or data.held_out");
@@ -407,9 +410,9 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   }
   finish_saving(root, deck);
   finish_paths(root, file, deck);
-  if (use == DeckUse::train) {
-    check_training(root, deck);
-  } else if (use == DeckUse::eval && !deck.data.has_evaluation()) {
+  if (use == DeckUse::train || use == DeckUse::measure) check_steps(root, deck);
+  if (use == DeckUse::train) check_run(root, deck);
+  if (use == DeckUse::eval && !deck.data.has_evaluation()) {
     reject_value(root.nearest("data"), "nothing to evaluate; give data.eval or data.held_out");
   }
   return deck;

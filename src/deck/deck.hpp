@@ -156,8 +156,9 @@ struct Deck {
   std::string fresh_config;  ///< without `model.from`, the model as a config.json
 };
 
-/// Evaluating needs no training data, run length or learning rate, and generating no data at all.
-enum class DeckUse : std::uint8_t { train, eval, generate };
+/// Measuring is training that keeps nothing, so it needs no run length or learning rate. Evaluating needs no
+/// training data either, and generating no data at all.
+enum class DeckUse : std::uint8_t { train, measure, eval, generate };
 
 /// `overrides` are `dotted.key=value`. Throws `InputError` with the file, line and key.
 Deck load_deck(const std::filesystem::path& file, const std::vector<std::string>& overrides = {},

@@ -213,6 +213,8 @@ TEST_CASE_METHOD(DeckFolder, "Keys that contradict each other are refused") {
 TEST_CASE_METHOD(DeckFolder, "Evaluating needs only a model and held-out data") {
   CHECK(load("model: {model_type: llama}\ndata: {eval: /b}", {}, DeckUse::eval).data.eval == Paths{"/b"});
   CHECK_THROWS_AS(load(small_deck, {}, DeckUse::eval), InputError);
+  CHECK(!load("model: {model_type: llama}\ndata: {train: /b}", {}, DeckUse::measure).train.steps);
+  CHECK_THROWS_AS(load("model: {model_type: llama}", {}, DeckUse::measure), InputError);
 }
 
 TEST_CASE_METHOD(DeckFolder, "Runs save by default, but not on synthetic data") {

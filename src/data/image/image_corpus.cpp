@@ -13,8 +13,13 @@ namespace {
 using References = std::span<const ImageReference>;
 
 void refresh_all(std::span<ImageReference> references) {
+  constexpr std::size_t per_job = 256;
+  if (references.size() <= per_job) {
+    for (ImageReference& reference : references) reference.refresh();
+    return;
+  }
   run_in_order(usable_cores(), [&](int /*thread*/) -> Job {
-    const auto some = references.first(std::min<std::size_t>(references.size(), 256));
+    const auto some = references.first(std::min(references.size(), per_job));
     references = references.subspan(some.size());
     if (some.empty()) return {};
     return [some](int /*thread*/) -> Delivery {

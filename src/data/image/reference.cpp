@@ -1,6 +1,7 @@
 #include "data/image/reference.hpp"
 
 #include "core/error.hpp"
+#include "data/block_reader.hpp"
 #include "data/file.hpp"
 
 namespace sheaf {
@@ -22,7 +23,9 @@ void ImageReference::refresh() {
   }
 }
 
-void ImageReference::reject(std::string_view why) const { reject_input("{}: {}", origin, why); }
+void ImageReference::reject(std::string_view why) const {
+  throw RecordError(fmt::format("{}: {}", origin, why));
+}
 
 void append_reference(const ImageReference& reference, std::string& bytes) {
   bytes += bytes_of(&reference.numbers);

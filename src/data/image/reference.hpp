@@ -24,7 +24,7 @@ struct ImageReference {
 
   /// Reads the file's header, unless its state is the one noted.
   void refresh();
-  /// Throws an `InputError` that starts with the origin.
+  /// Throws a `RecordError` that starts with the origin.
   [[noreturn]] void reject(std::string_view why) const;
 };
 
