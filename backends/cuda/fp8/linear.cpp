@@ -1,24 +1,9 @@
 #include "cuda/fp8/linear.hpp"
 
+#include "cuda/fp8/layout.hpp"
+
 namespace sheaf::cuda::fp8 {
 namespace {
-
-/// The forward product's factors. Their transposes are saved, since the two gradients sum over the rows and
-/// over the outputs.
-struct Factors {
-  Copies x;
-  Copies weight;
-  float* row_scratch;
-
-  Factors(Arena& saved, Arena& scratch, const LinearShape& shape)
-      : x(Copies::lay_out(Format::e4m3, shape.rows, shape.inputs, &scratch, &saved)),
-        weight(Copies::lay_out(Format::e4m3, shape.outputs, shape.inputs, &scratch, &saved)),
-        row_scratch(scratch.take<float>(shape.rows)) {}
-};
-
-Copies lay_out_gradient(Arena& scratch, const LinearShape& shape) {
-  return Copies::lay_out(Format::e5m2, shape.rows, shape.outputs, &scratch, &scratch);
-}
 
 LinearShape shape_of(const LinearArgs& args, Index rows) {
   return {args.weight.cols, args.weight.rows, rows};
@@ -32,16 +17,11 @@ Factors factors_of(const LinearArgs& args, Index rows) {
 
 class CudaLinear final : public Fp8Linear {
  public:
-  CudaLinear(const Context& context, Products& products, const LinearShape& shape)
-      : context_(context), products_(products) {
-    Arena saved;
-    Arena scratch;
-    const Factors factors(saved, scratch, shape);
-    scratch.rewind(0);
-    lay_out_gradient(scratch, shape);
-    saved_bytes_ = saved.peak();
-    scratch_bytes_ = scratch.peak();
-  }
+  CudaLinear(const Context& context, Products& products, const Footprint& needs)
+      : context_(context),
+        products_(products),
+        saved_bytes_(needs.saved_bytes),
+        scratch_bytes_(needs.scratch_bytes) {}
 
   std::string name() const override { return "cuda (fp8)"; }
   Index saved_bytes() const override { return saved_bytes_; }
@@ -77,16 +57,16 @@ class CudaLinear final : public Fp8Linear {
 
   Context context_;
   Products& products_;
-  Index saved_bytes_ = 0;
-  Index scratch_bytes_ = 0;
+  Index saved_bytes_;
+  Index scratch_bytes_;
 };
 
 }  // namespace
 
 Offer<Fp8Linear> make_linear(const Context& context, Products& products, const LinearShape& shape) {
-  if (!is_available(context)) return {nullptr, "fp8 needs compute capability 9.0 or later"};
-  if (shape.inputs % 8 != 0 || shape.outputs % 8 != 0) return {nullptr, "its sizes are no multiples of 8"};
-  return {std::make_unique<CudaLinear>(context, products, shape), {}};
+  const Footprint needs = footprint(context, shape);
+  if (!needs.objection.empty()) return {nullptr, needs.objection};
+  return {std::make_unique<CudaLinear>(context, products, needs), {}};
 }
 
 }  // namespace sheaf::cuda::fp8

@@ -3,32 +3,12 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "cuda/head/kernels.hpp"
+#include "cuda/head/layout.hpp"
 
 namespace sheaf::cuda {
 namespace {
 
 using namespace head;
-
-struct Scratch {
-  Chunk chunk;
-  Scaling scaling;
-  Matrix x_sums;  ///< the input's gradient before it is scaled
-
-  Scratch(Arena& arena, const HeadShape& shape, Index rows) {
-    // Whole cache lines for each row of a box.
-    chunk.powers = arena.matrix(DType::bf16, rows, round_up(shape.vocabulary, gemm::panel))
-                       .col_range(0, shape.vocabulary);
-    chunk.parts = arena.matrix(DType::f32, ceil_div(shape.vocabulary, gemm::tile_cols), rows);
-    chunk.target_logits = arena.take<float>(rows);
-    chunk.references = arena.take<float>(rows);
-    chunk.others = arena.take<float>(rows);
-    chunk.control = arena.take<Control>(1);
-    scaling.factors = arena.take<float>(rows);
-    scaling.x = arena.matrix(DType::bf16, rows, shape.hidden);
-    x_sums = arena.matrix(DType::f32, rows, shape.hidden);
-  }
-};
 
 class CudaHead final : public Head {
  public:
@@ -45,12 +25,7 @@ class CudaHead final : public Head {
   }
 
   Index saved_bytes() const override { return 0; }
-
-  Index scratch_bytes() const override {
-    Arena arena;
-    const Scratch scratch(arena, shape_, chunk_rows_);
-    return arena.peak();
-  }
+  Index scratch_bytes() const override { return bytes_of_chunk<Scratch>(shape_, chunk_rows_); }
 
   void forward(const HeadArgs& args) override {
     for (Index first = 0; first < args.x.rows; first += chunk_rows_) {
@@ -111,15 +86,6 @@ class CudaHead final : public Head {
 
 }  // namespace
 
-Index chunk_rows_for(const HeadShape& shape, Index chunk_bytes) {
-  constexpr Index unit = 2 * gemm::tile_rows;
-  constexpr Index enough = 16384;
-  const Index most =
-      std::clamp(chunk_bytes / (shape.vocabulary * size_of(shape.type)) / unit * unit, unit, enough);
-  const Index rows = std::max(shape.rows, Index{1});
-  return round_up(ceil_div(rows, ceil_div(rows, most)), unit);
-}
-
 void prepare_head_grads(const Context& context, const HeadArgs& args, const HeadGrads& grads) {
   gemm::require_aligned(grads.x, "the gradient of the head's input");
   if (args.x.rows > 0 || grads.accumulate) return;
@@ -131,12 +97,8 @@ void prepare_head_grads(const Context& context, const HeadArgs& args, const Head
 
 Offer<Head> make_head(const Context& context, Products& products, const HeadShape& shape,
                       const HeadOptions& options) {
-  if (const char* obstacle = gemm::obstacle(context, shape.type, options.instruction)) {
-    return {nullptr, obstacle};
-  }
-  if (shape.hidden % 8 != 0) {
-    return {nullptr, fmt::format("the hidden size {} must be a multiple of 8", shape.hidden)};
-  }
+  if (std::string reason = objection(context, shape, options); !reason.empty())
+    return {nullptr, std::move(reason)};
   return {std::make_unique<CudaHead>(context, products, shape, options), {}};
 }
 

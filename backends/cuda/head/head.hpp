@@ -12,9 +12,6 @@ struct HeadOptions {
   Index chunk_bytes = Index{2} << 30;
 };
 
-/// Equal chunks of whole tiles, as few as the memory allows: each reads and writes the weight's gradient.
-Index chunk_rows_for(const HeadShape& shape, Index chunk_bytes);
-
 /// Checks the gradients' alignment, and clears the weight's if no chunk is going to write it.
 void prepare_head_grads(const Context& context, const HeadArgs& args, const HeadGrads& grads);
 

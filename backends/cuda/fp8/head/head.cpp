@@ -1,36 +1,12 @@
 #include "cuda/fp8/head/head.hpp"
 
 #include "core/error.hpp"
-#include "cuda/fp8/head/kernels.hpp"
+#include "cuda/fp8/head/layout.hpp"
 
 namespace sheaf::cuda::fp8 {
 namespace {
 
 using namespace head;
-
-struct Scratch {
-  static constexpr Index products = 2;
-
-  Chunk chunk;
-  Copies scaled_x;  ///< times the rows' factors, which a sum over the rows cannot apply afterwards
-  std::int32_t* counters;
-
-  Scratch(Arena& arena, const HeadShape& shape, Index rows) {
-    // First, so that it stays in place from one chunk to the next.
-    chunk.weight = Copies::lay_out(Format::e4m3, shape.vocabulary, shape.hidden, &arena, &arena);
-    chunk.x = Copies::lay_out(Format::e4m3, rows, shape.hidden, &arena, nullptr).plain;
-    chunk.spans = ceil_div(shape.vocabulary, span);
-    chunk.sums = arena.take<SpanSum>(chunk.spans * rows);
-    chunk.target_logits = arena.take<float>(rows);
-    chunk.powers = Codes(arena, Format::e4m3, rows, shape.vocabulary, nullptr);
-    chunk.shares = arena.take<float>(chunk.spans * rows);
-    chunk.factors = arena.take<float>(rows);
-    chunk.d_logits = Codes(arena, Format::e5m2, shape.vocabulary, rows, nullptr);
-    chunk.x_sums = arena.matrix(DType::f32, rows, shape.hidden);
-    scaled_x = Copies::lay_out(Format::e4m3, rows, shape.hidden, nullptr, &arena);
-    counters = arena.take<std::int32_t>(products);
-  }
-};
 
 class Fp8Head final : public Head {
  public:
@@ -39,7 +15,7 @@ class Fp8Head final : public Head {
         products_(products),
         shape_(shape),
         instruction_(options.instruction),
-        chunk_rows_(chunk_rows_for(shape, options.chunk_bytes)) {}
+        chunk_rows_(cuda::head::chunk_rows_for(shape, options.chunk_bytes)) {}
 
   std::string name() const override {
     return fmt::format("cuda (fp8, softmax and cast fused into a {} product, {} rows at a time)",
@@ -48,12 +24,7 @@ class Fp8Head final : public Head {
 
   bool runs_in_fp8() const override { return true; }
   Index saved_bytes() const override { return 0; }
-
-  Index scratch_bytes() const override {
-    Arena arena;
-    const Scratch scratch(arena, shape_, chunk_rows_);
-    return arena.peak();
-  }
+  Index scratch_bytes() const override { return cuda::head::bytes_of_chunk<Scratch>(shape_, chunk_rows_); }
 
   void forward(const HeadArgs& args) override {
     for (Index first = 0; first < args.x.rows; first += chunk_rows_) take_losses(args, first, nullptr);
