@@ -3,21 +3,18 @@
 
 #include "cuda/delta/elementwise.cuh"
 #include "cuda/delta/launch.cuh"
+#include "cuda/delta/layout.hpp"
 
 namespace sheaf::cuda::delta {
 namespace {
 
-constexpr int threads = 128;
-constexpr int blocks_per_multiprocessor = 4;
-constexpr int channels = 4;
+constexpr int threads = ConvBlocks::threads;
+constexpr int blocks_per_multiprocessor = ConvBlocks::per_multiprocessor;
+constexpr int channels = ConvBlocks::channels;
 constexpr int batch = 8;  ///< rows that a thread loads before it uses the first
 constexpr int history = conv_taps - 1;
 
 using Vector = Packed<channels>;
-
-SHEAF_INLINE int column_blocks(const DeltaShape& shape) {
-  return static_cast<int>(ceil_div(shape.conv_channels(), threads * channels));
-}
 
 /// One channel's window. Index j of each array is j rows back.
 struct Window {
@@ -56,9 +53,9 @@ struct Window {
 __global__ void __launch_bounds__(threads, blocks_per_multiprocessor)
     conv_backward_kernel(const __grid_constant__ Pass pass) {
   const Partials& partials = pass.scratch.conv;
-  const int range = static_cast<int>(blockIdx.x) / column_blocks(pass.shape);
+  const int range = static_cast<int>(blockIdx.x) / ConvBlocks::across(pass.shape);
   const int channel =
-      static_cast<int>(blockIdx.x % column_blocks(pass.shape) * threads + threadIdx.x) * channels;
+      static_cast<int>(blockIdx.x % ConvBlocks::across(pass.shape) * threads + threadIdx.x) * channels;
   if (channel >= pass.shape.conv_channels()) return;
   const int rows = static_cast<int>(pass.table.rows);
   const int begin = static_cast<int>(pass.table.rows * range / partials.count);
@@ -120,12 +117,8 @@ __global__ void __launch_bounds__(threads, blocks_per_multiprocessor)
 
 }  // namespace
 
-int conv_partials(const Context& context, const DeltaShape& shape) {
-  return std::max(1, blocks_per_multiprocessor * context.multiprocessors / column_blocks(shape));
-}
-
 void conv_backward(const Context& context, const Pass& pass) {
-  const Index blocks = Index{pass.scratch.conv.count} * column_blocks(pass.shape);
+  const Index blocks = Index{pass.scratch.conv.count} * ConvBlocks::across(pass.shape);
   launch(conv_backward_kernel, context, {blocks, threads}, pass, "Sheaf::Delta::conv_backward");
 }
 

@@ -2,13 +2,13 @@
 
 #include "cuda/delta/elementwise.cuh"
 #include "cuda/delta/launch.cuh"
+#include "cuda/delta/layout.hpp"
 
 namespace sheaf::cuda::delta {
 namespace {
 
 constexpr int threads = 256;
 constexpr int batch = 2;  ///< heads that a thread loads before it uses the first
-constexpr int backward_blocks_per_multiprocessor = 3;
 
 template <int Size>
 constexpr int lanes = Size / 8;
@@ -110,7 +110,7 @@ __device__ __forceinline__ void backward_item(const Pass& pass, const Item<Size>
 }
 
 template <int Size>
-__global__ void __launch_bounds__(threads, backward_blocks_per_multiprocessor)
+__global__ void __launch_bounds__(threads, norm_blocks_per_multiprocessor)
     norm_backward_kernel(const __grid_constant__ Pass pass) {
   float weights[8];
   load_weights<Size>(weights, pass);
@@ -140,10 +140,6 @@ __global__ void __launch_bounds__(threads, backward_blocks_per_multiprocessor)
 }
 
 }  // namespace
-
-int norm_partials(const Context& context) {
-  return backward_blocks_per_multiprocessor * context.multiprocessors;
-}
 
 void norm_forward(const Context& context, const Pass& pass) {
   with_size(pass, [&](auto size) {

@@ -117,8 +117,4 @@ void chunk_backward(const Context& context, const Pass& pass);
 void conv_backward(const Context& context, const Pass& pass);
 void sum_partials(const Context& context, const Scratch& scratch, const DeltaGrads& grads);
 
-/// The number of partial sums that these two stages write.
-int norm_partials(const Context& context);
-int conv_partials(const Context& context, const DeltaShape& shape);
-
 }  // namespace sheaf::cuda::delta

@@ -1,0 +1,99 @@
+#pragma once
+
+#include <algorithm>
+#include <limits>
+
+#include "core/error.hpp"
+#include "cuda/delta/pass.hpp"
+#include "cuda/footprint.hpp"
+
+namespace sheaf::cuda::delta {
+
+// Each block of these two backward kernels writes partial sums.
+
+struct ConvBlocks {
+  static constexpr int threads = 128;
+  static constexpr int channels = 4;  ///< of a thread
+  static constexpr int per_multiprocessor = 4;
+
+  SHEAF_INLINE static int across(const DeltaShape& shape) {
+    return static_cast<int>(ceil_div(shape.conv_channels(), Index{threads} * channels));
+  }
+};
+
+inline constexpr int norm_blocks_per_multiprocessor = 3;
+
+inline int conv_partials(const Context& context, const DeltaShape& shape) {
+  return std::max(1, ConvBlocks::per_multiprocessor * context.multiprocessors / ConvBlocks::across(shape));
+}
+
+inline int norm_partials(const Context& context) {
+  return norm_blocks_per_multiprocessor * context.multiprocessors;
+}
+
+inline Index chunk_slots(const DeltaShape& shape) {
+  return PieceTable{.slots = shape.slots, .rows = shape.rows}.chunk_slots();
+}
+
+inline Bf16* take_states(Arena& arena, const DeltaShape& shape) {
+  return arena.take<Bf16>(ceil_div(shape.rows, chunk_rows) * shape.key_size * shape.value_width());
+}
+
+inline MatrixOf<Bf16> take_rows(Arena& arena, const DeltaShape& shape, Index cols) {
+  return arena.matrix(DType::bf16, shape.rows, cols).as<Bf16>();
+}
+
+inline Partials take_partials(Arena& arena, Index count, Index width) {
+  return {arena.take<float>(count * width), static_cast<int>(count), static_cast<int>(width)};
+}
+
+inline Saved lay_out_saved(Arena& arena, const DeltaShape& shape) {
+  const Index chunks = chunk_slots(shape);
+  return {.documents = arena.take<Document>(shape.slots),
+          .keys = take_rows(arena, shape, 2 * shape.key_width()),
+          .key_factors = arena.take<float>(chunks * 2 * shape.key_heads * chunk_rows),
+          .gates = arena.take<ChunkGates>(chunks * shape.value_heads),
+          .triangles = arena.take<Triangles>(chunks * shape.value_heads),
+          .states = take_states(arena, shape),
+          .updates = take_rows(arena, shape, shape.value_width()),
+          .raw_out = take_rows(arena, shape, shape.value_width())};
+}
+
+inline Scratch lay_out_scratch(Arena& arena, const Context& context, const DeltaShape& shape) {
+  return {
+      .d_states = take_states(arena, shape),
+      .d_activated = take_rows(arena, shape, shape.conv_channels()),
+      .conv = take_partials(arena, conv_partials(context, shape), shape.conv_channels() * shape.conv_width),
+      .a_log = take_partials(arena, chunk_slots(shape), shape.value_heads),
+      .dt_bias = take_partials(arena, chunk_slots(shape), shape.value_heads),
+      .norm = take_partials(arena, norm_partials(context), shape.value_size)};
+}
+
+inline std::string reason_to_decline(const DeltaShape& shape) {
+  if (shape.type != DType::bf16) return fmt::format("it needs bf16, not {}", name_of(shape.type));
+  if (shape.key_size != shape.value_size || (shape.key_size != 64 && shape.key_size != 128)) {
+    return fmt::format("it needs keys and values both of size 64 or both of 128, not {} and {}",
+                       shape.key_size, shape.value_size);
+  }
+  if (shape.key_heads < 1 || shape.value_heads < 1 || shape.value_heads % shape.key_heads != 0) {
+    return fmt::format("{} value heads cannot share {} key heads evenly", shape.value_heads, shape.key_heads);
+  }
+  if (shape.conv_width > conv_taps) {
+    return fmt::format("it needs a convolution of at most {} taps, not {}", conv_taps, shape.conv_width);
+  }
+  if (chunk_slots(shape) * chunk_rows * shape.value_heads > std::numeric_limits<std::int32_t>::max() / 2) {
+    return fmt::format("{} rows of {} heads are too many for one pass", shape.rows, shape.value_heads);
+  }
+  return {};
+}
+
+inline Footprint footprint(const Context& context, const DeltaShape& shape) {
+  if (std::string reason = reason_to_decline(shape); !reason.empty()) return {std::move(reason)};
+  Arena saved;
+  Arena scratch;
+  lay_out_saved(saved, shape);
+  lay_out_scratch(scratch, context, shape);
+  return {{}, saved.peak(), scratch.peak()};
+}
+
+}  // namespace sheaf::cuda::delta
