@@ -72,15 +72,27 @@ std::string missing_hardware() {
 #endif
 }
 
+void require_hardware() {
+  if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
+}
+
 std::unique_ptr<World> single_world() { return make_single_world(); }
 
 std::unique_ptr<Job> make_world([[maybe_unused]] double timeout_seconds,
-                                [[maybe_unused]] const TimeoutHandler& on_timeout) {
-  const int ranks = launched_ranks();
+                                [[maybe_unused]] const TimeoutHandler& on_timeout,
+                                std::optional<int> communicator) {
+#ifdef SHEAF_WITH_MPI
+  const std::optional<int> running = mpi::running_ranks(communicator);
+#else
+  const std::optional<int> running;
+#endif
+  if (communicator && !running)
+    reject_input("a communicator needs a build of Sheaf with MPI, and a program that has started MPI");
+  const int ranks = running.value_or(launched_ranks());
   if (ranks <= 1) return make_single_world();
 #ifdef SHEAF_WITH_MPI
   // Missing hardware is for the caller to report, once it has a job to end.
-  const mpi::Launch launch{ranks, timeout_seconds, on_timeout, missing_hardware().empty()};
+  const mpi::Launch launch{ranks, timeout_seconds, on_timeout, missing_hardware().empty(), communicator};
 #ifdef SHEAF_WITH_NCCL
   if (launch.has_device) return make_nccl_world(launch);
 #endif

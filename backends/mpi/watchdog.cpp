@@ -37,19 +37,6 @@ void tell(MPI_Comm channel, int peer, int tag) {
     MPI_Request_free(&request);
 }
 
-std::optional<MPI_Status> hear(MPI_Comm channel) {
-  MPI_Message message = MPI_MESSAGE_NULL;
-  MPI_Status status;
-  int found = 0;
-  // A probe that finds nothing takes in what has arrived, for the next one to find.
-  for (int probe = 0; probe < 2 && found == 0; ++probe) {
-    MPI_Improbe(MPI_ANY_SOURCE, MPI_ANY_TAG, channel, &found, &message, &status);
-  }
-  if (found == 0) return std::nullopt;
-  MPI_Mrecv(nullptr, 0, MPI_BYTE, &message, MPI_STATUS_IGNORE);
-  return status;
-}
-
 double seconds_on(clockid_t clock) {
   timespec time{};
   clock_gettime(clock, &time);
@@ -65,12 +52,13 @@ std::string list_of(const std::vector<int>& ranks) {
 
 }  // namespace
 
-Watchdog::Watchdog(double timeout_seconds, TimeoutHandler on_timeout)
+Watchdog::Watchdog(MPI_Comm job, double timeout_seconds, TimeoutHandler on_timeout)
     : timeout_(timeout_seconds), on_timeout_(std::move(on_timeout)) {
-  MPI_Comm_rank(MPI_COMM_WORLD, &rank_);
-  MPI_Comm_size(MPI_COMM_WORLD, &size_);
-  check(MPI_Comm_dup(MPI_COMM_WORLD, &notices_), "starting the watchdog");
-  check(MPI_Comm_dup(MPI_COMM_WORLD, &claims_), "starting the watchdog");
+  if (!on_timeout_) return;
+  MPI_Comm_rank(job, &rank_);
+  MPI_Comm_size(job, &size_);
+  check(MPI_Comm_dup(job, &notices_), "starting the watchdog");
+  check(MPI_Comm_dup(job, &claims_), "starting the watchdog");
   answers_.resize(size_);
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
@@ -81,11 +69,11 @@ void Watchdog::watch_device(WaitMark* mark) {
 }
 
 void Watchdog::claim_failure() {
-  bool is_first = !hear(claims_);
+  bool is_first = !take_arrival(claims_);
   if (is_first) {
     tell_others(claims_, 0);
     std::this_thread::sleep_for(time_for_claims_to_cross);
-    while (const auto claim = hear(claims_)) is_first = is_first && rank_ < claim->MPI_SOURCE;
+    while (const auto claim = take_arrival(claims_)) is_first = is_first && rank_ < claim->source;
   }
   if (!is_first) std::this_thread::sleep_for(time_to_abort);
 }
@@ -116,13 +104,13 @@ void Watchdog::look_at_marks() {
 }
 
 void Watchdog::read_notices() {
-  while (const auto notice = hear(notices_)) {
-    if (notice->MPI_TAG == at_work) {
+  while (const auto notice = take_arrival(notices_)) {
+    if (notice->tag == at_work) {
       last_progress_ = Clock::now();
-    } else if (notice->MPI_TAG == roll_call) {
-      tell(notices_, notice->MPI_SOURCE, first_answer + static_cast<int>(waiting_in_));
+    } else if (notice->tag == roll_call) {
+      tell(notices_, notice->source, first_answer + static_cast<int>(waiting_in_));
     } else {
-      answers_[notice->MPI_SOURCE] = static_cast<Wait>(notice->MPI_TAG - first_answer);
+      answers_[notice->source] = static_cast<Wait>(notice->tag - first_answer);
     }
   }
 }

@@ -18,8 +18,8 @@ namespace sheaf::mpi {
 /// their ranks are doing, since the rank that one waits for may itself be waiting.
 class Watchdog {
  public:
-  /// All ranks make theirs together.
-  Watchdog(double timeout_seconds, TimeoutHandler on_timeout);
+  /// All ranks of `job` make theirs together. Without a handler there is no thread, and nothing is timed.
+  Watchdog(MPI_Comm job, double timeout_seconds, TimeoutHandler on_timeout);
 
   HostMark& host_mark() { return host_; }
   /// Also times a GPU's waits; null ends that.

@@ -1,22 +1,28 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 
 #include "backend/job.hpp"
 #include "mpi/wait.hpp"
 
 namespace sheaf::mpi {
 
+class Channel;
 class Watchdog;
 
 struct Launch {
-  int ranks = 0;  ///< as the launcher counts them
+  int ranks = 0;  ///< as the launcher counts them, or `running_ranks`
   double timeout_seconds = 0;
   TimeoutHandler on_timeout;
   bool has_device = true;
+  std::optional<int> communicator;
 };
 
-/// Starts and ends MPI, and starts Kokkos on this rank's share of its node.
+/// The size of the communicator, by default the world's, if MPI has been started.
+std::optional<int> running_ranks(std::optional<int> communicator);
+
+/// Starts MPI, and Kokkos on this rank's share of its node, unless they run. What it starts ends at exit.
 class MpiWorld : public Job {
  public:
   explicit MpiWorld(const Launch& launch);
@@ -34,17 +40,23 @@ class MpiWorld : public Job {
   void set_timeout(double seconds) override;
   void claim_failure() override;
   void abort(int status) override;
+  void leave(const std::exception& error) override;
 
  protected:
   /// Copies host memory from the first of `ranks` to the others.
   void broadcast(const std::vector<int>& ranks, void* data, Index bytes);
+  bool has_failed() const;
   HostMark& host_mark();
   void watch_device(WaitMark* mark);
 
  private:
+  /// The parts of all ranks, which are of one size, from this rank's on and round to the one before it.
+  std::string gather_from_own(std::string own);
+
   int rank_ = 0;
   int size_ = 0;
   int ranks_on_node_ = 0;
+  std::unique_ptr<Channel> channel_;
   std::unique_ptr<Watchdog> watchdog_;
 };
 

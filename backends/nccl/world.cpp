@@ -35,7 +35,8 @@ class NcclWorld final : public mpi::MpiWorld {
 
   ~NcclWorld() override {
     const mpi::Waiting waiting(host_mark(), mpi::Wait::end);
-    for (const Shared& shared : communicators_) ncclCommDestroy(shared.communicator);
+    const auto end = has_failed() ? ncclCommAbort : ncclCommDestroy;
+    for (const Shared& shared : communicators_) end(shared.communicator);
     watch_device(nullptr);
     cudaFreeHost(device_mark_);
   }

@@ -57,6 +57,7 @@ class SingleWorld final : public Job {
   void set_timeout(double /*seconds*/) override {}
   void claim_failure() override {}
   void abort(int /*status*/) override {}
+  void leave(const std::exception& /*error*/) override {}
 };
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <string>
 
@@ -13,7 +14,7 @@ using TimeoutHandler = std::function<void(const std::string&)>;
 
 /// The world as the program sees it, with the means to end it. It outlives every group and graph.
 ///
-/// Its destructor waits for all ranks. After an error, call `claim_failure` and `abort` instead.
+/// Its destructor waits for all ranks. After an error, call `claim_failure` and `abort` instead, or `leave`.
 class Job : public World {
  public:
   /// The longest wait for other ranks. The clock stands still while any rank is computing and has not yet
@@ -26,6 +27,10 @@ class Job : public World {
 
   /// Ends all ranks with this exit status. Returns only in a job of one rank.
   virtual void abort(int status) = 0;
+
+  /// Ends this rank's part in the job, and lets the process live. The others throw `error` from their next
+  /// wait for a host; one that waits inside NCCL does not learn of it.
+  virtual void leave(const std::exception& error) = 0;
 };
 
 }  // namespace sheaf

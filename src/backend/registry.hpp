@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -17,12 +18,18 @@ std::unique_ptr<Backend> make_backend(const std::string& name, const Device& dev
 
 /// Why this machine cannot run the build's kernels, such as a missing GPU; empty if it can.
 std::string missing_hardware();
+/// Throws that. Call it before making a `Device`.
+void require_hardware();
 
 /// A world of one rank, however the program was started.
 std::unique_ptr<World> single_world();
 
-/// The ranks that `mpirun` or `srun` started, or one rank without touching MPI. Call it once, before the
-/// first `Device`. Throws `InputError` if this build cannot join the launcher's ranks.
-std::unique_ptr<Job> make_world(double timeout_seconds, const TimeoutHandler& on_timeout);
+/// The ranks that `mpirun` or `srun` started, or one rank without touching MPI. Call it before the first
+/// `Device`. Throws `InputError` if this build cannot join the launcher's ranks.
+///
+/// Where MPI already runs, they are those of `communicator`, a Fortran handle; by default all. Without
+/// `on_timeout`, waits have no limit.
+std::unique_ptr<Job> make_world(double timeout_seconds, const TimeoutHandler& on_timeout,
+                                std::optional<int> communicator = {});
 
 }  // namespace sheaf

@@ -1,8 +1,5 @@
 #include "cli/command.hpp"
 
-#include "backend/registry.hpp"
-#include "core/error.hpp"
-
 namespace sheaf {
 
 std::vector<Option> DeckArguments::options_with(std::vector<Option> others) {
@@ -20,10 +17,6 @@ Deck DeckArguments::load(const Shell& shell, DeckUse use) const {
 
 Option step_option(std::optional<Index>& step) {
   return {"--step", &step, "Use this step's checkpoint instead of the newest; 0 for the run's first weights"};
-}
-
-void require_hardware() {
-  if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
 }
 
 }  // namespace sheaf

@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "backend/job.hpp"
+#include "backend/registry.hpp"
 #include "core/log.hpp"
 #include "deck/deck.hpp"
 
@@ -54,9 +54,6 @@ struct DeckArguments {
 };
 
 Option step_option(std::optional<Index>& step);
-
-/// Throws if this machine cannot run the build's kernels. Call it before making a `Device`.
-void require_hardware();
 
 Command train_command();
 Command eval_command();

@@ -4,7 +4,8 @@
 #include <cstring>
 
 #include "core/arena.hpp"
-#include "core/kokkos.hpp"
+#include "core/borrowed_queue.hpp"
+#include "core/error.hpp"
 #include "core/runtime.hpp"
 
 namespace sheaf {
@@ -46,13 +47,16 @@ auto bytes_at(Byte* data, Index count) {
 }  // namespace
 
 void start_kokkos(int host_threads) {
+  if (Kokkos::is_finalized()) fail("Kokkos has been finalized; call Sheaf before Kokkos::finalize");
   if (Kokkos::is_initialized()) return;
   Kokkos::InitializationSettings settings;
   // Kokkos would advise binding threads, which is the job launcher's business.
   settings.set_disable_warnings(true);
   if (host_threads > 0) settings.set_num_threads(host_threads);
   Kokkos::initialize(settings);
-  std::atexit([] { Kokkos::finalize(); });
+  std::atexit([] {
+    if (!Kokkos::is_finalized()) Kokkos::finalize();
+  });
 }
 
 Device::Device() {
@@ -67,6 +71,13 @@ Device::Device() {
 }
 
 Device::~Device() = default;
+
+std::unique_ptr<Device> device_on(const Exec& exec) {
+  auto device = std::make_unique<Device>();
+  const_cast<Device::Space&>(device->space()).exec = exec;  // nothing has seen the device's own queue yet
+  reserve_team_scratch(exec);
+  return device;
+}
 
 bool Device::is_host() { return exec_is_host; }
 

@@ -71,7 +71,7 @@ class Output {
   bool has_begun_ = false;
 };
 
-RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions& options, const Log& log) {
+RunEnd train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions& options, const Log& log) {
   const Deck& deck = plan->deck;
   World& world = plan->mesh.world();
   const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log);
@@ -96,7 +96,7 @@ RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions&
           "this run has already finished, after step {}. To train on, raise its length, such as train.steps; "
           "to start anew, give another output.dir",
           state.step()));
-      return RunStatus::finished;
+      return {RunStatus::finished, state.step()};
     }
     log(fmt::format("continuing after step {}", state.step()));
   }
@@ -116,13 +116,21 @@ RunStatus train_in(Output& output, std::unique_ptr<Plan> plan, const RunOptions&
   }
   checkpoint.reset();
   output.continue_after(state.step(), log);
-  return Supervisor(*engine, parts, options, log).run();
+
+  Index step = state.step();
+  RunOptions counting = options;
+  counting.on_step = [&](const StepMetrics& metrics) {
+    step = metrics.step;
+    if (options.on_step) options.on_step(metrics);
+  };
+  const RunStatus status = Supervisor(*engine, parts, counting, log).run();
+  return {status, step};
 }
 
 }  // namespace
 
-void train_deck(World& world, const Device& device, const Deck& deck, const Log& log,
-                const RunOptions& options) {
+RunEnd train_deck(World& world, const Device& device, const Deck& deck, const Log& log,
+                  const RunOptions& options) {
   check_same_deck(world, deck);
   const Mesh mesh(world, device, deck);
   const std::unique_ptr<Backend> backend = make_backend(deck.backend, device);
@@ -130,7 +138,9 @@ void train_deck(World& world, const Device& device, const Deck& deck, const Log&
   try {
     // Before the data, which can take long to open, so that a run that cannot fit ends at once.
     std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::train, *backend, mesh);
-    output.set_status(train_in(output, std::move(plan), options, log));
+    const RunEnd end = train_in(output, std::move(plan), options, log);
+    output.set_status(end.status);
+    return end;
   } catch (const std::exception&) {
     output.report_failure();
     throw;

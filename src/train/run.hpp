@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "backend/communicator.hpp"
+#include "checkpoint/run_folder.hpp"
 #include "core/log.hpp"
 #include "deck/deck.hpp"
 #include "train/metrics.hpp"
@@ -24,9 +25,14 @@ struct RunOptions {
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
 };
 
+struct RunEnd {
+  RunStatus status;
+  Index step;  ///< the last that the run has taken
+};
+
 /// Trains, or continues from the checkpoints in `output.dir`. Evaluates on `data.eval` if there is one.
-void train_deck(World& world, const Device& device, const Deck& deck, const Log& log,
-                const RunOptions& options = {});
+RunEnd train_deck(World& world, const Device& device, const Deck& deck, const Log& log,
+                  const RunOptions& options = {});
 
 /// With the run's checkpoint, or with its first weights if it has none.
 EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, const Log& log,

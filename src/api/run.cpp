@@ -1,0 +1,110 @@
+#include <exception>
+#include <sheaf/run.hpp>
+
+#include "backend/registry.hpp"
+#include "core/error.hpp"
+#include "train/run.hpp"
+
+namespace sheaf {
+namespace {
+
+StepReport report_of(const StepMetrics& metrics, int rank) {
+  return {.step = metrics.step,
+          .loss = metrics.loss,
+          .mtp_loss = metrics.mtp_loss,
+          .aux_loss = metrics.aux_loss,
+          .grad_norm = metrics.grad_norm,
+          .lr = metrics.lr,
+          .tokens = metrics.tokens,
+          .targets = metrics.targets,
+          .fill = metrics.fill,
+          .seconds = metrics.seconds,
+          .flops = metrics.flops,
+          .skipped = metrics.skipped,
+          .rank = rank};
+}
+
+/// The caller's functions. An exception from one is held back as a request to stop, so that the ranks stay in
+/// step and the run keeps its checkpoint. None is called after that.
+class Callbacks {
+ public:
+  Callbacks(const RunSettings& settings, int rank) : settings_(settings), rank_(rank) {}
+
+  Log log() {
+    return [this](std::string_view line) {
+      if (rank_ == 0 && settings_.log) guard([&] { settings_.log(line); });
+    };
+  }
+
+  void on_step(const StepMetrics& metrics) {
+    if (!settings_.on_step) return;
+    guard([&] { wants_stop_ |= settings_.on_step(report_of(metrics, rank_)) == Next::stop; });
+  }
+
+  bool wants_stop() const { return wants_stop_ || held_; }
+
+  void rethrow() const {
+    if (held_) std::rethrow_exception(held_);
+  }
+
+ private:
+  template <class Call>
+  void guard(Call call) {
+    try {
+      if (!held_) call();
+    } catch (...) {
+      held_ = std::current_exception();
+    }
+  }
+
+  const RunSettings& settings_;
+  int rank_;
+  bool wants_stop_ = false;
+  std::exception_ptr held_;
+};
+
+/// Calls `work(job, deck, callbacks)`. It returns on all ranks, or throws on all.
+template <class Work>
+auto on_all_ranks(const std::filesystem::path& file, const RunSettings& settings, DeckUse use, Work work) {
+  const std::unique_ptr<Job> job =
+      make_world(ParallelKeys().timeout, settings.on_timeout, settings.communicator);
+  try {
+    if (settings.from_step && *settings.from_step < 0)
+      reject_input("from_step cannot be negative, but is {}", *settings.from_step);
+    const Deck deck = load_deck(file, settings.overrides, use);
+    job->set_timeout(deck.parallel.timeout);
+    require_hardware();
+    Callbacks callbacks(settings, job->rank());
+    const auto result = work(*job, deck, callbacks);
+    callbacks.rethrow();
+    job->gather_text({});
+    return result;
+  } catch (const std::exception& error) {
+    job->leave(error);
+    throw;
+  } catch (...) {
+    job->leave(Error("a callback threw an exception"));
+    throw;
+  }
+}
+
+}  // namespace
+
+TrainResult api::train(const std::filesystem::path& deck, const RunSettings& settings) {
+  RunOptions options{.step = settings.from_step};  // starts the clock
+  return on_all_ranks(deck, settings, DeckUse::train, [&](Job& job, const Deck& keys, Callbacks& callbacks) {
+    options.stop_requested = [&] { return callbacks.wants_stop(); };
+    options.on_step = [&](const StepMetrics& metrics) { callbacks.on_step(metrics); };
+    const RunEnd end = train_deck(job, Device(), keys, callbacks.log(), options);
+    return TrainResult{end.step, end.status == RunStatus::finished, job.rank()};
+  });
+}
+
+EvalResult api::evaluate(const std::filesystem::path& deck, const RunSettings& settings) {
+  return on_all_ranks(deck, settings, DeckUse::eval, [&](Job& job, const Deck& keys, Callbacks& callbacks) {
+    const EvalMetrics metrics = evaluate_deck(job, Device(), keys, callbacks.log(), settings.from_step);
+    return EvalResult{metrics.loss, metrics.targets, job.rank()};
+  });
+}
+
+}  // namespace sheaf
