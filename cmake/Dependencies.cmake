@@ -9,6 +9,27 @@ macro(sheaf_require name spack_name)
   endif()
 endmacro()
 
+# sheaf_optional(OPTION CONSEQUENCE NAME SPACK_NAME [find_package's arguments...]), as SHEAF_ENABLE_<OPTION> says.
+macro(sheaf_optional option consequence name spack_name)
+  if(SHEAF_ENABLE_${option} STREQUAL AUTO)
+    find_package(${name} ${ARGN} QUIET)
+    if(NOT ${name}_FOUND)
+      message(WARNING "${option} was not found, so ${consequence}. In Spack it is ${spack_name}")
+    endif()
+  elseif(SHEAF_ENABLE_${option})
+    sheaf_require(${name} ${spack_name} ${ARGN})
+  else()
+    set(${name}_FOUND FALSE)
+  endif()
+endmacro()
+
+# sheaf_rule_out(OPTION NEED): fails if the option is ON although this build lacks what it needs.
+function(sheaf_rule_out option need)
+  if(SHEAF_ENABLE_${option} AND NOT SHEAF_ENABLE_${option} STREQUAL AUTO)
+    message(SEND_ERROR "SHEAF_ENABLE_${option} needs ${need}.")
+  endif()
+endfunction()
+
 find_package(Threads REQUIRED)
 # `separable_compilation` leaves it to us which files go through the GPU compiler.
 sheaf_require(Kokkos kokkos@5: 5 COMPONENTS separable_compilation)
@@ -29,7 +50,7 @@ sheaf_require(utf8proc utf8proc)
 sheaf_require(xxHash xxhash)
 sheaf_require(ZLIB zlib)
 sheaf_require(zstd zstd)
-sheaf_require(minja "") # two headers, from github.com/google/minja
+sheaf_require(minja minja)
 if(SHEAF_BUILD_TESTS)
   sheaf_require(Catch2 catch2@3.3: 3.3)
 endif()
@@ -42,40 +63,36 @@ if(SHEAF_ENABLE_CUDA)
   sheaf_require(CUTLASS cutlass@4:)
 endif()
 
+if(Kokkos_DEVICES MATCHES "CUDA|HIP|SYCL")
+  set(sheaf_on_gpu TRUE)
+  sheaf_rule_out(ONEDNN "a Kokkos without a GPU backend")
+else()
+  # 3.4 brought deterministic products.
+  sheaf_optional(ONEDNN "this build lacks the fast `cpu` backend" dnnl onednn@3.4: 3.4 CONFIG)
+endif()
+set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Sheaf calls MPI's C interface")
+sheaf_optional(MPI "this build runs on one rank" MPI openmpi 3 COMPONENTS CXX)
+if(SHEAF_ENABLE_CUDA AND MPI_FOUND)
+  sheaf_optional(NCCL "messages between GPUs go through the host, without graphs" NCCL nccl)
+else()
+  sheaf_rule_out(NCCL "MPI and SHEAF_ENABLE_CUDA")
+endif()
+
 if(sheaf_missing)
   list(JOIN sheaf_missing ", " names)
   list(JOIN sheaf_missing_in_spack " " specs)
   message(FATAL_ERROR "Not found, or too old: ${names}.\n"
                       "On Debian 12, run scripts/setup (for the CUDA libraries: scripts/setup cuda). "
                       "Elsewhere, add their folders to CMAKE_PREFIX_PATH, or install and load them with Spack:\n"
+                      "  spack repo add ${PROJECT_SOURCE_DIR}/spack/spack_repo/sheaf\n"
                       "  spack install ${specs}")
 endif()
-if(SHEAF_REQUIRE_KOKKOS_CUDA AND NOT Kokkos_ENABLE_CUDA)
-  message(FATAL_ERROR "The Kokkos in ${Kokkos_DIR} was built without CUDA. Put one with CUDA in "
-                      "CMAKE_PREFIX_PATH (spack install kokkos+cuda+wrapper), and configure with --fresh.")
-endif()
-
-if(Kokkos_DEVICES MATCHES "CUDA|HIP|SYCL")
-  set(sheaf_on_gpu TRUE)
-else()
-  find_package(dnnl 3 CONFIG QUIET)
-  if(NOT dnnl_FOUND)
-    message(WARNING "oneDNN 3 was not found, so this build lacks the fast `cpu` backend. "
-                    "Spack has it: spack install intel-oneapi-dnn")
+foreach(device IN LISTS SHEAF_KOKKOS_DEVICES)
+  if(NOT device IN_LIST Kokkos_DEVICES)
+    message(FATAL_ERROR "The Kokkos in ${Kokkos_DIR} was built without ${device}. Put one with ${device} in "
+                        "CMAKE_PREFIX_PATH, and configure with --fresh. docs/clusters.md builds one with Spack.")
   endif()
-endif()
-
-set(MPI_CXX_SKIP_MPICXX ON CACHE BOOL "Sheaf calls MPI's C interface")
-find_package(MPI 3 QUIET COMPONENTS CXX)
-if(NOT MPI_FOUND)
-  message(WARNING "MPI was not found, so this build runs on one rank. Spack has it: spack install openmpi")
-elseif(SHEAF_ENABLE_CUDA)
-  find_package(NCCL QUIET)
-  if(NOT NCCL_FOUND)
-    message(WARNING "NCCL was not found, so messages between GPUs go through the host, without graphs. "
-                    "Spack has it: spack install nccl")
-  endif()
-endif()
+endforeach()
 
 # yaml-cpp's target gained its namespace in version 0.8.
 if(NOT TARGET yaml-cpp::yaml-cpp)

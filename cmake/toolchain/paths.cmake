@@ -18,8 +18,14 @@ endif()
 # Debian 13's C and C++ libraries, which the unpacked Kokkos, oneDNN and Catch2 were built against.
 if(EXISTS ${sheaf_deps}/runtime/.version)
   set(sheaf_runtime ${sheaf_deps}/runtime/usr/lib/x86_64-linux-gnu)
-  set(sheaf_runtime_libraries "")
-  foreach(library libstdc++.so.6 libm.so.6 libc.so.6 ld-linux-x86-64.so.2)
-    string(APPEND sheaf_runtime_libraries " \"${sheaf_runtime}/${library}\"")
-  endforeach()
+  set(sheaf_loader ld-linux-x86-64.so.2)
+  set(sheaf_runtime_libraries libstdc++.so.6 libm.so.6 libc.so.6 ${sheaf_loader})
+  list(TRANSFORM sheaf_runtime_libraries PREPEND ${sheaf_runtime}/)
 endif()
+
+# sheaf_quote(VARIABLE WORD...): the words as part of a command line.
+function(sheaf_quote variable)
+  list(TRANSFORM ARGN REPLACE ".+" "\"\\0\"")
+  list(JOIN ARGN " " line)
+  set(${variable} "${line}" PARENT_SCOPE)
+endfunction()

@@ -1,0 +1,2 @@
+include(SheafFind)
+sheaf_find(minja minja/minja.hpp)
