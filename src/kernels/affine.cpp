@@ -48,6 +48,23 @@ void bias_forward(T, V, const Device& device, const MatrixOf<const float>& sums,
       });
 }
 
+template <class T, class V>
+SHEAF_INLINE void store_in_two(const MatrixOf<T>& value, const MatrixOf<T>& rest, Index row, Index col,
+                               const V& exact) {
+  store(&value(row, col), exact);
+  if (rest.data != nullptr) store(&rest(row, col), exact - load<V>(&value(row, col)));
+}
+
+template <class T, class V>
+void split(T, V, const Device& device, const MatrixOf<const float>& exact, const Rounded& out) {
+  const auto value = out.value.as<T>();
+  const auto rest = out.rest.as<T>();
+  for_values<V>(
+      device, "Sheaf::Affine::round", exact.rows, exact.cols, KOKKOS_LAMBDA(Index row, Index col) {
+        store_in_two(value, rest, row, col, load<V>(&exact(row, col)));
+      });
+}
+
 /// GELU is x × Φ(x), for the normal distribution or its approximation by tanh.
 template <class V>
 struct Distribution {
@@ -72,16 +89,29 @@ SHEAF_INLINE Distribution<V> distribution(Gelu kind, const V& x) {
   return {below, below * (1.0F - below) * (slope + 3 * cubic * x * x)};
 }
 
-template <bool Backward, class T, class V>
-void activate(T, V, const Device& device, Gelu kind, const Matrix& input, const Matrix& result) {
+template <class T, class V>
+void activate(T, V, const Device& device, Gelu kind, const MatrixOf<const float>& sums, const float* bias,
+              Index used, const Matrix& input, const Rounded& out) {
+  const auto in = input.as<T>();
+  const auto value = out.value.as<T>();
+  const auto rest = out.rest.as<T>();
+  for_values<V>(
+      device, "Sheaf::Affine::gelu", in.rows, in.cols, KOKKOS_LAMBDA(Index row, Index col) {
+        const V x = row < used ? load<V>(&sums(row, col)) + load<V>(bias + col) : V{};
+        store(&in(row, col), x);
+        store_in_two(value, rest, row, col, x * distribution(kind, x).below);
+      });
+}
+
+template <class T, class V>
+void activate_backward(T, V, const Device& device, Gelu kind, const Matrix& input, const Matrix& result) {
   const auto in = input.as<const T>();
   const auto out = result.as<T>();
   for_values<V>(
-      device, "Sheaf::Affine::gelu", in.rows, in.cols, KOKKOS_LAMBDA(Index row, Index col) {
+      device, "Sheaf::Affine::gelu_backward", in.rows, in.cols, KOKKOS_LAMBDA(Index row, Index col) {
         const V x = load<V>(&in(row, col));
         const Distribution<V> at = distribution(kind, x);
-        store(&out(row, col),
-              Backward ? load<V>(&out(row, col)) * (at.below + x * at.density) : x * at.below);
+        store(&out(row, col), load<V>(&out(row, col)) * (at.below + x * at.density));
       });
 }
 
@@ -140,6 +170,11 @@ void norm_backward(T, V, const Device& device, const LayerNormArgs& args, const 
 
 }  // namespace
 
+void round_in_two(const Device& device, const Matrix& exact, const Rounded& out) {
+  with_values(out.value.type, holds_packets({exact, out.value, out.rest}),
+              [&](auto t, auto v) { split(t, v, device, exact.as<const float>(), out); });
+}
+
 void add_bias(const Device& device, const Matrix& sums, const float* bias, const Matrix& addend, Index used,
               const Matrix& out) {
   with_values(out.type, holds_packets({sums, addend, out}), [&](auto t, auto v) {
@@ -152,14 +187,16 @@ void bias_gradient(const Device& device, const Matrix& d_out, float* partials, f
               [&](auto t, auto v) { add_columns(t, v, device, d_out, {}, partials, d_bias); });
 }
 
-void gelu(const Device& device, Gelu kind, const Matrix& x, const Matrix& out) {
-  with_values(x.type, holds_packets({x, out}),
-              [&](auto t, auto v) { activate<false>(t, v, device, kind, x, out); });
+void add_bias_gelu(const Device& device, Gelu kind, const Matrix& sums, const float* bias, Index used,
+                   const Matrix& x, const Rounded& out) {
+  with_values(x.type, holds_packets({sums, x, out.value, out.rest}), [&](auto t, auto v) {
+    activate(t, v, device, kind, sums.as<const float>(), bias, used, x, out);
+  });
 }
 
 void gelu_backward(const Device& device, Gelu kind, const Matrix& x, const Matrix& grad) {
   with_values(x.type, holds_packets({x, grad}),
-              [&](auto t, auto v) { activate<true>(t, v, device, kind, x, grad); });
+              [&](auto t, auto v) { activate_backward(t, v, device, kind, x, grad); });
 }
 
 void layer_norm(const Device& device, const LayerNormArgs& args, const Matrix& out) {

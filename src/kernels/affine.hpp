@@ -10,6 +10,14 @@
 
 namespace sheaf {
 
+/// A rounded matrix, and optionally what the rounding took away. A product of both has 16 bits of input.
+struct Rounded {
+  Matrix value;
+  Matrix rest;
+};
+
+void round_in_two(const Device& device, const Matrix& exact, const Rounded& out);
+
 /// out = the fp32 `sums` + bias + the optional `addend` in the first `used` rows, and zero in the others.
 void add_bias(const Device& device, const Matrix& sums, const float* bias, const Matrix& addend, Index used,
               const Matrix& out);
@@ -17,7 +25,9 @@ void bias_gradient(const Device& device, const Matrix& d_out, float* partials, f
 
 enum class Gelu : std::uint8_t { tanh, erf };
 
-void gelu(const Device& device, Gelu kind, const Matrix& x, const Matrix& out);
+/// As `add_bias` into `x`, and out = GELU of the values before their rounding.
+void add_bias_gelu(const Device& device, Gelu kind, const Matrix& sums, const float* bias, Index used,
+                   const Matrix& x, const Rounded& out);
 /// `grad` holds the output's gradient before, and the input's after.
 void gelu_backward(const Device& device, Gelu kind, const Matrix& x, const Matrix& grad);
 

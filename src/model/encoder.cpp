@@ -23,9 +23,13 @@ AttentionShape attention_shape(const VisionConfig& config, DType type, const Enc
           .longest = shape.frame_patches};
 }
 
-GeluMlp::Shape merger_shape(const ModelConfig& config) {
+/// The pixels and the merger's rows have no residual path beside them, so their rounding would reach the
+/// embeddings undiluted. Their three products therefore take their inputs in two parts.
+bool has_rests(DType type) { return type != DType::f32; }
+
+GeluMlp::Shape merger_shape(const ModelConfig& config, DType type) {
   const Index group = config.vision->token_patches();
-  return {group, group * config.vision->hidden, config.hidden, Gelu::erf};
+  return {group, group * config.vision->hidden, config.hidden, Gelu::erf, has_rests(type)};
 }
 
 std::array<ChannelScale, VisionConfig::channels> channel_scales(const VisionConfig& config) {
@@ -49,7 +53,7 @@ Encoder::Encoder(const ModelContext& model, const EncoderShape& shape)
       positions_(context_.declare_matrix(
           "pos_embed.weight",
           {context_.config.position_side * context_.config.position_side, context_.config.hidden})),
-      merger_(context_, "merger.norm", "merger.", merger_shape(model.config)) {
+      merger_(context_, "merger.norm", "merger.", merger_shape(model.config, model.type)) {
   for (Index layer = 0; layer < context_.config.depth; ++layer)
     layers_.emplace_back(context_, "blocks." + std::to_string(layer) + ".");
 }
@@ -70,7 +74,7 @@ Encoder::Buffers Encoder::lay_out(Arenas& arenas, const ImageChunk& chunk) const
   b.grids = {lay_out_table(saved, chunk.frames, rows, chunk.longest), saved.take<std::int32_t>(chunk.frames),
              static_cast<std::int32_t>(config.merge)};
   b.rows = {b.grids.table, chunk.patches, saved.matrix(DType::f32, rows, config.head_size())};
-  b.pixels = saved.matrix(context_.type, rows, config.patch_values());
+  b.pixels.value = saved.matrix(context_.type, rows, config.patch_values());
   b.grad = scratch.matrix(context_.type, rows, config.hidden);
   for (std::size_t i = 0; i <= layers_.size(); ++i) {
     b.stream.push_back(i > 0 && shape_.keep == Keep::nothing ? b.stream.front()
@@ -79,6 +83,10 @@ Encoder::Buffers Encoder::lay_out(Arenas& arenas, const ImageChunk& chunk) const
 
   const Index scratch_start = scratch.used();
   b.bytes = scratch.take<std::uint8_t>(rows * config.patch_values());
+  if (has_rests(context_.type)) {
+    b.exact_pixels = scratch.matrix(DType::f32, rows, config.patch_values());
+    b.pixels.rest = scratch.matrix(context_.type, rows, config.patch_values());
+  }
   b.merged = scratch.matrix(context_.type, rows / group, outputs_);
   b.merger = merger_.lay_out(arenas, rows);
 
@@ -102,7 +110,9 @@ void Encoder::forward(const ImageChunk& chunk, const Matrix& out) const {
   device.copy_staged(b.bytes, chunk.pixels, round_up(chunk.patches * config.patch_values(), 4));
   index_pieces(device, b.grids.table);
   patch_angles(device, b.grids, config.rope_theta, b.rows.angles);
-  normalize_pixels(device, b.bytes, chunk.patches, channel_scales(config), b.pixels);
+  normalize_pixels(device, b.bytes, chunk.patches, channel_scales(config),
+                   b.exact_pixels ? b.exact_pixels : b.pixels.value);
+  if (b.exact_pixels) round_in_two(device, b.exact_pixels, b.pixels);
 
   sample_positions(device, b.grids, positions_.value(), config.position_side, b.stream.front());
   embed_.forward(b.pixels, chunk.patches, b.merger.work, b.stream.front(), b.stream.front());
@@ -125,7 +135,7 @@ void Encoder::backward(const ImageChunk& chunk, const Matrix& d_out) const {
       layers_[i].forward(b.rows, b.layers[i], b.stream[i], b.stream[i + 1]);
     layers_[i].backward(b.rows, b.layers[i], b.stream[i], b.grad);
   }
-  embed_.backward(b.pixels, b.grad, b.merger.work, {});
+  embed_.backward(b.pixels.value, b.grad, b.merger.work, {});
   sample_positions_backward(device, b.grids, b.grad, context_.config.position_side, positions_.grad);
 }
 

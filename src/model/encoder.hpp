@@ -48,7 +48,8 @@ class Encoder {
     PatchGrids grids;
     PatchRows rows;
     std::uint8_t* bytes = nullptr;
-    Matrix pixels;
+    Matrix exact_pixels;  ///< fp32; only where `pixels` has a rest
+    Rounded pixels;
     std::vector<Matrix> stream;  ///< each layer's input, and the last one's output
     std::vector<Arenas> layers;
     GeluMlp::Buffers merger;

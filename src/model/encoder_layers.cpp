@@ -33,10 +33,20 @@ Affine::Affine(const EncoderContext& context, const std::string& name, const std
       weight_(context.declare_matrix(name + ".weight", shape)),
       bias_(context.declare_vector(name + ".bias", shape.front(), 0)) {}
 
-void Affine::forward(const Matrix& x, Index used, float* work, const Matrix& y, const Matrix& addend) const {
-  const Matrix sums{work, DType::f32, y.rows, y.cols, y.cols};
-  backend_.multiply(linear(x, weight_.value(), sums));
-  add_bias(backend_.device(), sums, bias_.floats(), addend, used, y);
+Matrix Affine::multiply(const Rounded& x, float* work) const {
+  const Matrix sums{work, DType::f32, x.value.rows, weight_.rows, weight_.rows};
+  backend_.multiply(linear(x.value, weight_.value(), sums));
+  if (x.rest) backend_.multiply(linear(x.rest, weight_.value(), sums, sums));
+  return sums;
+}
+
+void Affine::forward(const Rounded& x, Index used, float* work, const Matrix& y, const Matrix& addend) const {
+  add_bias(backend_.device(), multiply(x, work), bias_.floats(), addend, used, y);
+}
+
+void Affine::activate(Gelu kind, const Rounded& x, Index used, float* work, const Matrix& y,
+                      const Rounded& activation) const {
+  add_bias_gelu(backend_.device(), kind, multiply(x, work), bias_.floats(), used, y, activation);
 }
 
 void Affine::backward(const Matrix& x, const Matrix& dy, float* work, const Matrix& dx) const {
@@ -63,8 +73,10 @@ LayerNormArgs LayerNorm::args(const Buffers& buffers, const Matrix& x) const {
   return {x, weight_.floats(), bias_.floats(), norm_eps, buffers.statistics};
 }
 
-void LayerNorm::forward(const Buffers& buffers, const Matrix& x) const {
-  layer_norm(context_.device(), args(buffers, x), buffers.out);
+void LayerNorm::forward(const Buffers& buffers, const Matrix& x, float* work) const {
+  const Matrix exact{work, DType::f32, x.rows, x.cols, x.cols};
+  layer_norm(context_.device(), args(buffers, x), exact ? exact : buffers.out);
+  if (exact) round_in_two(context_.device(), exact, {buffers.out, buffers.d_out});
 }
 
 void LayerNorm::backward(const Buffers& buffers, const Matrix& x, float* work, const Matrix& grad,
@@ -97,10 +109,13 @@ GeluMlp::Buffers GeluMlp::lay_out(Arenas& arenas, Index rows) const {
 
 void GeluMlp::forward(const Buffers& buffers, const Matrix& x, Index used, const Matrix& out,
                       const Matrix& addend) const {
-  norm_.forward(buffers.norm, x);
-  first_.forward(grouped(buffers.norm.out), used / shape_.group, buffers.work, buffers.raised);
-  gelu(context_.device(), shape_.kind, buffers.raised, buffers.activation);
-  second_.forward(buffers.activation, used / shape_.group, buffers.work, out, addend);
+  // The rests lie where the backward pass will put the gradients.
+  const bool two = shape_.two_parts;
+  const Rounded normed{grouped(buffers.norm.out), two ? grouped(buffers.norm.d_out) : Matrix{}};
+  const Rounded activation{buffers.activation, two ? buffers.d_activation : Matrix{}};
+  norm_.forward(buffers.norm, x, two ? buffers.work : nullptr);
+  first_.activate(shape_.kind, normed, used / shape_.group, buffers.work, buffers.raised, activation);
+  second_.forward(activation, used / shape_.group, buffers.work, out, addend);
 }
 
 void GeluMlp::backward(const Buffers& buffers, const Matrix& x, const Matrix& d_out,
@@ -147,11 +162,11 @@ EncoderLayer::Buffers EncoderLayer::lay_out(Arenas& arenas, const PatchRows& row
 void EncoderLayer::forward(const PatchRows& rows, Arenas arenas, const Matrix& x, const Matrix& out) const {
   const Buffers b = lay_out(arenas, rows);
   norm_.forward(b.norm, x);
-  project_.forward(b.norm.out, rows.used, b.work, b.qkv);
+  project_.forward({b.norm.out}, rows.used, b.work, b.qkv);
   rotate_heads(context_.device(), b.qkv.col_range(0, b.turned.cols), context_.config.head_size(), rows.angles,
                false, b.turned);
   context_.attention.forward(b.core);
-  output_.forward(b.core.out, rows.used, b.work, b.middle, x);
+  output_.forward({b.core.out}, rows.used, b.work, b.middle, x);
   mlp_.forward(b.mlp, b.middle, rows.used, out, b.middle);
 }
 

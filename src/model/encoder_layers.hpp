@@ -30,11 +30,16 @@ class Affine {
   Affine(const EncoderContext& context, const std::string& name, const std::vector<Index>& shape);
 
   /// y = x · weightᵀ + bias + addend in the first `used` rows, and zero in the others.
-  void forward(const Matrix& x, Index used, float* work, const Matrix& y, const Matrix& addend = {}) const;
+  void forward(const Rounded& x, Index used, float* work, const Matrix& y, const Matrix& addend = {}) const;
+  /// The same without an addend, and `activation` = GELU(y).
+  void activate(Gelu kind, const Rounded& x, Index used, float* work, const Matrix& y,
+                const Rounded& activation) const;
   /// `dx` is optional.
   void backward(const Matrix& x, const Matrix& dy, float* work, const Matrix& dx) const;
 
  private:
+  Matrix multiply(const Rounded& x, float* work) const;
+
   Backend& backend_;
   const Parameter& weight_;
   const Parameter& bias_;
@@ -51,7 +56,8 @@ class LayerNorm {
   LayerNorm(const EncoderContext& context, const std::string& name);
 
   Buffers lay_out(Arenas& arenas, Index rows) const;
-  void forward(const Buffers& buffers, const Matrix& x) const;
+  /// With `work`, which is scratch for the output in fp32, `d_out` gets the output's rest.
+  void forward(const Buffers& buffers, const Matrix& x, float* work = nullptr) const;
   /// Adds the input's gradient to `grad`, or overwrites it.
   void backward(const Buffers& buffers, const Matrix& x, float* work, const Matrix& grad, bool add) const;
 
@@ -71,6 +77,7 @@ class GeluMlp {
     Index width = 0;
     Index outputs = 0;
     Gelu kind = Gelu::tanh;
+    bool two_parts = false;  ///< whether the forward products also take the rests of their inputs
   };
 
   struct Buffers {
