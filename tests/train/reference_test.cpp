@@ -98,27 +98,21 @@ TEST_CASE("loss, gradients and three AdamW steps match transformers") {
   check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }
 
-TEST_CASE("with images, loss, gradients and three AdamW steps match transformers in fp32") {
-  check_three_steps("qwen3_5_vl", GENERATE(from_range(backend_names())), "fp32");
-}
-
-TEST_CASE("with images, the portable backend matches transformers in bf16") {
-  check_three_steps("qwen3_5_vl", "portable", "bf16");
-}
-
-// Hidden, since on the cpu backend one bias's gradient misses the bound by a tenth.
-TEST_CASE("with images, loss, gradients and three AdamW steps match transformers in bf16", "[.]") {
-  check_three_steps("qwen3_5_vl", GENERATE(from_range(backend_names())), "bf16");
+TEST_CASE("with images, loss, gradients and three AdamW steps match transformers") {
+  const std::string backend = GENERATE(from_range(backend_names()));
+  check_three_steps("qwen3_5_vl", backend, GENERATE("fp32", "bf16"));
 }
 
 TEST_CASE("multi-token prediction matches transformers' layer under autograd") {
   const std::string model = GENERATE("mtp_moe", "mtp_tied");
   const std::string backend = GENERATE(from_range(backend_names()));
   const auto packs = GENERATE(one_pack, std::vector<std::vector<Index>>{{0, 1}, {2}, {3, 4}});
-  CAPTURE(model, backend, packs);
-  const Expected expected(model, "fp32");
-  Session session(fixture_deck(model), {"backend=" + backend, "precision=fp32", "train.mtp_weight=0.3",
-                                        "train.packs_per_step=3", "train.packs_per_pass=1"});
+  const std::string precision = GENERATE("fp32", "bf16");
+  CAPTURE(model, backend, packs, precision);
+  const Expected expected(model, precision);
+  Session session(fixture_deck(model),
+                  {"backend=" + backend, "precision=" + precision, "train.mtp_weight=0.3",
+                   "train.packs_per_step=3", "train.packs_per_pass=1"});
   session.poison();
   const StepResult result = session.step(packs);
   expected.check("loss", {static_cast<float>(result.loss_sum / static_cast<double>(result.targets))});
