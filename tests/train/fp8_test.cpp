@@ -12,17 +12,8 @@ namespace {
 
 using Catch::Matchers::ContainsSubstring;
 
-/// About the smallest model in which every large product gains from fp8.
 Session wide_session(bool routed, const Overrides& more, const std::vector<Document>& documents) {
-  const Overrides sizes{"model.hidden_size=1024",
-                        "model.vocab_size=4096",
-                        "model.num_attention_heads=32",
-                        "model.linear_num_value_heads=16",
-                        "packing.token_budget=4096",
-                        "train.packs_per_step=2",
-                        "train.packs_per_pass=1",
-                        routed ? "model.moe_intermediate_size=1024" : "model.intermediate_size=2048"};
-  return {hybrid_deck(routed), sizes + more, documents};
+  return {hybrid_deck(routed), fp8_sizes(routed) + more, documents};
 }
 
 std::string described(Session& session) {
@@ -61,6 +52,23 @@ TEST_CASE("a step in fp8 matches the portable one in fp32, to the formats' round
   CHECK(std::abs(rounded.step({{0, 1}, {2, 3}}).loss_sum / loss - 1) < 0.01);
   // A gradient has met at most nine products on the way up, and nine on the way down.
   check_close(rounded.gradients(), exact.gradients(), 3 * std::hypot(fp8_forward_error, fp8_gradient_error));
+}
+
+TEST_CASE("with images and multi-token prediction, a step in fp8 matches the portable one in fp32") {
+  fp8_backend();
+  const Overrides keys =
+      encoder_keys() + synthetic_images(500) + Overrides{"model.rms_norm_eps=1e-3", "train.mtp_weight=0.3"};
+  Session exact = wide_session(false, keys + Overrides{"backend=portable", "precision=fp32"}, {});
+  Session rounded = wide_session(false, keys + Overrides{"precision=fp8"}, {});
+  CHECK_THAT(described(rounded),
+             ContainsSubstring("head: cuda (fp8") && ContainsSubstring("vision attention: cuda"));
+  const StepResult expected = exact.step({{0, 1}, {2, 3}});
+  const StepResult result = rounded.step({{0, 1}, {2, 3}});
+  CHECK(std::abs(result.loss_sum / expected.loss_sum - 1) < 0.01);
+  CHECK(std::abs(result.mtp_loss_sum / expected.mtp_loss_sum - 1) < 0.01);
+  // The multi-token layer adds four products each way.
+  check_close(rounded.gradients(), exact.gradients(),
+              std::sqrt(13) * std::hypot(fp8_forward_error, fp8_gradient_error));
 }
 
 TEST_CASE("in fp8, graphs, recomputation and NaN in the activation memory change no bit") {

@@ -86,6 +86,17 @@ train: {{steps: 3}}
   intermediate_size: 192)");
 }
 
+Overrides fp8_sizes(bool routed) {
+  return {"model.hidden_size=1024",
+          "model.vocab_size=4096",
+          "model.num_attention_heads=32",
+          "model.linear_num_value_heads=16",
+          "packing.token_budget=4096",
+          "train.packs_per_step=2",
+          "train.packs_per_pass=1",
+          routed ? "model.moe_intermediate_size=1024" : "model.intermediate_size=2048"};
+}
+
 Overrides encoder_keys(bool odd) {
   const char* sizes = odd ? "hidden_size: 12, num_heads: 3, intermediate_size: 7, patch_size: 3, "
                             "temporal_patch_size: 1, spatial_merge_size: 3"

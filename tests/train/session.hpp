@@ -23,6 +23,9 @@ std::string fixture_deck(const std::string& model);
 /// A deck with every kind of layer, in sizes that every backend's fast kernels take.
 std::string hybrid_deck(bool routed = true);
 
+/// For `hybrid_deck`: about the smallest sizes at which every large product gains from fp8.
+Overrides fp8_sizes(bool routed);
+
 /// An encoder with heads of size 72, or with `odd` sizes that suit no vector.
 Overrides encoder_keys(bool odd = false);
 /// Documents of a third of `longest` and more, of which every fifth has no image.

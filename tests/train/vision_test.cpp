@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
@@ -125,15 +127,20 @@ TEST_CASE("the encoder can be frozen, or learn at its own rate") {
   check_close(tower(slow, true), tower(trained({"optimizer.lr=7e-4"}), true), 1e-6);
 }
 
-TEST_CASE("every backend's encoder agrees with portable's, at head size 72") {
+TEST_CASE("every backend's encoder, at head size 72, and its multi-token layer agree with portable's") {
   const std::string backend = GENERATE(from_range(backend_names()));
   const auto gradients = [&](const std::string& name, const std::string& precision) {
-    Session session(hybrid_deck(false), base + Overrides{"backend=" + name, "precision=" + precision});
+    Session session(hybrid_deck(false),
+                    base + Overrides{"backend=" + name, "precision=" + precision, "train.mtp_weight=0.3"});
     for (const Operations::Choice& choice : session.engine().plan().decoder.operations().choices())
       CHECK(choice.declined.empty());
     session.poison();
     session.step(with_images);
-    return tower(session.gradients(), true);
+    Tensors all = session.gradients();
+    std::erase_if(all, [](const auto& entry) {
+      return !entry.first.starts_with(encoder_prefix) && !entry.first.starts_with("mtp.");
+    });
+    return all;
   };
   const Tensors reference = gradients("portable", "fp32");
   const Tensors rounded = gradients("portable", "bf16");
@@ -145,16 +152,72 @@ TEST_CASE("every backend's encoder agrees with portable's, at head size 72") {
   }
 }
 
-TEST_CASE("one graph of the decoder serves any images") {
-  if (!make_backend("auto", device())->can_capture()) SKIP("no backend of this build captures graphs");
-  Session eager(hybrid_deck(), base + Overrides{"graphs=none"});
-  Session graphed(hybrid_deck(), base + Overrides{"graphs=step"});
-  for (const Packs& packs : {with_images, text_only, Packs{{7}, {0, 8}}, with_images}) {
-    graphed.poison();
-    CHECK(graphed.step(packs, 3e-3).loss_sum == eager.step(packs, 3e-3).loss_sum);
+TEST_CASE("one graph of the decoder serves any images, in any precision") {
+  const auto backend = make_backend("auto", device());
+  if (!backend->can_capture()) SKIP("no backend of this build captures graphs");
+  const auto [fp8, mtp] = GENERATE(table<bool, std::string>({{false, "0"}, {false, "0.3"}, {true, "0.3"}}));
+  if (fp8 && !backend->hardware().fp8) SKIP("this GPU has no fp8");
+  const Overrides keys = encoder_keys() + synthetic_images(120) + Overrides{"train.mtp_weight=" + mtp} +
+                         (fp8 ? fp8_sizes(true) + Overrides{"precision=fp8"}
+                              : Overrides{"train.packs_per_step=2", "train.packs_per_pass=1"});
+  const auto train = [&](const std::string& graphs) {
+    Session session(hybrid_deck(), keys + Overrides{"graphs=" + graphs});
+    std::vector<double> trace;
+    for (const Packs& packs :
+         {Packs{{1, 2}, {3, 5}}, text_only, Packs{{7}, {0, 8}}, Packs{{15}}, Packs{{1, 2}}}) {
+      if (graphs != "none") session.poison();
+      const StepResult result = session.step(packs, 1e-3);
+      CHECK(result.applied);
+      trace.insert(trace.end(), {result.loss_sum, result.mtp_loss_sum, result.gradient_norm});
+    }
+    CHECK((session.engine().graphs().replays() > 0) == (graphs != "none"));
+    return std::pair(trace, tower(session.weights(), true));
+  };
+  const auto eager = train("none");
+  for (const std::string graphs : {"step", "[attn,moe_router,moe_preprocess]"}) {
+    CAPTURE(fp8, mtp, graphs);
+    const auto graphed = train(graphs);
+    CHECK(graphed.first == eager.first);
+    check_same_bits(graphed.second, eager.second);
   }
-  CHECK(graphed.engine().graphs().replays() > 0);
-  check_same_bits(graphed.weights(), eager.weights());
+}
+
+TEST_CASE("a chat with image parts trains as its tokens, labels and images do when they are spelled out") {
+  const TempDir folder;
+  for (const char* name : {"image-0-4-0.png", "image-2-1-0.png"})
+    std::filesystem::copy(fixture("qwen3_5_vl") / name, folder.path());
+  const auto chat_template = folder.write(
+      "template.jinja",
+      "{% for m in messages %}<{{ m.role }}>{% if m.content is string %}{{ m.content }}{% else %}"
+      "{% for p in m.content %}{{ '(\t)' if p.type == 'image' else p.text }}{% endfor %}{% endif %}<end>"
+      "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}");  // the tab is the image token
+  const auto chat = [](const std::string& first, const std::string& second) {
+    return fmt::format(R"({{"messages": [{{"role": "user", "content": [{{"type": "image", "image": "{}"}},)"
+                       R"( {{"type": "text", "text": "or"}}, {{"type": "image", "image": "{}"}}]}},)"
+                       R"( {{"role": "assistant", "content": "Both"}}]}})",
+                       first, second);
+  };
+  const std::string prompt = "<user>(\t)or(\t)<end><assistant>";
+  const std::string text = prompt + "Both<end>";
+  const Document ids(text.begin(), text.end());
+  Document labels = ids;
+  std::fill_n(labels.begin(), prompt.size(), -100);
+  const std::string spelled = fmt::format(
+      R"({{"input_ids": [{}], "labels": [{}], "images": ["image-0-4-0.png", "image-2-1-0.png"]}})",
+      fmt::join(ids, ","), fmt::join(labels, ","));
+
+  const auto gradients = [&](const std::string& record) {
+    Session session(
+        hybrid_deck(),
+        encoder_keys() + Overrides{"model.vocab_size=264", "data.chat_template=" + chat_template.string(),
+                                   "data.train=" + folder.write("train.jsonl", record).string()});
+    CHECK(session.step({{0}}).targets == std::ssize(text) - std::ssize(prompt));
+    return session.gradients();
+  };
+  const Tensors expected = gradients(spelled);
+  for (const auto& [name, values] : tower(expected, true)) CHECK_FALSE(all_zero(values));
+  check_same_bits(gradients(chat("image-0-4-0.png", "image-2-1-0.png")), expected);
+  CHECK(gradients(chat("image-2-1-0.png", "image-0-4-0.png")) != expected);
 }
 
 TEST_CASE("the encoder's FLOPs follow Megatron-Bridge's formula, with the patch projection") {
