@@ -108,7 +108,7 @@ struct Multiplier {
                                                                    right(), scales);
         release(n);
       } else {
-        add_promoted<factors_of<Operands>>(sums, part, left(), right(), scales, [&] { release(n); });
+        add_promoted(sums, part, left(), right(), scales, [&] { release(n); });
       }
     }
   }
@@ -125,7 +125,8 @@ struct Multiplier {
 template <Instruction instruction, class Operands, class Epilogue>
 __device__ __forceinline__ void consume_tiles(const Operands& operands, const Epilogue& epilogue,
                                               Pipeline pipeline, int warp) {
-  constexpr bool overlaps = instruction == Instruction::wgmma && !is_promoted(factors_of<Operands>);
+  constexpr bool overlaps =
+      instruction == Instruction::wgmma && factors_of<Operands> != Factors::e4m3_promoted;
   const Outbox outbox{pipeline.outbox(warp)};
   Multiplier<instruction, Operands> multiplier{pipeline, warp};
   Sums sums;

@@ -15,16 +15,7 @@ enum class Factors : std::uint8_t {
   // Each step's sum is added in fp32, and the epilogue overlaps nothing. If the operands have a
   // `row_scale(row, step)`, the step's sum is multiplied by it.
   e4m3_promoted,
-  e5m2_by_e4m3_promoted,
 };
-
-__host__ __device__ constexpr bool is_promoted(Factors factors) {
-  return factors == Factors::e4m3_promoted || factors == Factors::e5m2_by_e4m3_promoted;
-}
-
-__host__ __device__ constexpr bool is_all_e4m3(Factors factors) {
-  return factors == Factors::e4m3 || factors == Factors::e4m3_promoted;
-}
 
 /// For a lane's two rows.
 struct RowScales {
@@ -67,15 +58,13 @@ __device__ __forceinline__ void start_product(Accumulator<256>& sum, Descriptor<
   }
 }
 
-/// sum += a · b for whole tiles, half of the columns at a time, since the registers hold no more. The other
-/// warpgroup's products cover the additions. Calls `release` once it has read the tiles.
-template <Factors factors, class TileA, class TileB, class Release>
+/// sum += a · b for whole tiles of e4m3, half of the columns at a time, since the registers hold no more. The
+/// other warpgroup's products cover the additions. Calls `release` once it has read the tiles.
+template <class TileA, class TileB, class Release>
 __device__ __forceinline__ void add_promoted(Accumulator<256>& sum, Accumulator<128>& part, TileA a, TileB b,
                                              RowScales scales, Release release) {
   using Half = Accumulator<128>;
-  using Instruction =
-      std::conditional_t<is_all_e4m3(factors), cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>,
-                         cute::SM90::GMMA::MMA_64x128x32_F32E5M2E4M3_SS_TN<>>;
+  using Instruction = cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     begin_products(part);
@@ -101,7 +90,7 @@ __device__ __forceinline__ void mma_fp8(float* sum, const Fragment& a, std::uint
       ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
       : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
       : "r"(a.word[0]), "r"(a.word[1]), "r"(a.word[2]), "r"(a.word[3]), "r"(b0), "r"(b1))
-  if constexpr (is_all_e4m3(factors)) {
+  if constexpr (factors != Factors::e5m2_by_e4m3) {
     SHEAF_MMA_FP8("e4m3.e4m3");
   } else {
     SHEAF_MMA_FP8("e5m2.e4m3");
