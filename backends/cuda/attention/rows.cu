@@ -35,35 +35,41 @@ __device__ float dot(const uint4& a, const uint4& b) {
   return (pair(a.x, b.x) + pair(a.y, b.y)) + (pair(a.z, b.z) + pair(a.w, b.w));
 }
 
-constexpr int lanes_per_row = 8;
-constexpr int rows_at_once = threads / lanes_per_row;
-constexpr int parts = block_rows / rows_at_once;
-
+/// A block takes one head of some rows at a time. With short documents most of the schedule's slots are
+/// empty, so the grid does not follow them.
+template <int lanes_per_row>
 __global__ void statistics_kernel(Schedule schedule, MatrixOf<Bf16> out, MatrixOf<Bf16> dout,
                                   const float* log_sums, int heads, int head_size,
                                   TileStatistics* statistics) {
-  const int head = blockIdx.x % heads;
-  const int index = blockIdx.x / heads / parts;
-  if (index >= schedule.round_begin[schedule.rounds]) return;
-  const QueryBlock block = schedule.queries[index];
-  const int row = blockIdx.x / heads % parts * rows_at_once + threadIdx.x / lanes_per_row;
+  constexpr int rows_at_once = threads / lanes_per_row;
+  constexpr int parts = block_rows / rows_at_once;
+  const int items = schedule.round_begin[schedule.rounds] * parts * heads;
   const int lane = threadIdx.x % lanes_per_row;
+  for (int item = blockIdx.x; item < items; item += gridDim.x) {
+    const int head = item % heads;
+    const int index = item / heads / parts;
+    const QueryBlock block = schedule.queries[index];
+    const int row = item / heads % parts * rows_at_once + threadIdx.x / lanes_per_row;
 
-  float delta = 0;
-  float log2_sum = INFINITY;
-  if (row < block.rows) {
-    const Index source = block.first_row + row;
-    log2_sum = log_sums[source * heads + head] * log2_e;
-    const auto* a = reinterpret_cast<const uint4*>(out.row(source) + head * head_size);
-    const auto* b = reinterpret_cast<const uint4*>(dout.row(source) + head * head_size);
+    float delta = 0;
+    float log2_sum = INFINITY;
+    if (row < block.rows) {
+      const Index source = block.first_row + row;
+      log2_sum = log_sums[source * heads + head] * log2_e;
+      const auto* a = reinterpret_cast<const uint4*>(out.row(source) + head * head_size);
+      const auto* b = reinterpret_cast<const uint4*>(dout.row(source) + head * head_size);
 #pragma unroll 4
-    for (int i = lane; i < head_size / 8; i += lanes_per_row) delta += dot(a[i], b[i]);
-  }
-  delta = lane_sum<lanes_per_row>(delta);
-  if (lane == 0) {
-    TileStatistics& tile = statistics[(Index{index} * heads + head) * 2 + row / tile_rows];
-    tile.log2_sum[row % tile_rows] = log2_sum;
-    tile.delta[row % tile_rows] = delta;
+      for (int i = lane; i < head_size / 8; i += lanes_per_row) {
+        const uint4 values[2] = {a[i], b[i]};
+        delta += dot(values[0], values[1]);
+      }
+    }
+    delta = lane_sum<lanes_per_row>(delta);
+    if (lane == 0) {
+      TileStatistics& tile = statistics[(Index{index} * heads + head) * 2 + row / tile_rows];
+      tile.log2_sum[row % tile_rows] = log2_sum;
+      tile.delta[row % tile_rows] = delta;
+    }
   }
 }
 
@@ -81,7 +87,10 @@ void zero_unused_rows(cudaStream_t stream, std::initializer_list<TableRows> matr
 
 void gather_statistics(const Call& call, const Matrix& dout, const BackwardBuffers& buffers) {
   const auto heads = static_cast<int>(call.shape.query_heads);
-  statistics_kernel<<<call.schedule.query_slots * parts * heads, threads, 0, call.context.stream>>>(
+  const auto blocks = static_cast<unsigned>(
+      std::min(Index{4} * call.schedule.query_slots * heads, Index{128} * call.context.multiprocessors));
+  const auto kernel = call.shape.head_size <= 64 ? statistics_kernel<4> : statistics_kernel<8>;
+  kernel<<<blocks, threads, 0, call.context.stream>>>(
       call.schedule, call.args.out.as<Bf16>(), dout.as<Bf16>(), call.log_sums, heads,
       static_cast<int>(call.shape.head_size), buffers.statistics);
   check(cudaGetLastError(), "attention's row statistics");

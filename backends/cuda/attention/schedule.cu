@@ -86,8 +86,10 @@ __global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable k
     return earlier ? blocks_in(other.length) : 0;
   };
   const int first = warp_total(0, slots, blocks_if_earlier);
-  const Index pairs = warp_total(
-      0, slots, [&](int i) { return Sight(queries.pieces[i], keys, causal).pairs(blocks_if_earlier(i)); });
+  // Only the backward pass counts pairs.
+  const Index pairs = warp_total(0, schedule.keys != nullptr ? slots : 0, [&](int i) {
+    return Sight(queries.pieces[i], keys, causal).pairs(blocks_if_earlier(i));
+  });
 
   const Sight sight(piece, keys, causal);
   for (int block = lane_index(); block < blocks_in(piece.length); block += warp_size) {
