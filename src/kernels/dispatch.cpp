@@ -9,6 +9,19 @@ static_assert(chunk_rows == 64, "a chunk's members are the bits of one word");
 
 SHEAF_INLINE int count_bits(std::uint64_t word) { return Kokkos::Experimental::popcount_builtin(word); }
 
+/// Where a row in use stands in a tally.
+struct Seat {
+  std::int32_t chunk;
+  std::uint64_t bit;
+
+  SHEAF_INLINE Seat(const PieceTable& table, std::int32_t row) {
+    const std::int32_t piece = table.piece_of_row[row];
+    const std::int32_t in_piece = row - table.pieces[piece].first_row;
+    chunk = table.first_chunk[piece] + in_piece / chunk_rows;
+    bit = std::uint64_t{1} << (in_piece % chunk_rows);
+  }
+};
+
 }  // namespace
 
 ExpertTally lay_out_tally(Arena& arena, const PieceTable& table, Index experts, Index top_k) {
@@ -29,27 +42,34 @@ Dispatch lay_out_dispatch(Arena& arena, Index rows, Index experts, Index top_k, 
 
 void tally_experts(const Device& device, const PieceTable& table, const Choices& choices,
                    const ExpertTally& tally) {
-  const int top_k = static_cast<int>(tally.top_k);
+  device.fill(tally.members, 0, tally.chunks * tally.experts * Index{sizeof(std::uint64_t)});
   for_values<float>(
-      device, "Sheaf::Dispatch::members", tally.chunks, tally.experts,
-      KOKKOS_LAMBDA(Index slot, Index expert) {
-        const Chunk chunk = slot < table.chunk_slots() ? table.chunks[slot] : Chunk{};
-        std::uint64_t members = 0;
-        for (int j = 0; j < top_k; ++j) {
-          const std::int32_t* chosen = choices.expert + Index{chunk.first_row} * top_k + j;
-          SHEAF_UNROLL(16)
-          for (int i = 0; i < chunk.length; ++i)
-            members |= std::uint64_t{chosen[Index{i} * top_k] == expert} << i;
-        }
-        tally.members[tally.at(expert, slot)] = members;
+      device, "Sheaf::Dispatch::members", table.rows, tally.top_k, KOKKOS_LAMBDA(Index row, Index j) {
+        if (table.piece_of_row[row] < 0) return;
+        const Seat seat(table, static_cast<std::int32_t>(row));
+        // Setting bits gives the same word in any order.
+        Kokkos::atomic_or(&tally.members[tally.at(choices.expert[row * tally.top_k + j], seat.chunk)],
+                          seat.bit);
       });
   for_items(
       device, "Sheaf::Dispatch::tally", tally.experts, lanes_for(tally.chunks, 1),
       KOKKOS_LAMBDA(const Lanes& lanes, Index expert) {
+        // Each lane takes a run of chunks, whose loads overlap.
+        const Index run = ceil_div(tally.chunks, lanes.count());
+        const auto walk = [&](int index, int before, auto visit) {
+          const Index end = Kokkos::min((index + 1) * run, tally.chunks);
+          SHEAF_UNROLL(8)
+          for (Index chunk = index * run; chunk < end; ++chunk) {
+            visit(tally.at(expert, chunk), before);
+            before += count_bits(tally.members[tally.at(expert, chunk)]);
+          }
+          return before;
+        };
         lanes.scan(
-            static_cast<int>(tally.chunks),
-            [&](int chunk) { return count_bits(tally.members[tally.at(expert, chunk)]); },
-            [&](int chunk, int before) { tally.before[tally.at(expert, chunk)] = before; });
+            lanes.count(), [&](int index) { return walk(index, 0, [](Index, int) {}); },
+            [&](int index, int first) {
+              walk(index, first, [&](Index at, int before) { tally.before[at] = before; });
+            });
       });
 }
 
@@ -83,17 +103,15 @@ void build_dispatch(const Device& device, const PieceTable& table, const Choices
           return;
         }
         const auto row = static_cast<std::int32_t>(i / dispatch.top_k);
-        const std::int32_t piece = table.piece_of_row[row];
-        if (piece < 0) {
+        if (table.piece_of_row[row] < 0) {
           dispatch.slot_of[i] = -1;
           return;
         }
         const std::int32_t expert = choices.expert[i];
-        const std::int32_t in_piece = row - table.pieces[piece].first_row;
-        const Index at = tally.at(expert, table.first_chunk[piece] + in_piece / chunk_rows);
-        const std::uint64_t earlier = (std::uint64_t{1} << (in_piece % chunk_rows)) - 1;
+        const Seat seat(table, row);
+        const Index at = tally.at(expert, seat.chunk);
         const std::int32_t slot =
-            dispatch.first_slot[expert] + tally.before[at] + count_bits(tally.members[at] & earlier);
+            dispatch.first_slot[expert] + tally.before[at] + count_bits(tally.members[at] & (seat.bit - 1));
         dispatch.slot_of[i] = slot;
         dispatch.row_of_slot[slot] = row;
         dispatch.share[slot] = choices.share[i];

@@ -6,7 +6,7 @@ namespace sheaf {
 
 struct RouterArgs {
   PieceTable table;
-  /// fp32: a logit for each expert, which `route` turns into probabilities, then the shared expert's.
+  /// fp32: a logit for each expert, then the shared expert's.
   Matrix scores;
   Index experts = 0;
   Index top_k = 0;
