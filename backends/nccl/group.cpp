@@ -2,7 +2,6 @@
 
 #include "core/error.hpp"
 #include "cuda/backend.hpp"
-#include "single/copy.hpp"
 #include "single/world.hpp"
 
 namespace sheaf::nccl {
@@ -62,7 +61,7 @@ class NcclGroup final : public Communicator {
   }
 
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
-    deliver_own(rank_, size_, sends, receives, std::bind_front(copy_on_device, std::cref(device_)));
+    deliver_own(rank_, size_, sends, receives, std::bind_front(&Device::copy_staged, &device_));
     const auto travels = [&](const Transfer& transfer) {
       return transfer.peer != rank_ && transfer.bytes > 0;
     };

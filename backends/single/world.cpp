@@ -6,7 +6,6 @@
 #include <set>
 
 #include "core/error.hpp"
-#include "single/copy.hpp"
 
 namespace sheaf {
 namespace {
@@ -20,16 +19,14 @@ class SingleGroup final : public Communicator {
 
   void all_reduce(void* /*data*/, Index /*count*/, Element /*element*/) override {}
 
-  void all_gather(const void* own, void* all, Index bytes) override {
-    copy_on_device(device_, all, own, bytes);
-  }
+  void all_gather(const void* own, void* all, Index bytes) override { device_.copy_staged(all, own, bytes); }
 
   void reduce_scatter(void* all, void* own, Index count, Element element) override {
-    copy_on_device(device_, own, all, count * size_of(element));
+    device_.copy_staged(own, all, count * size_of(element));
   }
 
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
-    deliver_own(0, 1, sends, receives, std::bind_front(copy_on_device, std::cref(device_)));
+    deliver_own(0, 1, sends, receives, std::bind_front(&Device::copy_staged, &device_));
   }
 
   void start_reduce_scatter(float* /*all*/, Index /*count*/) override {}

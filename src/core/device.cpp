@@ -30,14 +30,21 @@ void reserve_team_scratch(const Exec& exec) {
                        KOKKOS_LAMBDA(const Teams::member_type&){});
 }
 
-template <class Unit>
-void copy_as(const Exec& exec, void* to, const void* from, Index bytes) {
-  auto* const out = static_cast<Unit*>(to);
-  const auto* const in = static_cast<const Unit*>(from);
+/// Calls `body(first, count, is_words)` for spans of `bytes` bytes. On a GPU each is one `Words`, if the
+/// addresses, which are or-ed together, and its count allow.
+template <class Body>
+void for_spans(const Exec& exec, const char* label, std::uintptr_t addresses, Index bytes, const Body& body) {
+  constexpr Index per_item = exec_is_host ? 16384 : sizeof(Words);
+  const bool aligned = addresses % sizeof(Words) == 0;
   Kokkos::parallel_for(
-      "Sheaf::Device::copy_staged", Range(exec, 0, bytes / Index{sizeof(Unit)}),
-      KOKKOS_LAMBDA(Index i) { out[i] = in[i]; });
+      label, Range(exec, 0, ceil_div(bytes, per_item)), KOKKOS_LAMBDA(Index item) {
+        const Index first = item * per_item;
+        const Index count = bytes - first < per_item ? bytes - first : per_item;
+        body(first, count, aligned && count == sizeof(Words));
+      });
 }
+
+std::uintptr_t address_of(const void* data) { return reinterpret_cast<std::uintptr_t>(data); }
 
 template <class Byte>
 auto bytes_at(Byte* data, Index count) {
@@ -70,13 +77,14 @@ Device::Device() {
   reserve_team_scratch(space_->exec);
 }
 
+Device::Device(std::unique_ptr<Space> space) : space_(std::move(space)) {
+  if (space_) reserve_team_scratch(space_->exec);
+}
+
 Device::~Device() = default;
 
 std::unique_ptr<Device> device_on(const Exec& exec) {
-  auto device = std::make_unique<Device>();
-  const_cast<Device::Space&>(device->space()).exec = exec;  // nothing has seen the device's own queue yet
-  reserve_team_scratch(exec);
-  return device;
+  return std::make_unique<Device>(std::make_unique<Device::Space>(Device::Space{exec}));
 }
 
 bool Device::is_host() { return exec_is_host; }
@@ -100,21 +108,33 @@ void Device::copy(void* to, const void* from, Index bytes) const {
 }
 
 void Device::copy_staged(void* to, const void* from, Index bytes) const {
-  const bool wide =
-      (reinterpret_cast<Index>(to) | reinterpret_cast<Index>(from) | bytes) % Index{sizeof(Words)} == 0;
-  (wide ? copy_as<Words> : copy_as<std::uint32_t>)(space_->exec, to, from, bytes);
+  if (to == from) return;
+  auto* const out = static_cast<char*>(to);
+  const auto* const in = static_cast<const char*>(from);
+  const std::uintptr_t addresses = address_of(to) | address_of(from);
+  const bool has_words = (addresses | bytes) % sizeof(std::uint32_t) == 0;
+  for_spans(
+      space_->exec, "Sheaf::Device::copy_staged", addresses, bytes,
+      KOKKOS_LAMBDA(Index first, Index count, bool is_words) {
+        if (is_words) {
+          *reinterpret_cast<Words*>(out + first) = *reinterpret_cast<const Words*>(in + first);
+        } else if (!exec_is_host && has_words) {
+          // A GPU's memcpy goes byte by byte, which is slow across the bus.
+          for (Index i = first; i < first + count; i += sizeof(std::uint32_t))
+            *reinterpret_cast<std::uint32_t*>(out + i) = *reinterpret_cast<const std::uint32_t*>(in + i);
+        } else {
+          memcpy(out + first, in + first, count);
+        }
+      });
 }
 
 void Device::fill(void* to, std::uint8_t byte, Index bytes) const {
-  constexpr Index per_item = exec_is_host ? 4096 : sizeof(Words);
   auto* const out = static_cast<std::uint8_t*>(to);
-  const bool aligned = reinterpret_cast<std::uintptr_t>(to) % sizeof(Words) == 0;
   const std::uint32_t word = byte * 0x01010101U;
-  Kokkos::parallel_for(
-      "Sheaf::Device::fill", Range(space_->exec, 0, ceil_div(bytes, per_item)), KOKKOS_LAMBDA(Index item) {
-        const Index first = item * per_item;
-        const Index count = bytes - first < per_item ? bytes - first : per_item;
-        if (aligned && count == sizeof(Words)) {
+  for_spans(
+      space_->exec, "Sheaf::Device::fill", address_of(to), bytes,
+      KOKKOS_LAMBDA(Index first, Index count, bool is_words) {
+        if (is_words) {
           *reinterpret_cast<Words*>(out + first) = {{word, word, word, word}};
         } else {
           memset(out + first, byte, count);

@@ -19,6 +19,8 @@ class Device {
   using Block = std::shared_ptr<void>;
 
   Device();
+  /// Takes over a queue. Without one, the device can only be planned for.
+  explicit Device(std::unique_ptr<Space> space);
   ~Device();
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
@@ -38,7 +40,7 @@ class Device {
 
   /// Copies between any two of host, staging and device memory. It may wait, so a step never calls it.
   void copy(void* to, const void* from, Index bytes) const;
-  /// Enqueues a kernel that copies whole 4-byte words within staging and device memory.
+  /// Enqueues a kernel that copies within staging and device memory, unless the copy is in place.
   void copy_staged(void* to, const void* from, Index bytes) const;
   void fill(void* to, std::uint8_t byte, Index bytes) const;
   void fence() const;
