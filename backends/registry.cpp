@@ -2,21 +2,30 @@
 
 #include <fmt/format.h>
 
+#include <array>
 #include <cstdlib>
 
+#include "backend/profiler_range.hpp"
 #include "core/error.hpp"
+#include "core/regions.hpp"
 #include "portable/backend.hpp"
+#include "portable/versions.hpp"
 #include "single/world.hpp"
 #ifdef SHEAF_WITH_CPU
 #include "cpu/backend.hpp"
+#include "cpu/versions.hpp"
 #endif
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
+#include "cuda/nvtx.hpp"
+#include "cuda/versions.hpp"
 #endif
 #ifdef SHEAF_WITH_MPI
+#include "mpi/versions.hpp"
 #include "mpi/world.hpp"
 #endif
 #ifdef SHEAF_WITH_NCCL
+#include "nccl/versions.hpp"
 #include "nccl/world.hpp"
 #endif
 
@@ -37,6 +46,29 @@ constexpr Entry entries[] = {
 #endif
     {"portable", make_portable_backend},
 };
+
+constexpr std::array version_lists{
+    portable_versions,
+#ifdef SHEAF_WITH_CPU
+    cpu_versions,
+#endif
+#ifdef SHEAF_WITH_CUDA
+    cuda_versions,
+#endif
+#ifdef SHEAF_WITH_MPI
+    mpi_versions,
+#endif
+#ifdef SHEAF_WITH_NCCL
+    nccl_versions,
+#endif
+};
+
+void push_range(const char* label) {
+  push_kokkos_region(label);
+#ifdef SHEAF_WITH_CUDA
+  cuda::push_nvtx_range(label);
+#endif
+}
 
 /// Slurm comes last, since `mpirun` starts its daemons through it. Its SLURM_NTASKS is no sign of a launcher:
 /// a batch script has that too.
@@ -74,6 +106,37 @@ std::string missing_hardware() {
 
 void require_hardware() {
   if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
+}
+
+std::string sheaf_version() { return SHEAF_VERSION; }
+
+std::vector<Version> build_versions() {
+  std::vector<Version> all{{"Sheaf", sheaf_version()}, {"compiler", SHEAF_COMPILER}};
+  for (const auto list : version_lists) {
+    for (const Version& version : list()) all.push_back(version);
+  }
+  return all;
+}
+
+std::string version_line() {
+  std::vector<std::string> all;
+  for (const auto& [name, number] : build_versions()) all.push_back(fmt::format("{}: {}", name, number));
+  return fmt::format("{} ({})", sheaf_version(), fmt::join(all.begin() + 1, all.end(), ", "));
+}
+
+ProfilerRange::ProfilerRange(const char* label) { push_range(label); }
+
+ProfilerRange::ProfilerRange(const char* module, Index number, const char* action) {
+  std::array<char, 64> label{};
+  fmt::format_to_n(label.data(), label.size() - 1, "Sheaf::{}{}::{}", module, number, action);
+  push_range(label.data());
+}
+
+ProfilerRange::~ProfilerRange() {
+#ifdef SHEAF_WITH_CUDA
+  cuda::pop_nvtx_range();
+#endif
+  pop_kokkos_region();
 }
 
 std::unique_ptr<World> single_world() { return make_single_world(); }

@@ -112,10 +112,10 @@ void RunFolder::set_aside_after(Index step, const Log& log) const {
   for (int n = 1; aside.path_.empty() || fs::exists(aside.path_); ++n)
     aside.path_ = path_ / fmt::format("set-aside-{}", n);
   make_folders(aside.path_ / checkpoints_name);
-  for (const fs::path& file : {metrics(), evaluations()}) {
+  for (const fs::path& file : {metrics(), evaluations(), events()}) {
     std::error_code error;
-    if (fs::exists(file) && !fs::copy_file(file, aside.path_ / file.filename(), error))
-      report_unwritable(aside.path_ / file.filename(), error);
+    if (fs::exists(file)) fs::copy(file, aside.path_ / file.filename(), error);
+    if (error) report_unwritable(aside.path_ / file.filename(), error);
   }
   for (const Index other : later) rename_durably(checkpoint(other), aside.checkpoint(other));
   log(fmt::format("the checkpoints after step {} are now in {}", step, aside.path_.string()));

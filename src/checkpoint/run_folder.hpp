@@ -21,6 +21,8 @@ class RunFolder {
   const std::filesystem::path& path() const { return path_; }
   std::filesystem::path metrics() const { return path_ / "metrics.jsonl"; }
   std::filesystem::path evaluations() const { return path_ / "eval.jsonl"; }
+  std::filesystem::path events() const { return path_ / "tensorboard"; }
+  std::filesystem::path invocations() const { return path_ / "invocations"; }
   std::filesystem::path checkpoint(Index step) const;
   /// Where a checkpoint lies while it is written or removed.
   std::filesystem::path partial(Index step) const;

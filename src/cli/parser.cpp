@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 #include <sstream>
 
+#include "backend/versions.hpp"
 #include "core/error.hpp"
 
 namespace sheaf {
@@ -45,7 +46,7 @@ void check_name(std::span<const Command> commands, std::string_view word) {
 
 const Command* parse_arguments(std::span<const Command> commands, int argc, char** argv, const Log& out) {
   CLI::App app("Trains Mixture-of-Experts language and vision-language models on packed documents.", "sheaf");
-  app.set_version_flag("--version", SHEAF_VERSION);
+  app.set_version_flag("--version", version_line);
   app.require_subcommand(1);
 
   const Command* chosen = nullptr;

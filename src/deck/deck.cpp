@@ -6,6 +6,7 @@
 
 #include "deck/key_table.hpp"
 #include "deck/model_section.hpp"
+#include "deck/resolved.hpp"
 #include "deck/yaml.hpp"
 
 namespace sheaf {
@@ -394,7 +395,8 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
 
   Deck deck;
   SyntheticKeys synthetic;
-  declare_keys(deck, synthetic).read(root);
+  const KeyTable keys = declare_keys(deck, synthetic);
+  keys.read(root);
   if (root.find("model") == nullptr) reject_value(root, "no model; give model.from or model.model_type");
 
   Settings of_config = std::exchange(deck.values, {});
@@ -415,6 +417,7 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   if (use == DeckUse::eval && !deck.data.has_evaluation()) {
     reject_value(root.nearest("data"), "nothing to evaluate; give data.eval or data.held_out");
   }
+  deck.resolved = resolved_text(root, keys, deck);
   return deck;
 }
 

@@ -154,6 +154,7 @@ struct Deck {
   OutputKeys output;
   Settings values;           ///< every key given, and those of config.json below `model`
   std::string fresh_config;  ///< without `model.from`, the model as a config.json
+  std::string resolved;      ///< the whole deck as YAML, with its defaults and with absolute paths
 };
 
 /// Measuring is training that keeps nothing, so it needs no run length or learning rate. Evaluating needs no

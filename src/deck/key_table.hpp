@@ -15,6 +15,7 @@ struct Key {
   std::string fallback;  ///< the default, in words
   std::string help;      ///< empty for a key that the reference and the suggestions leave out
   std::function<void(const Value&)> read;
+  std::string initial;  ///< the default as a deck would have it, if it is a fixed value
 };
 
 /// The keys that a map may hold, each bound to the variable that receives its value.
@@ -25,6 +26,7 @@ class KeyTable {
   void add(const std::string& name, Target& target, const Type<T>& type, const std::string& fallback,
            const std::string& help) {
     add_optional(name, target, type, '`' + fallback + '`', help);
+    keys_.back().initial = fallback;
     keys_.back().read(literal(fallback));
   }
 

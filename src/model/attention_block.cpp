@@ -71,8 +71,8 @@ class HeadTransform {
 
  private:
   void rotate(const Pass& pass, const Matrix& x, bool inverse, const Matrix& out) const {
-    rotate_heads(device_, x, head_size_, pass.angles, inverse, out);
-    pass.enqueued(Part::norms, {x, out});
+    pass.run_part(Part::norms, {x, out},
+                  [&] { rotate_heads(device_, x, head_size_, pass.angles, inverse, out); });
   }
 
   const Device& device_;
@@ -108,11 +108,10 @@ class AttentionBlock final : public Block {
       queries_.forward(pass, b.projected.q, core.q);
       keys_.forward(pass, b.projected.k, b.k);
       if (b.gather) {
-        b.gather->gather(b.k, b.projected.v, b.whole_kv);
-        pass.enqueued(Part::exchange, {b.whole_kv});
+        pass.run_part(Part::exchange, {b.whole_kv},
+                      [&] { b.gather->gather(b.k, b.projected.v, b.whole_kv); });
       }
-      attention_.forward(core);
-      pass.enqueued(Part::attention, {core.q, core.k, core.v, core.out});
+      pass.run_part(Part::attention, {core.q, core.k, core.v, core.out}, [&] { attention_.forward(core); });
       output_.forward(pass, b.output_space, apply_gate(pass, b), sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
     });
@@ -126,15 +125,18 @@ class AttentionBlock final : public Block {
       residual_.enter_backward(pass, b.edge, grad);
       output_.backward(pass, b.output_space, b.gated, Residual::d_branch(b.edge, grad), d_core.out);
       if (config_.output_gate) {
-        sigmoid_gate_backward(context_.device(), core.out, b.projected.gate, d_core.out, b.d_projected.gate);
-        pass.enqueued(Part::gates, {core.out, b.projected.gate, d_core.out, d_core.out, b.d_projected.gate});
+        pass.run_part(Part::gates, {core.out, b.projected.gate, d_core.out, d_core.out, b.d_projected.gate},
+                      [&] {
+                        sigmoid_gate_backward(context_.device(), core.out, b.projected.gate, d_core.out,
+                                              b.d_projected.gate);
+                      });
       }
-      attention_.backward(core, d_core);
-      pass.enqueued(Part::attention,
-                    {core.q, core.k, core.v, core.out, d_core.out, d_core.q, d_core.k, d_core.v});
+      pass.run_part(Part::attention,
+                    {core.q, core.k, core.v, core.out, d_core.out, d_core.q, d_core.k, d_core.v},
+                    [&] { attention_.backward(core, d_core); });
       if (b.gather) {
-        b.gather->scatter(b.d_whole_kv, b.d_k, b.d_projected.v);
-        pass.enqueued(Part::exchange, {b.d_whole_kv});
+        pass.run_part(Part::exchange, {b.d_whole_kv},
+                      [&] { b.gather->scatter(b.d_whole_kv, b.d_k, b.d_projected.v); });
       }
       queries_.backward(pass, b.projected.q, d_core.q, b.d_projected.q, b.head_partials);
       keys_.backward(pass, b.projected.k, b.d_k, b.d_projected.k, b.head_partials);
@@ -165,8 +167,8 @@ class AttentionBlock final : public Block {
   LinearInput apply_gate(const Pass& pass, const Buffers& b) const {
     if (!config_.output_gate) return {b.core.out};
     if (output_.makes_input()) return {b.core.out, LinearInput::Step::sigmoid_gate, b.projected.gate};
-    sigmoid_gate(context_.device(), b.core.out, b.projected.gate, b.gated);
-    pass.enqueued(Part::gates, {b.core.out, b.projected.gate, b.gated});
+    pass.run_part(Part::gates, {b.core.out, b.projected.gate, b.gated},
+                  [&] { sigmoid_gate(context_.device(), b.core.out, b.projected.gate, b.gated); });
     return {b.gated};
   }
 

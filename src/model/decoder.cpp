@@ -104,7 +104,11 @@ void Decoder::run_block(const Pass& pass, std::size_t block) const {
 
 void Decoder::forward(const Pass& pass) const {
   if (embedding_) embedding_->forward(pass, end_arenas_, input(pass));
-  for (std::size_t block = 0; block < blocks_.size(); ++block) run_block(pass, block);
+  for (Index layer = layers_.first; layer < layers_.end(); ++layer) {
+    const ProfilerRange range("Layer", layer, "forward");
+    const std::size_t first = (layer - layers_.first) * blocks_per_layer;
+    for (std::size_t block = first; block < first + blocks_per_layer; ++block) run_block(pass, block);
+  }
 }
 
 void Decoder::score(const Pass& pass) const {
@@ -124,6 +128,7 @@ void Decoder::backward(const Pass& pass) const {
   completed(layers_.end());
 
   for (Index layer = layers_.end() - 1; layer >= layers_.first; --layer) {
+    const ProfilerRange range("Layer", layer, "backward");
     const std::size_t first = (layer - layers_.first) * blocks_per_layer;
     // On the last stage no other pass has come since the last layer ran, so its buffers are in place.
     const bool in_place = keep_ == Keep::everything || (scorer_ && layer == layers_.end() - 1);
@@ -139,8 +144,7 @@ void Decoder::backward(const Pass& pass) const {
     embedding_->backward(pass, end_arenas_, grad, multi_token_ || (scorer_ && context_.config.tied_head));
   completed(Parameters::no_layer);
   if (!pass.reduce) return;
-  buckets_->finish_reducing();
-  pass.enqueued(Part::exchange, {});
+  pass.run_part(Part::exchange, {}, [&] { buckets_->finish_reducing(); });
 }
 
 }  // namespace sheaf

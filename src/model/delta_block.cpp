@@ -91,8 +91,9 @@ class DeltaBlock final : public Block {
     pass.forward_region(Scope::attn, layer_, [&] {
       project_.forward(pass, b.project_space, residual_.enter(pass, b.edge, x), b.projected);
       trade(pass, b.projections, &HeadTrade::to_heads, b.projected, b.mixer.projected);
-      if (mixer_ != nullptr) mixer_->forward(b.mixer);
-      pass.enqueued(Part::delta, {b.mixer.projected, b.mixer.out});
+      pass.run_part(Part::delta, {b.mixer.projected, b.mixer.out}, [&] {
+        if (mixer_ != nullptr) mixer_->forward(b.mixer);
+      });
       trade(pass, b.outputs, &HeadTrade::to_rows, b.mixer.out, b.mixed);
       output_.forward(pass, b.output_space, {b.mixed}, sum.target, sum.addend);
       residual_.leave(pass, b.edge, x, out);
@@ -107,9 +108,10 @@ class DeltaBlock final : public Block {
       residual_.enter_backward(pass, b.edge, grad);
       output_.backward(pass, b.output_space, b.mixed, Residual::d_branch(b.edge, grad), b.d_mixed);
       trade(pass, b.outputs, &HeadTrade::to_heads, b.d_mixed, b.d_mixer.out);
-      if (b.outputs && !pass.accumulate) clear_small_gradients();
-      if (mixer_ != nullptr) mixer_->backward(b.mixer, b.d_mixer);
-      pass.enqueued(Part::delta, {b.mixer.projected, b.d_mixer.out, b.d_mixer.projected});
+      pass.run_part(Part::delta, {b.mixer.projected, b.d_mixer.out, b.d_mixer.projected}, [&] {
+        if (b.outputs && !pass.accumulate) clear_small_gradients();
+        if (mixer_ != nullptr) mixer_->backward(b.mixer, b.d_mixer);
+      });
       trade(pass, b.projections, &HeadTrade::to_rows, b.d_mixer.projected, b.d_projected);
       project_.backward(pass, b.project_space, b.edge.normed, b.d_projected, b.edge.d_normed);
       residual_.leave_backward(pass, b.edge, x, grad);
@@ -137,8 +139,7 @@ class DeltaBlock final : public Block {
                     void (HeadTrade::*way)(const Matrix&, const Matrix&) const, const Matrix& from,
                     const Matrix& to) {
     if (!trade) return;
-    (*trade.*way)(from, to);
-    pass.enqueued(Part::exchange, {from, to});
+    pass.run_part(Part::exchange, {from, to}, [&] { (*trade.*way)(from, to); });
   }
 
   /// The mixer writes only its own heads' part of them, and the ranks add up the whole.

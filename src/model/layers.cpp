@@ -13,25 +13,28 @@ Linear::Linear(const ModelContext& context, const Parameter& weight, Fp8 fp8)
 void Linear::forward(const Pass& pass, const Workspace& workspace, const LinearInput& input, const Matrix& y,
                      const Matrix& addend) const {
   const Matrix& weight = weight_.value();
-  if (fp8_ != nullptr) {
-    fp8_->forward({input, weight, workspace}, y, addend);
-  } else {
-    backend_.multiply(linear(input.x, weight, y, addend));
-  }
-  pass.enqueued(Part::products, {input.x, input.gate, weight, y, addend});
+  pass.run_part(Part::products, {input.x, input.gate, weight, y, addend}, [&] {
+    if (fp8_ != nullptr) {
+      fp8_->forward({input, weight, workspace}, y, addend);
+    } else {
+      backend_.multiply(linear(input.x, weight, y, addend));
+    }
+  });
 }
 
 void Linear::backward(const Pass& pass, const Workspace& workspace, const Matrix& x, const Matrix& dy,
                       const Matrix& dx, const Matrix& addend) const {
   const Matrix& weight = weight_.value();
   const Matrix& grad = weight_.grad;
-  if (fp8_ != nullptr) {
-    fp8_->backward({{}, weight, workspace}, {dy, dx, addend, grad, pass.accumulate});
-  } else {
-    backend_.multiply(linear_weight_grad(dy, x, grad, pass.accumulate));
-    backend_.multiply(linear_input_grad(dy, weight, dx, addend));
-  }
-  pass.enqueued(Part::products, {dy, x, grad, pass.accumulate ? grad : Matrix{}, dy, weight, dx, addend});
+  pass.run_part(Part::products, {dy, x, grad, pass.accumulate ? grad : Matrix{}, dy, weight, dx, addend},
+                [&] {
+                  if (fp8_ != nullptr) {
+                    fp8_->backward({{}, weight, workspace}, {dy, dx, addend, grad, pass.accumulate});
+                  } else {
+                    backend_.multiply(linear_weight_grad(dy, x, grad, pass.accumulate));
+                    backend_.multiply(linear_input_grad(dy, weight, dx, addend));
+                  }
+                });
 }
 
 Norm::Norm(const ModelContext& context, const std::string& name, Index size)
@@ -42,15 +45,14 @@ Norm::Norm(const ModelContext& context, const std::string& name, Index size)
                   .add_values(name + ".weight", {size}, {0, size})) {}
 
 void Norm::forward(const Pass& pass, const Matrix& x, const Matrix& out, const Matrix& angles) const {
-  rms_norm(device_, args(x, angles), out);
-  pass.enqueued(Part::norms, {x, out});
+  pass.run_part(Part::norms, {x, out}, [&] { rms_norm(device_, args(x, angles), out); });
 }
 
 void Norm::backward(const Pass& pass, const Matrix& x, NormGrads grads, const Matrix& angles) const {
   grads.weight = weight_.grad_floats();
   grads.accumulate = pass.accumulate;
-  rms_norm_backward(device_, args(x, angles), grads);
-  pass.enqueued(Part::norms, {x, grads.out, grads.x, grads.add_to_x ? grads.x : Matrix{}});
+  pass.run_part(Part::norms, {x, grads.out, grads.x, grads.add_to_x ? grads.x : Matrix{}},
+                [&] { rms_norm_backward(device_, args(x, angles), grads); });
 }
 
 const Parameter& declare_output(const ModelContext& context, const std::string& name, Index all_inputs,
@@ -81,8 +83,8 @@ LinearInput Mlp::activate(const Pass& pass, const Buffers& buffers) const {
     return {buffers.gate_up.col_range(width_.count, width_.count), LinearInput::Step::silu_gate,
             buffers.gate_up.col_range(0, width_.count), buffers.scale};
   }
-  swiglu(context_.device(), {buffers.gate_up, buffers.scale}, buffers.activation);
-  pass.enqueued(Part::gates, {buffers.gate_up, buffers.activation});
+  pass.run_part(Part::gates, {buffers.gate_up, buffers.activation},
+                [&] { swiglu(context_.device(), {buffers.gate_up, buffers.scale}, buffers.activation); });
   return {buffers.activation};
 }
 
@@ -95,9 +97,10 @@ void Mlp::forward(const Pass& pass, const Buffers& buffers, const LinearInput& i
 void Mlp::backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& d_out,
                    const Matrix& d_x, const Matrix& addend) const {
   down_.backward(pass, buffers.down_space, buffers.activation, d_out, buffers.d_activation);
-  swiglu_backward(context_.device(), {buffers.gate_up, buffers.scale},
-                  {buffers.d_activation, buffers.d_gate_up, buffers.d_scale});
-  pass.enqueued(Part::gates, {buffers.gate_up, buffers.d_activation, buffers.d_gate_up});
+  pass.run_part(Part::gates, {buffers.gate_up, buffers.d_activation, buffers.d_gate_up}, [&] {
+    swiglu_backward(context_.device(), {buffers.gate_up, buffers.scale},
+                    {buffers.d_activation, buffers.d_gate_up, buffers.d_scale});
+  });
   gate_up_.backward(pass, buffers.gate_up_space, x, buffers.d_gate_up, d_x, addend);
 }
 

@@ -79,12 +79,14 @@ class MoeBlock final : public Block {
       }
     });
     pass.forward_region(Scope::moe_preprocess, layer_, [&] {
-      build_dispatch(device, pass.table(), b.router.args.choices, b.router.tally, b.experts.dispatch);
-      pass.enqueued(Part::routing, {});
+      pass.run_part(Part::routing, {}, [&] {
+        build_dispatch(device, pass.table(), b.router.args.choices, b.router.tally, b.experts.dispatch);
+      });
     });
     b.experts.out = sum.target;
-    b.exchange ? b.exchange->forward(sum.target, pass.overflow) : experts_.forward(b.experts);
-    pass.enqueued(Part::experts, {b.edge.normed, gate_up_.value(), down_.value(), sum.target, sum.target});
+    pass.run_part(
+        Part::experts, {b.edge.normed, gate_up_.value(), down_.value(), sum.target, sum.target},
+        [&] { b.exchange ? b.exchange->forward(sum.target, pass.overflow) : experts_.forward(b.experts); });
     residual_.leave(pass, b.edge, x, out);
   }
 
@@ -98,9 +100,12 @@ class MoeBlock final : public Block {
                              down_.grad,
                              pass.accumulate};
     residual_.enter_backward(pass, b.edge, grad);
-    b.exchange ? b.exchange->backward(grads, pass.overflow == nullptr) : experts_.backward(b.experts, grads);
-    pass.enqueued(Part::experts,
-                  {normed, grads.out, grads.x, gate_up_.value(), down_.value(), gate_up_.grad, down_.grad});
+    pass.run_part(Part::experts,
+                  {normed, grads.out, grads.x, gate_up_.value(), down_.value(), gate_up_.grad, down_.grad},
+                  [&] {
+                    b.exchange ? b.exchange->backward(grads, pass.overflow == nullptr)
+                               : experts_.backward(b.experts, grads);
+                  });
     pass.backward_region(Scope::moe_router, layer_, [&] {
       if (shared_) shared_->backward(pass, b.shared, normed, grads.out, grads.x, grads.x);
       router_.backward(pass, b.router, normed, b.experts.dispatch, b.d_share, grads.x);

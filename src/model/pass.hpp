@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
 #include <compare>
 #include <cstdint>
 #include <functional>
 #include <initializer_list>
 
+#include "backend/profiler_range.hpp"
 #include "core/matrix.hpp"
 #include "kernels/patches.hpp"
 #include "kernels/step_state.hpp"
@@ -57,7 +59,7 @@ class RegionRunner {
   virtual void run(const Region& region, const std::function<void()>& enqueue) = 0;
 };
 
-/// The parts of a step that `sheaf bench` times.
+/// The parts of a step that `sheaf bench` times, and that profilers see as ranges.
 enum class Part : std::uint8_t {
   products,
   attention,
@@ -74,12 +76,21 @@ enum class Part : std::uint8_t {
 };
 inline constexpr std::size_t part_count = 12;
 
+inline const char* label_of(Part part) {
+  static constexpr std::array<const char*, part_count> labels{
+      "Sheaf::Part::products",  "Sheaf::Part::attention", "Sheaf::Part::delta",    "Sheaf::Part::experts",
+      "Sheaf::Part::head",      "Sheaf::Part::norms",     "Sheaf::Part::gates",    "Sheaf::Part::routing",
+      "Sheaf::Part::embedding", "Sheaf::Part::vision",    "Sheaf::Part::exchange", "Sheaf::Part::optimizer"};
+  return labels.at(static_cast<std::size_t>(part));
+}
+
 /// Hears of each part just after it has been enqueued.
 class PartListener {
  public:
   virtual ~PartListener() = default;
   /// `bytes` is the least that the part must move.
   virtual void enqueued(Part part, Index bytes) = 0;
+  virtual void step_enqueued() = 0;
 };
 
 /// For multi-token prediction: a pass's arrays with each document moved up by a row.
@@ -130,7 +141,10 @@ struct Pass {
   }
 
   /// `moved` lists each matrix once for a read and once for a write.
-  void enqueued(Part part, std::initializer_list<Matrix> moved) const {
+  template <class Enqueue>
+  void run_part(Part part, std::initializer_list<Matrix> moved, const Enqueue& enqueue) const {
+    const ProfilerRange range(label_of(part));
+    enqueue();
     if (listener == nullptr) return;
     Index bytes = 0;
     for (const Matrix& matrix : moved) bytes += matrix.rows * matrix.cols * size_of(matrix.type);

@@ -23,8 +23,7 @@ LinearInput Residual::enter(const Pass& pass, const Buffers& buffers, const Matr
   if (!buffers.normed) return norm_.as_input(x);
   norm_.forward(pass, x, own_rows(ranks_, buffers.normed));
   if (buffers.partial) {
-    all_gather_rows(ranks_, buffers.normed);
-    pass.enqueued(Part::exchange, {buffers.normed});
+    pass.run_part(Part::exchange, {buffers.normed}, [&] { all_gather_rows(ranks_, buffers.normed); });
   }
   return {buffers.normed};
 }
@@ -35,22 +34,22 @@ Residual::Sum Residual::sum(const Buffers& buffers, const Matrix& x, const Matri
 
 void Residual::leave(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& out) const {
   if (!buffers.partial) return;
-  reduce_scatter_rows(ranks_, buffers.partial);
-  gather_rows(context_.device(), {.from = own_rows(ranks_, buffers.partial), .addend = x}, out);
-  pass.enqueued(Part::exchange, {buffers.partial, x, out});
+  pass.run_part(Part::exchange, {buffers.partial, x, out}, [&] {
+    reduce_scatter_rows(ranks_, buffers.partial);
+    gather_rows(context_.device(), {.from = own_rows(ranks_, buffers.partial), .addend = x}, out);
+  });
 }
 
 void Residual::enter_backward(const Pass& pass, const Buffers& buffers, const Matrix& grad) const {
   if (!buffers.partial) return;
-  ranks_.all_gather(grad.data, buffers.partial.data, bytes_of(grad));
-  pass.enqueued(Part::exchange, {buffers.partial});
+  pass.run_part(Part::exchange, {buffers.partial},
+                [&] { ranks_.all_gather(grad.data, buffers.partial.data, bytes_of(grad)); });
 }
 
 void Residual::leave_backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Matrix& grad,
                               bool add) const {
   if (buffers.partial) {
-    reduce_scatter_rows(ranks_, buffers.d_normed);
-    pass.enqueued(Part::exchange, {buffers.d_normed});
+    pass.run_part(Part::exchange, {buffers.d_normed}, [&] { reduce_scatter_rows(ranks_, buffers.d_normed); });
   }
   norm_.backward(pass, x,
                  {.out = own_rows(ranks_, buffers.d_normed),

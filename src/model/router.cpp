@@ -55,21 +55,16 @@ Router::Buffers Router::lay_out(Arenas& arenas, const Pass& pass) const {
 
 void Router::forward(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
   scores_.forward(pass, {}, {x}, buffers.args.scores);
-  route(context_.device(), buffers.args);
-  tally_experts(context_.device(), pass.table(), buffers.args.choices, buffers.tally);
-  pass.enqueued(Part::routing, {buffers.args.scores, buffers.args.scores});
+  pass.run_part(Part::routing, {buffers.args.scores, buffers.args.scores}, [&] {
+    route(context_.device(), buffers.args);
+    tally_experts(context_.device(), pass.table(), buffers.args.choices, buffers.tally);
+  });
 }
 
 void Router::backward(const Pass& pass, const Buffers& buffers, const Matrix& x, const Dispatch& dispatch,
                       const float* d_share, const Matrix& d_x) const {
   const Index first_load = layer_ * moe_.experts;
-  count_loads(context_.device(), pass.table(), buffers.tally, group_slots_, buffers.loads,
-              context_.loads.step + first_load, pass.accumulate);
   const bool is_global = moe_.balance == BalanceLoss::global_aux_loss;
-  if (!is_global)
-    context_.mesh[Group::context].all_reduce(buffers.loads, pass.table().slots / group_slots_ * moe_.experts,
-                                             Element::i32);
-
   // Tensor ranks route the same rows, and their gradients add up.
   const float part = 1 / static_cast<float>(context_.shape.tensor);
   const RouterLoss loss{.loads = is_global ? context_.loads.previous + first_load : buffers.loads,
@@ -78,9 +73,15 @@ void Router::backward(const Pass& pass, const Buffers& buffers, const Matrix& x,
                         .z = moe_.z_coefficient * part,
                         .inverse_tokens = &pass.scalars->inverse_tokens,
                         .row_losses = pass.router_losses};
-  route_backward(context_.device(), buffers.args, loss,
-                 {dispatch.slot_of, d_share, buffers.d_shared_scale, buffers.d_scores});
-  pass.enqueued(Part::routing, {buffers.args.scores, buffers.d_scores});
+  pass.run_part(Part::routing, {buffers.args.scores, buffers.d_scores}, [&] {
+    count_loads(context_.device(), pass.table(), buffers.tally, group_slots_, buffers.loads,
+                context_.loads.step + first_load, pass.accumulate);
+    if (!is_global)
+      context_.mesh[Group::context].all_reduce(
+          buffers.loads, pass.table().slots / group_slots_ * moe_.experts, Element::i32);
+    route_backward(context_.device(), buffers.args, loss,
+                   {dispatch.slot_of, d_share, buffers.d_shared_scale, buffers.d_scores});
+  });
   scores_.backward(pass, {}, x, buffers.d_scores, d_x, d_x);
 }
 

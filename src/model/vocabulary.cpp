@@ -37,21 +37,23 @@ Matrix Embedding::all_rows(Arenas& arenas, const Pass& pass, const Matrix& own) 
 
 void Embedding::forward(const Pass& pass, Arenas arenas, const Matrix& out) const {
   const Matrix all = all_rows(arenas, pass, out);
-  embed(context_.device(), embedding_args(context_, pass), weight_.value(), all);
-  if (pass.images.embeddings) move_image_rows(context_.device(), pass.rows, pass.images, false, all);
-  context_.mesh[Group::tensor].reduce_scatter(all.data, out.data, out.rows * out.stride,
-                                              element_of(out.type));
-  pass.enqueued(Part::embedding, {all, all});
+  pass.run_part(Part::embedding, {all, all}, [&] {
+    embed(context_.device(), embedding_args(context_, pass), weight_.value(), all);
+    if (pass.images.embeddings) move_image_rows(context_.device(), pass.rows, pass.images, false, all);
+    context_.mesh[Group::tensor].reduce_scatter(all.data, out.data, out.rows * out.stride,
+                                                element_of(out.type));
+  });
 }
 
 void Embedding::backward(const Pass& pass, Arenas arenas, const Matrix& grad, bool started) const {
   const Matrix all = all_rows(arenas, pass, grad);
-  context_.mesh[Group::tensor].all_gather(grad.data, all.data, bytes_of(grad));
   const bool starts = !pass.accumulate && !started;
-  if (starts) context_.device().fill(weight_.grad.data, 0, bytes_of(weight_.grad));
-  embed_backward(context_.device(), embedding_args(context_, pass), all, weight_.grad);
-  if (pass.images.embeddings) move_image_rows(context_.device(), pass.rows, pass.images, true, all);
-  pass.enqueued(Part::embedding, {all, all, all, starts ? weight_.grad : Matrix{}});
+  pass.run_part(Part::embedding, {all, all, all, starts ? weight_.grad : Matrix{}}, [&] {
+    context_.mesh[Group::tensor].all_gather(grad.data, all.data, bytes_of(grad));
+    if (starts) context_.device().fill(weight_.grad.data, 0, bytes_of(weight_.grad));
+    embed_backward(context_.device(), embedding_args(context_, pass), all, weight_.grad);
+    if (pass.images.embeddings) move_image_rows(context_.device(), pass.rows, pass.images, true, all);
+  });
 }
 
 Scorer::Scorer(const ModelContext& context, const Embedding* embedding)
@@ -67,13 +69,14 @@ Scorer::Buffers Scorer::lay_out(Arenas& arenas, const Pass& pass) const {
 void Scorer::forward(const Pass& pass, Arenas arenas, const Matrix& x) const {
   const Buffers b = lay_out(arenas, pass);
   norm_.enter(pass, b.edge, x);
-  head_.forward(b.head);
+  pass.run_part(Part::head, {b.edge.normed, weight_.value()}, [&] { head_.forward(b.head); });
 }
 
 void Scorer::score_backward(const Pass& pass, const Buffers& buffers, const float* scale,
                             bool accumulate) const {
-  head_.forward_backward(buffers.head, {scale, buffers.edge.d_normed, weight_.grad, accumulate});
-  pass.enqueued(Part::head, {buffers.edge.normed, buffers.edge.d_normed, weight_.value(), weight_.grad});
+  pass.run_part(Part::head, {buffers.edge.normed, buffers.edge.d_normed, weight_.value(), weight_.grad}, [&] {
+    head_.forward_backward(buffers.head, {scale, buffers.edge.d_normed, weight_.grad, accumulate});
+  });
 }
 
 void Scorer::forward_backward(const Pass& pass, Arenas arenas, const Matrix& x, const Matrix& grad) const {

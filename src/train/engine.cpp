@@ -17,6 +17,17 @@ std::vector<Region> training_regions(const Plan& plan) {
   return regions;
 }
 
+std::vector<double> busiest_over_mean(const Plan& plan, const std::int32_t* counts) {
+  const Index experts = plan.deck.model.moe.experts;
+  std::vector<double> ratios;
+  for (Index first = 0; first < plan.decoder.loads().count; first += experts) {
+    const std::span layer(counts + first, experts);
+    const double mean = std::accumulate(layer.begin(), layer.end(), 0.0) / static_cast<double>(experts);
+    ratios.push_back(mean > 0 ? std::ranges::max(layer) / mean : 0);
+  }
+  return ratios;
+}
+
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Plan> plan, const Log& log, const SavedTensors* saved)
@@ -125,7 +136,8 @@ StepResult Engine::collect() {
           .applied = totals.applied != 0,
           .redone = overflowed,
           .seconds = end_of(step).seconds_since(end_of(step - 1)),
-          .votes = totals.sums.votes};
+          .votes = totals.sums.votes,
+          .expert_loads = staged.trains ? busiest_over_mean(*plan_, staged.loads) : std::vector<double>()};
 }
 
 std::vector<float> Engine::token_losses() const {
@@ -136,19 +148,6 @@ std::vector<float> Engine::token_losses() const {
 std::vector<float> Engine::output_row(Index row) const {
   const Matrix values = plan_->decoder.output(buffers_.frames.front()).row_range(row, 1);
   return read_tensor(device_, {values}, {"", {values.cols}, {{{0, 1}, {0, values.cols}}}});
-}
-
-double Engine::expert_imbalance() const {
-  const ExpertLoads& loads = plan_->decoder.loads();
-  const std::vector<std::int32_t> counts = device_.download(loads.step, loads.count);
-  const Index experts = plan_->deck.model.moe.experts;
-  double worst = 0;
-  for (Index first = 0; first < loads.count; first += experts) {
-    const auto layer = std::span(counts).subspan(first, experts);
-    const double mean = std::accumulate(layer.begin(), layer.end(), 0.0) / static_cast<double>(experts);
-    if (mean > 0) worst = std::max(worst, std::ranges::max(layer) / mean);
-  }
-  return worst;
 }
 
 }  // namespace sheaf

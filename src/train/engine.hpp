@@ -21,6 +21,7 @@ struct StepResult {
   bool redone = false;  ///< after the buffers between the experts' ranks overflowed
   double seconds = 0;   ///< since the step before ended, or since `restart_clock`
   Votes votes;
+  std::vector<double> expert_loads;  ///< as in `StepMetrics`
 };
 
 /// Runs steps on the device. The host stays a step ahead, so the device never waits for it: `submit` only
@@ -55,8 +56,6 @@ class Engine {
   std::vector<float> token_losses() const;
   /// The last block's output for one row of the last pass, on one rank.
   std::vector<float> output_row(Index row) const;
-  /// The busiest expert's rows over its layer's mean in the last step, on this stage; 0 without experts.
-  double expert_imbalance() const;
 
  private:
   static constexpr Index depth = 2;

@@ -60,6 +60,7 @@ RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks,
     metrics.seconds = result.seconds;
     metrics.skipped = !result.applied;
     metrics.redone = result.redone;
+    metrics.expert_loads = result.expert_loads;
     hooks.on_step(metrics);
     control.hear(result.votes);
     state.updates += result.applied ? 1 : 0;

@@ -42,14 +42,15 @@ Lines lines_up_to(const std::filesystem::path& path, Index step) {
 
 }  // namespace
 
+double StepMetrics::expert_load() const { return expert_loads.empty() ? 0 : std::ranges::max(expert_loads); }
+
 std::string to_json(const StepMetrics& m) {
   return fmt::format(
       R"({{"step": {}, "loss": {}, "aux_loss": {}, "grad_norm": {}, "lr": {}, "tokens": {}, "targets": {}, )"
       R"("fill": {}, "step_ms": {}, "tokens_per_s": {}, "tflops": {}{}{}}})",
       m.step, number(m.loss), number(m.aux_loss), number(m.grad_norm), number(m.lr), m.tokens, m.targets,
-      number(m.fill), number(m.seconds * 1e3), number(static_cast<double>(m.tokens) / m.seconds),
-      number(m.flops / m.seconds * 1e-12), m.mtp_loss ? R"(, "mtp_loss": )" + number(*m.mtp_loss) : "",
-      m.skipped ? R"(, "skipped": true)" : "");
+      number(m.fill), number(m.milliseconds()), number(m.tokens_per_second()), number(m.teraflops()),
+      m.mtp_loss ? R"(, "mtp_loss": )" + number(*m.mtp_loss) : "", m.skipped ? R"(, "skipped": true)" : "");
 }
 
 std::string to_json(const EvalMetrics& m) {
@@ -60,18 +61,21 @@ std::string to_json(const EvalMetrics& metrics, Index step) {
   return fmt::format(R"({{"step": {}, {})", step, to_json(metrics).substr(1));
 }
 
+void keep_earlier(const std::filesystem::path& path, const Log& log) {
+  std::filesystem::path kept;
+  for (int n = 1; kept.empty() || std::filesystem::exists(kept); ++n)
+    kept = std::filesystem::path(path).replace_extension(fmt::format(".{}{}", n, path.extension().string()));
+  rename_durably(path, kept);
+  log(fmt::format("an earlier run's {} is now {}", path.filename().string(), kept.string()));
+}
+
 LineFile::LineFile(std::filesystem::path path, Index step, const Log& log) : path_(std::move(path)) {
   try {
     const bool has_lines = std::filesystem::is_regular_file(path_) && !std::filesystem::is_empty(path_);
     if (has_lines && step > 0) {
       std::filesystem::resize_file(path_, lines_up_to(path_, step).bytes);
     } else if (has_lines) {
-      std::filesystem::path kept;
-      for (int n = 1; kept.empty() || std::filesystem::exists(kept); ++n) {
-        kept = std::filesystem::path(path_).replace_extension(fmt::format("{}.jsonl", n));
-      }
-      std::filesystem::rename(path_, kept);
-      log(fmt::format("an earlier run's {} is now {}", path_.filename().string(), kept.string()));
+      keep_earlier(path_, log);
     }
   } catch (const std::filesystem::filesystem_error& error) {
     report_unwritable(path_, error.code());

@@ -4,6 +4,7 @@
 #include <fstream>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "core/log.hpp"
 #include "core/scalar.hpp"
@@ -26,6 +27,14 @@ struct StepMetrics {
   bool redone = false;
   bool skipped = false;  ///< its gradient was not finite, so it changed nothing
   double progress = 0;   ///< of the run, after this step
+  /// By layer, the busiest expert's rows over the mean, on all ranks; 0 for a layer without experts.
+  std::vector<double> expert_loads;
+
+  double milliseconds() const { return seconds * 1e3; }
+  double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }
+  double teraflops() const { return flops / seconds * 1e-12; }
+  /// The largest of `expert_loads`, or 0.
+  double expert_load() const;
 };
 
 struct EvalMetrics {
@@ -37,6 +46,9 @@ struct EvalMetrics {
 std::string to_json(const StepMetrics& metrics);
 std::string to_json(const EvalMetrics& metrics);
 std::string to_json(const EvalMetrics& metrics, Index step);
+
+/// Gives an earlier run's file or folder a numbered name, such as `metrics.1.jsonl`.
+void keep_earlier(const std::filesystem::path& path, const Log& log);
 
 /// A file of JSON lines, each of which is flushed at once.
 class LineFile {

@@ -8,15 +8,6 @@
 
 namespace sheaf {
 
-/// What the hardware does on one large product and one large copy.
-struct PeakRates {
-  double flops = 0;
-  double bytes = 0;      ///< read plus written
-  double fp8_flops = 0;  ///< without the casts; 0 unless asked for
-};
-
-PeakRates measure_peak_rates(Backend& backend, DType type, bool fp8);
-
 /// Times the parts of eager steps with markers in the device's queue.
 class PartProfile final : public PartListener {
  public:
@@ -25,21 +16,27 @@ class PartProfile final : public PartListener {
     double bytes = 0;
   };
 
-  explicit PartProfile(Backend& backend) : backend_(backend) {}
+  /// Steps count from 1. `first` is at least 2, since a part's time runs from the end of the part before.
+  PartProfile(Backend& backend, Index first, Index last) : backend_(backend), first_(first), last_(last) {}
 
   void enqueued(Part part, Index bytes) override;
+  void step_enqueued() override { ++step_; }
 
-  /// Sums over all steps, which have been collected, but the first `skipped`, of which there is at least one.
-  std::array<Cost, part_count> costs(Index skipped) const;
+  /// Means over the steps, once they have been collected.
+  std::array<Cost, part_count> costs() const;
 
  private:
   struct Entry {
+    Index step;
     Part part;
     Index bytes;
     std::unique_ptr<Marker> end;
   };
 
   Backend& backend_;
+  Index first_;
+  Index last_;
+  Index step_ = 1;
   std::vector<Entry> entries_;
 };
 

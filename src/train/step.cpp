@@ -19,6 +19,7 @@ StagedStep::StagedStep(const Plan& plan) : max_passes_(plan.passes_per_step()) {
   const auto lay_out = [&](Arena arena) {
     scalars = arena.take<StepScalars>(1);
     totals = arena.take<StepTotals>(1);
+    loads = arena.take<std::int32_t>(plan.decoder.loads().count);
     pieces = arena.take<Piece>(max_passes_ * plan.shape.slots());
     rows = arena.take<std::int32_t>(max_passes_ * PassData::arrays(plan.shape) * plan.shape.rows());
     return arena.peak();
@@ -42,20 +43,30 @@ void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool 
 }
 
 void Step::enqueue() {
+  const ProfilerRange range(staged_.trains ? "Sheaf::Step::train" : "Sheaf::Step::evaluate");
   const Index passes = std::ssize(staged_.rows_in_use);
   copy_part(device_, buffers_.scalars, staged_.scalars, 0, 1);
   plan_.mesh[Group::data].all_reduce(&buffers_.scalars->targets, 2, Element::f64);
   start_step(device_, buffers_.scalars, buffers_.totals);
-  if (staged_.images) staged_.images->enqueue_forward(buffers_.images, listener_);
+  if (staged_.images) {
+    const ProfilerRange images(label_of(Part::vision));
+    staged_.images->enqueue_forward(buffers_.images, listener_);
+  }
   if (staged_.trains) {
     train_passes(plan_.mesh, *this, passes);
-    if (staged_.images) staged_.images->enqueue_backward(buffers_.images, listener_);
+    if (staged_.images) {
+      const ProfilerRange images(label_of(Part::vision));
+      staged_.images->enqueue_backward(buffers_.images, listener_);
+    }
+    const ProfilerRange updating("Sheaf::Step::update");
     pass_at(0).run({Scope::step, Region::Phase::update}, [&] { update(); });
+    report_loads();
   } else {
     forward_passes(plan_.mesh, *this, passes);
     sum_over_ranks();
   }
   copy_part(device_, staged_.totals, buffers_.totals, 0, 1);
+  if (listener_ != nullptr) listener_->step_enqueued();
 }
 
 Pass Step::pass_at(Index index) const {
@@ -76,6 +87,8 @@ Pass Step::pass_at(Index index) const {
 }
 
 void Step::forward(Index index) {
+  const ProfilerRange range("Pass", index, "forward");
+  mark_exchange();
   const Pass pass = pass_at(index);
   std::int32_t* const rows = buffers_.frame_rows.at(pass.frame);
   copy_part(device_, pass.rows.whole.pieces, staged_.pieces, index, plan_.shape.slots());
@@ -100,6 +113,8 @@ void Step::forward(Index index) {
 }
 
 void Step::backward(Index index) {
+  const ProfilerRange range("Pass", index, "backward");
+  mark_exchange();
   const Pass pass = pass_at(index);
   pass.backward_region(Scope::step, 0, [&] {
     device_.fill(pass.router_losses, 0, pass.table().rows * size_of(DType::f32));
@@ -125,7 +140,12 @@ void Step::sum_over_ranks() const {
                                       Element::f64);
 }
 
+void Step::mark_exchange() const {
+  if (listener_ != nullptr && plan_.mesh.size(Group::world) > 1) listener_->enqueued(Part::exchange, 0);
+}
+
 void Step::update() const {
+  const ProfilerRange range(label_of(Part::optimizer));
   const OptimizerKeys& keys = plan_.deck.optimizer;
   const AdamwSettings settings{keys.betas[0], keys.betas[1], keys.eps, keys.clip};
   const Buckets& buckets = plan_.decoder.buckets();
@@ -133,13 +153,16 @@ void Step::update() const {
 
   // Each element of the model is owned by exactly one rank, so the norm is a plain sum over all.
   buckets.reduce_late();
+  mark_exchange();
   for (const Bucket& bucket : buckets.all()) {
     if (bucket.tower == Tower::frozen) continue;
     const Share own = bucket.weights.own;
     add_sum(device_, bucket.grad + own.first, own.count, Terms::squares, totals,
             &totals->sums.gradient_squares);
   }
+  if (listener_ != nullptr) listener_->enqueued(Part::optimizer, 0);
   sum_over_ranks();
+  mark_exchange();
   prepare_update(device_, settings, buffers_.scalars, totals);
 
   const std::optional<double>& encoder_rate = plan_.deck.vision.lr;
@@ -154,13 +177,23 @@ void Step::update() const {
            bucket.tower == Tower::encoder ? encoder_scale : 1});
     updated += own.count;
   }
+  if (listener_ != nullptr) listener_->enqueued(Part::optimizer, (4 + 28) * updated);
   buckets.share_weights();
 
   if (const ExpertLoads& loads = plan_.decoder.loads(); loads.count > 0) {
     plan_.mesh[Group::replicas].all_reduce(loads.step, loads.count, Element::i32);
     keep_loads(device_, totals, loads.step, loads.count, loads.previous);
+    plan_.mesh[Group::pipeline].all_reduce(loads.step, loads.count, Element::i32);
   }
-  if (listener_ != nullptr) listener_->enqueued(Part::optimizer, (4 + 28) * updated);
+  mark_exchange();
+}
+
+void Step::report_loads() const {
+  const ExpertLoads& loads = plan_.decoder.loads();
+  if (loads.count == 0) return;
+  copy_part(device_, staged_.loads, loads.step, 0, loads.count);
+  // The next step overwrites only this stage's layers.
+  if (plan_.mesh.size(Group::pipeline) > 1) device_.fill(loads.step, 0, loads.count * size_of(Element::i32));
 }
 
 }  // namespace sheaf

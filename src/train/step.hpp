@@ -16,6 +16,7 @@ class StagedStep {
 
   StepScalars* scalars = nullptr;
   StepTotals* totals = nullptr;
+  std::int32_t* loads = nullptr;  ///< as `ExpertLoads`, of all stages
   // One pass after the other.
   Piece* pieces = nullptr;
   std::int32_t* rows = nullptr;
@@ -48,6 +49,9 @@ class Step final : Stage {
   void add_losses(const Pass& pass) const;
   void sum_over_ranks() const;
   void update() const;
+  void report_loads() const;
+  /// Counts the time since the last part as spent on other ranks, if there are any.
+  void mark_exchange() const;
 
   Matrix input(Index pass) const override { return plan_.decoder.input(pass_at(pass)); }
   Matrix output(Index pass) const override { return plan_.decoder.output(pass_at(pass)); }

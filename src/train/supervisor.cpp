@@ -23,12 +23,7 @@ Supervisor::Supervisor(Engine& engine, const Parts& parts, const RunOptions& opt
       log_(log),
       progress_(log, schedule_of(deck_, parts.corpus, parts.start).progress()),
       saved_step_(parts.start.step()) {
-  if (parts.lock != nullptr) {
-    const RunFolder folder(deck_.output.dir);
-    step_file_.emplace(folder.metrics(), saved_step_, log);
-    if (parts.held_out != nullptr || std::filesystem::exists(folder.evaluations()))
-      eval_file_.emplace(folder.evaluations(), saved_step_, log);
-  }
+  if (parts.lock != nullptr) journal_.emplace(engine.plan(), saved_step_, parts.held_out != nullptr, log);
   if (deck_.output.saves()) saver_.emplace(engine.plan(), parts.origin, parts.carried, parts.lock, log);
 }
 
@@ -91,9 +86,9 @@ bool Supervisor::pause(const RunState& state) {
 
 void Supervisor::record(const StepMetrics& metrics) {
   step_seconds_ = metrics.seconds;
-  if (step_file_) {
+  if (journal_) {
     parts_.lock->check();
-    step_file_->append(to_json(metrics));
+    journal_->add(metrics);
   }
   progress_.add(metrics);
   if (options_.on_step) options_.on_step(metrics);
@@ -109,7 +104,7 @@ bool Supervisor::evaluate_if_due(const RunState& state) {
     fail("the run has diverged: after its last step, {}, the held-out loss is not finite; lower optimizer.lr",
          step);
   }
-  if (eval_file_) eval_file_->append(to_json(*metrics, step));
+  if (journal_) journal_->add(*metrics, step);
   log_(fmt::format("step {:>6}       held-out loss {:.4f} over {} targets", step, metrics->loss,
                    metrics->targets));
   return true;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "train/journal.hpp"
 #include "train/loop.hpp"
 #include "train/run.hpp"
 #include "train/saver.hpp"
@@ -49,8 +50,7 @@ class Supervisor final : public LoopControl {
   const RunOptions& options_;
   const Log& log_;
   ProgressLines progress_;
-  std::optional<LineFile> step_file_;
-  std::optional<LineFile> eval_file_;
+  std::optional<Journal> journal_;
   std::optional<Saver> saver_;
 
   Index saved_step_;

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "deck/deck.hpp"
+#include "deck/key_table.hpp"
+
+namespace sheaf {
+
+/// `root` as YAML that gives the same `deck` from any folder: with absolute paths, and defaults filled in.
+std::string resolved_text(const Value& root, const KeyTable& keys, const Deck& deck);
+
+}  // namespace sheaf

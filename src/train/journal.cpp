@@ -1,0 +1,68 @@
+#include "train/journal.hpp"
+
+#include "backend/registry.hpp"
+#include "core/error.hpp"
+#include "report/invocation.hpp"
+#include "train/plan.hpp"
+
+namespace sheaf {
+namespace {
+
+EventFile open_events(const std::filesystem::path& folder, Index step, const Log& log) {
+  if (std::error_code error; step == 0 && std::filesystem::exists(folder, error)) keep_earlier(folder, log);
+  return {folder, step};
+}
+
+std::vector<Scalar> scalars_of(const StepMetrics& m) {
+  std::vector<Scalar> scalars{{"train/loss", m.loss},
+                              {"train/aux_loss", m.aux_loss},
+                              {"train/grad_norm", m.grad_norm},
+                              {"train/lr", m.lr},
+                              {"train/skipped", m.skipped ? 1.0 : 0},
+                              {"data/tokens", static_cast<double>(m.tokens)},
+                              {"data/targets", static_cast<double>(m.targets)},
+                              {"data/fill", m.fill},
+                              {"speed/step_ms", m.milliseconds()},
+                              {"speed/tokens_per_s", m.tokens_per_second()},
+                              {"speed/tflops", m.teraflops()}};
+  if (m.mtp_loss) scalars.push_back({"train/mtp_loss", *m.mtp_loss});
+  if (m.expert_load() > 0) scalars.push_back({"train/expert_load", m.expert_load()});
+  for (std::size_t layer = 0; layer < m.expert_loads.size(); ++layer) {
+    if (m.expert_loads[layer] > 0)
+      scalars.push_back({fmt::format("expert_load/layer_{:02}", layer), m.expert_loads[layer]});
+  }
+  return scalars;
+}
+
+}  // namespace
+
+Machine machine_of(const Backend& backend, Index ranks) {
+  // `portable` knows no GPU's name.
+  const Hardware hardware =
+      backend.name() == "portable" ? make_backend("auto", backend.device())->hardware() : backend.hardware();
+  return {hardware.name, processor_name(), Device::description(), hardware.memory_bytes,
+          ranks,         build_versions()};
+}
+
+Journal::Journal(const Plan& plan, Index step, bool evaluates, const Log& log)
+    : folder_(plan.deck.output.dir),
+      steps_(folder_.metrics(), step, log),
+      events_(open_events(folder_.events(), step, log)) {
+  if (evaluates || std::filesystem::exists(folder_.evaluations()))
+    evaluations_.emplace(folder_.evaluations(), step, log);
+  record_invocation(folder_.invocations(),
+                    {plan.deck.resolved, step, plan.backend.name(), plan.precision(), plan.shape.packs,
+                     machine_of(plan.backend, plan.mesh.size(Group::world))});
+}
+
+void Journal::add(const StepMetrics& metrics) {
+  steps_.append(to_json(metrics));
+  events_.append(metrics.step, scalars_of(metrics));
+}
+
+void Journal::add(const EvalMetrics& metrics, Index step) {
+  if (evaluations_) evaluations_->append(to_json(metrics, step));
+  events_.append(step, std::array{Scalar{"eval/loss", metrics.loss}});
+}
+
+}  // namespace sheaf

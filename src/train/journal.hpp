@@ -1,0 +1,31 @@
+#pragma once
+
+#include "checkpoint/run_folder.hpp"
+#include "report/event_file.hpp"
+#include "report/machine.hpp"
+#include "train/metrics.hpp"
+
+namespace sheaf {
+
+class Backend;
+struct Plan;
+
+Machine machine_of(const Backend& backend, Index ranks);
+
+/// What rank 0 writes about a run, besides its checkpoints: the invocation, metrics and TensorBoard's events.
+class Journal {
+ public:
+  /// A run that continues after `step` keeps what there is up to it.
+  Journal(const Plan& plan, Index step, bool evaluates, const Log& log);
+
+  void add(const StepMetrics& metrics);
+  void add(const EvalMetrics& metrics, Index step);
+
+ private:
+  RunFolder folder_;
+  LineFile steps_;
+  std::optional<LineFile> evaluations_;
+  EventFile events_;
+};
+
+}  // namespace sheaf
