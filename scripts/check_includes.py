@@ -12,13 +12,13 @@ LAYERS = [
     "pack",
     "backend",
     "kernels",
+    "check",
     "parallel",
     "model",
     "checkpoint",
     "report",
     "train",
     "survey",
-    "check",
     "api",
     "cli",
 ]
@@ -34,7 +34,7 @@ def allowed_folders(file: Path) -> list[str]:
         case ("src", folder, *_) if folder in LAYERS:
             return LAYERS[: LAYERS.index(folder) + 1]
         case ("backends", "registry.cpp"):
-            return SEEN_BY_BACKENDS + BACKENDS
+            return [*SEEN_BY_BACKENDS, "check", *BACKENDS]
         case ("backends", "nccl", *_):
             return [*SEEN_BY_BACKENDS, "cuda", "mpi", "nccl"]
         case ("backends", folder, *_):

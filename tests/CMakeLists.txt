@@ -11,7 +11,7 @@ target_compile_definitions(sheaf_test_paths PRIVATE SHEAF_SOURCE_DIR="${PROJECT_
 
 sheaf_glob(support support/*.cpp)
 list(FILTER support EXCLUDE REGEX "/(paths|ranks)\\.cpp$")
-sheaf_library(sheaf_test_support SOURCES ${support} PUBLIC sheaf_test_paths sheaf_registry)
+sheaf_library(sheaf_test_support SOURCES ${support} PUBLIC sheaf_test_paths sheaf_check sheaf_registry)
 sheaf_library(sheaf_test_ranks SOURCES support/ranks.cpp PUBLIC sheaf_test_support)
 sheaf_library(sheaf_test_session SOURCES train/session.cpp PUBLIC sheaf_train sheaf_test_support
               PRIVATE nlohmann_json::nlohmann_json)
@@ -71,6 +71,7 @@ if(TARGET sheaf_cuda)
   target_compile_definitions(test_backend PRIVATE SHEAF_WITH_CUDA)
   target_link_libraries(test_backend PRIVATE sheaf_cuda CUDA::cudart)
 endif()
+sheaf_tests(check sheaf_portable sheaf_test_support)
 sheaf_tests(model sheaf_model sheaf_checkpoint sheaf_test_support)
 sheaf_tests(train sheaf_test_session)
 sheaf_tests(comm sheaf_test_ranks)

@@ -59,6 +59,7 @@ Command train_command();
 Command eval_command();
 Command generate_command();
 Command bench_command();
+Command check_command();
 Command export_command();
 
 }  // namespace sheaf

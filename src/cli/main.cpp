@@ -37,8 +37,8 @@ int end_with_error(Job* job, std::string_view message, int status) {
 }
 
 void run(const Shell& shell, int argc, char** argv) {
-  const std::vector<Command> commands{train_command(), eval_command(), generate_command(), bench_command(),
-                                      export_command()};
+  const std::vector<Command> commands{train_command(), eval_command(),  generate_command(),
+                                      bench_command(), check_command(), export_command()};
   if (const Command* command = parse_arguments(commands, argc, argv, shell.out)) command->run(shell);
 }
 

@@ -62,7 +62,7 @@ template <class Op, class Shape>
 std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
                                        Offer<Op> (Backend::*offer)(const Shape&), const Shape& shape) {
   Offer<Op> answer = (backend.*offer)(shape);
-  const std::string declined = answer.operation ? "" : answer.reason;
+  const std::string declined = answer.reason;
   if (!answer.operation) {
     if (!portable_) portable_ = make_backend("portable", backend.device());
     answer = (*portable_.*offer)(shape);

@@ -4,8 +4,6 @@
 #include <cmath>
 #include <numeric>
 
-#include "support/rig.hpp"
-
 namespace sheaf::test {
 namespace {
 
@@ -54,27 +52,6 @@ void add_query(const AttentionProblem& p, Index at, Index first, Index count, Su
 std::vector<float> rounded(const std::vector<double>& values) { return {values.begin(), values.end()}; }
 
 }  // namespace
-
-std::vector<float> used_rows_of(const std::vector<float>& values, const std::vector<Piece>& pieces,
-                                Index cols) {
-  std::vector<float> kept(values.size());
-  for (const Piece& piece : pieces) {
-    if (piece.length == 0) continue;
-    std::copy_n(&values[piece.first_row * cols], piece.length * cols, &kept[piece.first_row * cols]);
-  }
-  return kept;
-}
-
-void AttentionProblem::draw(std::uint64_t seed) {
-  const auto drawn = [&](const std::vector<Piece>& pieces, Index rows, Index heads, std::uint64_t stream) {
-    const Index cols = heads * shape.head_size;
-    return used_rows_of(normal_values(rows * cols, 4 * seed + stream), pieces, cols);
-  };
-  q = drawn(queries, shape.query_rows, shape.query_heads, 0);
-  k = drawn(keys, shape.key_rows, shape.kv_heads, 1);
-  v = drawn(keys, shape.key_rows, shape.kv_heads, 2);
-  out_grad = drawn(queries, shape.query_rows, shape.query_heads, 3);
-}
 
 AttentionResults attention_in_double(const AttentionProblem& problem) {
   const AttentionShape& shape = problem.shape;

@@ -2,12 +2,10 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <cmath>
-#include <functional>
 
 #include "attention_reference.hpp"
-#include "backend/registry.hpp"
 #include "core/random.hpp"
-#include "support/rig.hpp"
+#include "forms.hpp"
 
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/attention/attention.hpp"
@@ -19,17 +17,13 @@ namespace {
 
 using Problem = AttentionProblem;
 using Results = AttentionResults;
+using Run = RunOn<check::AttentionRun>;
+using Form = FormOf<Attention, AttentionShape>;
+using check::used_rows_of;
+using check::whole_documents;
+using check::with_tables;
 
-/// Rounding to bf16 has a relative error of about 1.7e-3. A gradient goes through up to four such roundings,
-/// and so does the result that it is compared with.
-double tolerance(DType type) { return type == DType::f32 ? 1e-5 : 6e-3; }
-
-/// One way to run attention: a backend's own choice, or one of the other forms that it has.
-struct Form {
-  std::string label;
-  std::shared_ptr<Backend> backend;
-  std::function<Offer<Attention>(const AttentionShape&)> make;
-};
+constexpr auto tolerance = check::attention_bound;
 
 /// `portable` comes last.
 std::vector<Form> forms() {
@@ -56,104 +50,9 @@ std::vector<Form> forms() {
 /// Calls `visit(form, operation)` for every form that takes the shape. All take these tests' shapes in bf16.
 template <class Visit>
 void for_each_form(const AttentionShape& shape, Visit visit) {
-  for (const Form& form : forms()) {
-    const Offer<Attention> offer = form.make(shape);
-    CAPTURE(form.label, offer.reason, shape.type, shape.head_size, shape.query_heads, shape.kv_heads,
-            shape.causal);
-    if (offer.operation) {
-      visit(form, *offer.operation);
-    } else {
-      CHECK((shape.type == DType::f32 && !offer.reason.empty()));
-    }
-  }
+  CAPTURE(shape.head_size, shape.query_heads, shape.kv_heads, shape.causal);
+  for_each_offer(forms(), shape, visit);
 }
-
-Problem with_tables(const AttentionShape& shape, const std::vector<Piece>& queries, Index query_rows,
-                    const std::vector<Piece>& keys, Index key_rows, std::uint64_t seed = 1) {
-  Problem problem;
-  problem.shape = shape;
-  problem.shape.query_rows = query_rows;
-  problem.shape.query_slots = std::ssize(queries);
-  problem.shape.key_rows = key_rows;
-  problem.shape.key_slots = std::ssize(keys);
-  problem.shape.longest = std::max(query_rows, key_rows);
-  problem.queries = queries;
-  problem.keys = keys;
-  problem.draw(seed);
-  return problem;
-}
-
-Problem whole_documents(const AttentionShape& shape, const std::vector<Index>& lengths, Index gap, Index rows,
-                        std::uint64_t seed = 1) {
-  const std::vector<Piece> pieces = pieces_of(lengths, gap);
-  Problem problem = with_tables(shape, pieces, rows, pieces, rows, seed);
-  problem.one_table = true;
-  return problem;
-}
-
-/// A problem on the device. Each matrix has a stride of its own, and NaN between its rows.
-class Run {
- public:
-  Run(Attention& attention, const Problem& problem) : attention_(attention) {
-    const AttentionShape& shape = problem.shape;
-    Index margin = 0;
-    const auto matrix = [&](Index rows, Index heads) {
-      const Index cols = heads * shape.head_size;
-      margin += 8;
-      return rig_.matrix(shape.type, rows, margin + cols).col_range(margin, cols);
-    };
-    const auto like_q = [&] { return matrix(shape.query_rows, shape.query_heads); };
-    const auto like_k = [&] { return matrix(shape.key_rows, shape.kv_heads); };
-    const PieceTable keys = rig_.table(problem.keys, shape.key_rows);
-    args = {.queries = problem.one_table ? keys : rig_.table(problem.queries, shape.query_rows),
-            .keys = keys,
-            .q = like_q(),
-            .k = like_k(),
-            .v = like_k(),
-            .out = like_q(),
-            .workspace = {rig_.poisoned(attention.saved_bytes()), rig_.poisoned(attention.scratch_bytes())}};
-    grads = {.out = like_q(), .q = like_q(), .k = like_k(), .v = like_k()};
-    load(problem);
-  }
-
-  void load(const Problem& problem) const {
-    write(args.queries, problem.queries);
-    write(args.keys, problem.keys);
-    write(args.q, problem.q);
-    write(args.k, problem.k);
-    write(args.v, problem.v);
-    write(grads.out, problem.out_grad);
-  }
-
-  /// Zeros in the outputs and the workspace, which start as NaN.
-  void clear() const {
-    for (const Matrix& m : {args.out, grads.q, grads.k, grads.v})
-      write(m, std::vector<float>(m.rows * m.cols));
-    device().fill(args.workspace.saved, 0, attention_.saved_bytes());
-    device().fill(args.workspace.scratch, 0, attention_.scratch_bytes());
-  }
-
-  /// Others use the scratch memory between the two passes.
-  void enqueue(std::uint8_t litter = 0xff) const {
-    attention_.forward(args);
-    device().fill(args.workspace.scratch, litter, attention_.scratch_bytes());
-    attention_.backward(args, grads);
-  }
-
-  Results results() const { return {read(args.out), read(grads.q), read(grads.k), read(grads.v)}; }
-
-  Results operator()() const {
-    enqueue();
-    return results();
-  }
-
-  AttentionArgs args;
-  AttentionGrads grads;
-
- private:
-  Attention& attention_;
-  Rig rig_;
-};
 
 void check_close(const Results& got, const Results& expected, double limit) {
   CHECK(relative_error(got.out, expected.out) < limit);

@@ -2,10 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
-
-#include "core/random.hpp"
-#include "support/rig.hpp"
 
 namespace sheaf::test {
 namespace {
@@ -53,41 +49,8 @@ void add_choice(const ExpertsProblem& p, Index choice, Sums& sums) {
 
 }  // namespace
 
-ExpertsProblem::ExpertsProblem(const ExpertsShape& sizes, std::vector<Piece> documents,
-                               const std::vector<float>& appeal, std::uint64_t seed)
-    : shape(sizes), pieces(std::move(documents)) {
-  const auto rows = [&](std::uint64_t stream, float deviation) {
-    std::vector<float> values = normal_values(shape.rows * shape.hidden, 8 * seed + stream, deviation);
-    for (Index row = 0; row < shape.rows; ++row) {
-      if (!uses(row)) std::fill_n(&values[row * shape.hidden], shape.hidden, 0.0F);
-    }
-    return values;
-  };
-  x = rows(0, 1);
-  out = rows(1, 0.5F);
-  out_grad = rows(2, 1);
-  const Index weights = shape.experts * shape.width * shape.hidden;
-  gate_up = normal_values(2 * weights, 8 * seed + 3, 1.5F / std::sqrt(static_cast<float>(shape.hidden)));
-  down = normal_values(weights, 8 * seed + 4, 1 / std::sqrt(static_cast<float>(shape.width)));
-
-  const Random random(8 * seed + 5);
-  std::uint64_t draw = 0;
-  std::vector<double> arrival(shape.experts);
-  for (Index row = 0; row < shape.rows; ++row) {
-    // The first to arrive, at exponential times, are a sample in proportion to the rates.
-    for (Index e = 0; e < shape.experts; ++e)
-      arrival[e] = (1e-9 - std::log1p(-random.uniform(draw++))) / appeal[e];
-    for (Index k = 0; k < shape.top_k; ++k) {
-      const auto first = std::ranges::min_element(arrival);
-      choices.push_back(static_cast<std::int32_t>(first - arrival.begin()));
-      shares.push_back(0.1F + static_cast<float>(random.uniform(draw++)));
-      *first = INFINITY;
-    }
-  }
-}
-
-bool ExpertsProblem::uses(Index row) const {
-  return std::ranges::any_of(pieces, [&](const Piece& piece) {
+bool uses(const ExpertsProblem& problem, Index row) {
+  return std::ranges::any_of(problem.pieces, [&](const Piece& piece) {
     return row >= piece.first_row && row < piece.first_row + piece.length;
   });
 }
@@ -100,7 +63,7 @@ ExpertsResults experts_in_double(const ExpertsProblem& problem) {
             like(problem.gate_up),
             like(problem.down)};
   for (Index choice = 0; choice < std::ssize(problem.choices); ++choice) {
-    if (problem.uses(choice / problem.shape.top_k)) add_choice(problem, choice, sums);
+    if (uses(problem, choice / problem.shape.top_k)) add_choice(problem, choice, sums);
   }
   const auto floats = [](const std::vector<double>& all) {
     return std::vector<float>(all.begin(), all.end());

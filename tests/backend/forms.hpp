@@ -75,10 +75,17 @@ class FarRows {
   Device::Block block_;
 };
 
-/// Poisoned, with a stride of its own and NaN between its rows.
-inline Matrix with_margin(Rig& rig, DType type, Index rows, Index cols, Index margin) {
-  return rig.matrix(type, rows, margin + cols).col_range(margin, cols);
-}
+/// One of the runs in src/check, on the tests' device.
+template <class Run>
+struct RunOn : Run {
+  template <class Op, class Problem>
+  RunOn(Op& operation, const Problem& problem) : Run(device(), operation, problem) {}
+
+  auto operator()() const {
+    this->enqueue();
+    return this->results();
+  }
+};
 
 inline std::vector<float> sum_of(std::vector<float> a, const std::vector<float>& b) {
   for (std::size_t i = 0; i < a.size(); ++i) a[i] += b[i];

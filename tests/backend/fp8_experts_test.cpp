@@ -54,11 +54,9 @@ TEST_CASE("fp8 experts match their definition to the formats' rounding, and repe
   const std::vector<Form> all = forms();
   const Problem captured = uneven(DType::bf16, 272, 80);
   const Problem problem = uneven(DType::bf16, 272, 80, 2);
-  // The longest chain has both gradient products, and the errors of gate and of up.
-  const double limit = std::sqrt(2) * std::hypot(fp8_forward_error, fp8_gradient_error);
   for_each_offer(all, problem.shape, [&](const Form& form, Experts& experts) {
     const Results got = Run(experts, problem)();
-    check_close(got, experts_in_double(problem), limit);
+    check_close(got, experts_in_double(problem), check::fp8_experts_bound());
 
     const Run run(experts, captured);
     run.enqueue();

@@ -2,6 +2,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <numeric>
 
+#include "check/linear.hpp"
 #include "forms.hpp"
 #include "support/fp8.hpp"
 
@@ -11,95 +12,37 @@ namespace {
 /// Large enough to gain, and no multiple of a tile.
 constexpr LinearShape shape{1672, 1544, 1501};
 
-struct Inputs {
-  Index rows;
-  std::vector<float> x;
-  std::vector<float> weight;
-  std::vector<float> dy;
+using Results = check::LinearResults;
 
-  /// Each has a size of its own, far outside the formats' ranges.
-  explicit Inputs(Index row_count, bool exact = false, std::uint64_t seed = 1) : rows(row_count) {
-    const auto draw = [&](Index count, std::uint64_t part, float deviation) {
-      const std::vector<float> values = normal_values(count, 3 * seed + part, deviation);
-      return exact ? coarse(values, deviation) : values;
-    };
-    x = draw(rows * shape.inputs, 0, 3e3F);
-    weight = draw(shape.outputs * shape.inputs, 1, 1e-5F);
-    dy = draw(rows * shape.outputs, 2, 1e-9F);
+struct Inputs : check::LinearProblem {
+  explicit Inputs(Index rows, bool exact = false, std::uint64_t seed = 1)
+      : LinearProblem({{test::shape.inputs, test::shape.outputs, rows}}, seed) {
+    if (!exact) return;
+    x = coarse(x, x_deviation);
+    weight = coarse(weight, weight_deviation);
+    dy = coarse(dy, dy_deviation);
   }
 };
 
-struct Results {
-  std::vector<float> y;
-  std::vector<float> dx;
-  std::vector<float> dweight;
-
-  bool operator==(const Results& other) const {
-    return same_bits(y, other.y) && same_bits(dx, other.dx) && same_bits(dweight, other.dweight);
-  }
-};
-
-Results in_fp32(const Inputs& in) {
-  const auto portable = make_backend("portable", device());
-  Rig rig;
-  const Matrix x = rig.matrix(DType::f32, in.rows, shape.inputs, in.x);
-  const Matrix weight = rig.matrix(DType::f32, shape.outputs, shape.inputs, in.weight);
-  const Matrix dy = rig.matrix(DType::f32, in.rows, shape.outputs, in.dy);
-  const auto result = [&](const Product& product) {
-    portable->multiply(product);
-    return read(product.out);
-  };
-  return {result(linear(x, weight, rig.matrix(DType::f32, in.rows, shape.outputs))),
-          result(linear_input_grad(dy, weight, rig.matrix(DType::f32, in.rows, shape.inputs))),
-          result(linear_weight_grad(dy, x, rig.matrix(DType::f32, shape.outputs, shape.inputs), false))};
+bool same(const Results& a, const Results& b) {
+  return same_bits(a.y, b.y) && same_bits(a.dx, b.dx) && same_bits(a.dweight, b.dweight);
 }
 
-/// A layer on the device. Outputs and workspace start as NaN.
-class Layer {
- public:
-  explicit Layer(const Inputs& in) : linear_(backend->fp8_linear(shape).operation) {
-    REQUIRE(linear_);
-    const auto rows = [&](Index cols) { return with_margin(rig_, DType::bf16, in.rows, cols, 8); };
-    args = {{rows(shape.inputs)},
-            rig_.matrix(DType::bf16, shape.outputs, shape.inputs),
-            {rig_.poisoned(linear_->saved_bytes()), rig_.poisoned(linear_->scratch_bytes())}};
-    y = rows(shape.outputs);
-    grads = {.y = rows(shape.outputs),
-             .x = rows(shape.inputs),
-             .weight = rig_.matrix(DType::f32, shape.outputs, shape.inputs)};
-    load(in);
-  }
+Results in_fp32(Inputs in) {
+  in.shape.type = DType::f32;
+  const auto portable = make_backend("portable", device());
+  return RunOn<check::LinearRun>(*check::make_plain_linear(*portable), in)();
+}
 
-  void load(const Inputs& in) const {
-    write(args.input.x, in.x);
-    write(args.weight, in.weight);
-    write(grads.y, in.dy);
-  }
-
-  /// Other layers use the scratch memory between the two calls.
-  void enqueue(std::uint8_t litter = 0xff) const {
-    linear_->forward(args, y, addend);
-    device().fill(args.workspace.scratch, litter, linear_->scratch_bytes());
-    linear_->backward(args, grads);
-  }
-
-  void clear_saved() const { device().fill(args.workspace.saved, 0, linear_->saved_bytes()); }
-  Results results() const { return {read(y), read(grads.x), read(grads.weight)}; }
-
-  Results operator()(std::uint8_t litter = 0xff) const {
-    enqueue(litter);
-    return results();
-  }
-
+struct Operations {
   std::unique_ptr<Backend> backend = fp8_backend();
-  LinearArgs args;
-  LinearGrads grads;
-  Matrix y;
-  Matrix addend;
+  std::unique_ptr<Fp8Linear> linear = backend->fp8_linear(shape).operation;
 
- private:
-  std::unique_ptr<Fp8Linear> linear_;
-  Rig rig_;
+  Operations() { REQUIRE(linear); }
+};
+
+struct Layer : Operations, RunOn<check::LinearRun> {
+  explicit Layer(const Inputs& in) : RunOn(*linear, in) {}
 };
 
 /// Rounding a result to bf16, and the tensor cores' short sums.
@@ -118,7 +61,7 @@ bool all_nan(const std::vector<float>& values) {
 TEST_CASE("an fp8 linear layer matches fp32 to the formats' rounding") {
   fp8_backend();
   const Inputs in(GENERATE(Index{1}, Index{130}, shape.rows));
-  CAPTURE(in.rows);
+  CAPTURE(in.shape.rows);
   const Results got = Layer(in)();
   const Results expected = in_fp32(in);
   CHECK(relative_error(got.y, expected.y, 0) < fp8_forward_error);
@@ -143,15 +86,16 @@ TEST_CASE("an fp8 linear layer repeats bit for bit, whatever its workspace held,
   fp8_backend();
   const Layer layer{Inputs(shape.rows)};
   const Results first = layer();
-  layer.clear_saved();
-  CHECK((layer(0) == first));
+  layer.clear();
+  layer.enqueue(0);
+  CHECK(same(layer.results(), first));
 
   const auto graph = layer.backend->capture([&] { layer.enqueue(); });
   Inputs other(shape.rows, false, 2);
   other.x[shape.inputs + 1] = 0x1p20F;  // outside the sample, so that this cast runs twice
   layer.load(other);
   graph->replay();
-  CHECK((layer.results() == Layer(other)()));
+  CHECK(same(layer.results(), Layer(other)()));
 }
 
 TEST_CASE("an fp8 linear layer runs a norm or a gate inside its cast") {
@@ -164,12 +108,12 @@ TEST_CASE("an fp8 linear layer runs a norm or a gate inside its cast") {
   Inputs in(130);
   const std::vector<float> gate = normal_values(std::ssize(in.x), 7, 3);
   const std::vector<float> weight = normal_values(shape.inputs, 8);
-  const std::vector<float> row_scales = normal_values(in.rows, 9);
+  const std::vector<float> row_scales = normal_values(in.shape.rows, 9);
   Rig rig;
   Layer layer(in);
   layer.args.input = {layer.args.input.x,
                       step,
-                      rig.matrix(DType::bf16, in.rows, shape.inputs, gate),
+                      rig.matrix(DType::bf16, in.shape.rows, shape.inputs, gate),
                       rig.array(row_scales),
                       rig.array(weight),
                       offset,
@@ -177,7 +121,7 @@ TEST_CASE("an fp8 linear layer runs a norm or a gate inside its cast") {
   const Results got = layer();
 
   Inputs made = in;
-  for (Index row = 0; row < in.rows; ++row) {
+  for (Index row = 0; row < in.shape.rows; ++row) {
     const std::span x(&made.x[row * shape.inputs], shape.inputs);
     const double rms = std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / shape.inputs + eps);
     for (Index col = 0; col < shape.inputs; ++col) {

@@ -14,9 +14,7 @@
 namespace sheaf::test::heads {
 namespace {
 
-/// Rounding to bf16 has a relative error of about 1.7e-3. It hits logits of a few units, their gradient and
-/// the result, on both sides of a comparison.
-double tolerance(DType type) { return type == DType::f32 ? 1e-5 : 8e-3; }
+constexpr auto tolerance = check::head_bound;
 
 std::vector<Form> forms() {
   std::vector<Form> all = backend_forms(&Backend::head);

@@ -16,14 +16,10 @@ inline std::unique_ptr<Backend> fp8_backend() {
   return backend;
 }
 
-/// Rounding to m bits after the point leaves an error spread evenly over 2^-m of the value, or less. This
-/// bounds its root mean square.
-inline const double e4m3_error = 0x1p-3 / std::sqrt(12);
-inline const double e5m2_error = 0x1p-2 / std::sqrt(12);
-
-/// The errors of two factors are independent.
-inline const double fp8_forward_error = std::hypot(e4m3_error, e4m3_error);
-inline const double fp8_gradient_error = std::hypot(e4m3_error, e5m2_error);
+using check::e4m3_error;
+using check::e5m2_error;
+using check::fp8_forward_error;
+using check::fp8_gradient_error;
 
 /// Cut to two bits after the point and to seven binades, which both formats hold exactly.
 inline std::vector<float> coarse(std::vector<float> values, float deviation = 1) {

@@ -1,0 +1,95 @@
+#include "check/self_test.hpp"
+
+#include <fmt/core.h>
+
+#include <map>
+
+#include "check/attention.hpp"
+#include "check/experts.hpp"
+#include "check/trial.hpp"
+
+namespace sheaf::check {
+namespace {
+
+/// The model's own heads. With so many slots, a library that needs memory for every slot's longest document
+/// runs out of it here, and not in the run.
+AttentionProblem sample_of(const AttentionShape& shape) {
+  std::vector<Index> lengths{0, 1, 63, 0, 300, 64, 129, 2};
+  lengths.resize(128);
+  return whole_documents(shape, lengths, 3, 601);
+}
+
+/// Several tiles each way, and an idle expert. The kernels are the same for any size.
+ExpertsProblem sample_of(const ExpertsShape& shape) {
+  return {{shape.type, 5, 2, 328, 136, 600}, pieces_of({200, 0, 390}, 3), {10, 0, 1, 0.1F, 3}};
+}
+
+class SelfTested final : public Backend {
+ public:
+  SelfTested(std::unique_ptr<Backend> fast, std::unique_ptr<Backend> tested)
+      : Backend(fast->device()), fast_(std::move(fast)), tested_(std::move(tested)) {}
+
+  Offer<Attention> attention(const AttentionShape& shape) override {
+    const std::string kind =
+        fmt::format("attention {} {} {} {}", shape.query_heads, shape.kv_heads, shape.head_size, shape.causal);
+    return choose<AttentionRun>(&Backend::attention, shape, kind, attention_bound(shape.type));
+  }
+
+  Offer<Experts> experts(const ExpertsShape& shape) override {
+    return choose<ExpertsRun>(&Backend::experts, shape, "experts", experts_bound(shape.type));
+  }
+
+  std::string name() const override { return fast_->name(); }
+  Hardware hardware() const override { return fast_->hardware(); }
+  void multiply(const Product& product) override { fast_->multiply(product); }
+  Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override { return fast_->delta_mixer(shape); }
+  Offer<Head> head(const HeadShape& shape) override { return fast_->head(shape); }
+  Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override { return fast_->fp8_linear(shape); }
+  std::unique_ptr<Marker> marker() override { return fast_->marker(); }
+  bool can_capture() const override { return fast_->can_capture(); }
+
+  std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
+    return fast_->capture(enqueue);
+  }
+
+ private:
+  template <class Op, class Shape>
+  using Make = Offer<Op> (Backend::*)(const Shape&);
+
+  /// Shapes of one `kind` share their trial.
+  template <class Run, class Op, class Shape>
+  Offer<Op> choose(Make<Op, Shape> make, const Shape& shape, const std::string& kind, double bound) {
+    Offer<Op> offer = (*fast_.*make)(shape);
+    Offer<Op> fallback = (*tested_.*make)(shape);
+    if (!offer.operation || !fallback.operation) return offer;
+    const std::string path = offer.operation->name();
+    if (path == fallback.operation->name()) return offer;
+    const std::string key = fmt::format("{} {} {}", kind, name_of(shape.type), path);
+    if (!faults_.contains(key)) faults_[key] = fault_of<Run>(make, sample_of(shape), bound);
+    if (faults_[key].empty()) return offer;
+    return {std::move(fallback.operation), fmt::format("{} failed its self-test: {}", path, faults_[key])};
+  }
+
+  template <class Run, class Op, class Shape, class Problem>
+  std::string fault_of(Make<Op, Shape> make, const Problem& problem, double bound) {
+    const auto expected = results_of<Run>(device(), *(*tested_.*make)(problem.shape).operation, problem);
+    try {
+      return hold<Run>(*fast_, *(*fast_.*make)(problem.shape).operation, problem, expected, bound).fault;
+    } catch (const std::exception& error) {
+      device().fence();  // throws if the fault has left the device unusable
+      return error.what();
+    }
+  }
+
+  std::unique_ptr<Backend> fast_;
+  std::unique_ptr<Backend> tested_;
+  std::map<std::string, std::string> faults_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> with_self_test(std::unique_ptr<Backend> fast, std::unique_ptr<Backend> tested) {
+  return std::make_unique<SelfTested>(std::move(fast), std::move(tested));
+}
+
+}  // namespace sheaf::check
