@@ -39,12 +39,15 @@ Place place_of(const std::string& name, Index elements) {
   return {name};
 }
 
-TensorToWrite trained(TensorToWrite tensor, const SavedTensor& saved, Index first) {
+/// With `chance`, 16-bit values are rounded up or down by it, and otherwise to the nearest.
+TensorToWrite trained(TensorToWrite tensor, const SavedTensor& saved, Index first,
+                      std::optional<Random> chance = {}) {
   const StoredType* type = find_stored_type(tensor.dtype);
   if (type == nullptr || type->store == nullptr)
     reject_input("cannot export {} as {}; trained weights are F64, F32, F16 or BF16", tensor.name,
                  tensor.dtype);
-  tensor.append_data = [&saved, first, type, elements = elements_of(tensor.shape)](DurableFile& file) {
+  tensor.append_data = [&saved, first, type, chance,
+                        elements = elements_of(tensor.shape)](DurableFile& file) {
     constexpr Index at_once = Index{1} << 18;
     std::vector<float> values;
     std::string bytes;
@@ -52,7 +55,11 @@ TensorToWrite trained(TensorToWrite tensor, const SavedTensor& saved, Index firs
       values.resize(std::min(elements - done, at_once));
       bytes.resize(values.size() * type->bytes);
       saved.read(first + done, std::ssize(values), values.data());
-      type->store(values, bytes.data());
+      if (chance && type->bytes == 2) {
+        store_unbiased(*type, values, bytes.data(), *chance, first + done);
+      } else {
+        type->store(values, bytes.data());
+      }
       file.append(bytes);
     }
   };
@@ -67,8 +74,13 @@ TensorToWrite unchanged(const StoredTensor& tensor) {
 }
 
 /// The source's tensors in the source's files, with the checkpoint's values where it has any.
-Files like_source(const SavedTensors::ByName& weights, const fs::path& source, bool fp32,
+///
+/// A bf16 run computes with its matrices rounded to the nearest, so those are the model that it has scored.
+/// An fp32 run's updates are often below half a 16-bit step, and that rounding would take them all back.
+Files like_source(const Checkpoint& checkpoint, const fs::path& source, bool fp32,
                   const DeclaredName& declared_name, const Log& log) {
+  const SavedTensors::ByName& weights = checkpoint.tensors.all(saved::weight);
+  const bool ran_in_fp32 = checkpoint.manifest.precision == name_of(DType::f32);
   Files files;
   bool rounds = false;
   std::set<std::string> used;
@@ -78,10 +90,11 @@ Files like_source(const SavedTensors::ByName& weights, const fs::path& source, b
     if (place.name == "lm_head.weight" && !weights.contains(place.name))
       place.name = "model.embed_tokens.weight";
     const auto saved = weights.find(place.name);
+    const auto chance = ran_in_fp32 ? std::optional(Random(checksum_of(place.name))) : std::nullopt;
     files[stored.file.lexically_relative(source)].push_back(
-        saved == weights.end()
-            ? unchanged(stored)
-            : trained({name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, saved->second, place.first));
+        saved == weights.end() ? unchanged(stored)
+                               : trained({name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, saved->second,
+                                         place.first, chance));
     passed += saved == weights.end() ? 1 : 0;
     rounds = rounds || (saved != weights.end() && !fp32 && stored.dtype.ends_with("F16"));
     used.insert(place.name);
@@ -90,9 +103,7 @@ Files like_source(const SavedTensors::ByName& weights, const fs::path& source, b
     if (!used.contains(name))
       reject_input("{}: it has no place for the run's tensor {}", source.string(), name);
   }
-  if (rounds)
-    log("the weights are rounded to the source's 16 bits, which can undo small fp32 updates; --fp32 keeps "
-        "them");
+  if (rounds) log("the weights are rounded to the source's 16 bits; --fp32 keeps them exactly");
   if (passed > 0) log(fmt::format("{} tensors that the run did not train are copied unchanged", passed));
   return files;
 }
@@ -149,7 +160,7 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options,
     files = fresh(weights, origin.fixed.at("model.model_type"), has_vision);
     write_fresh_config(origin, has_vision, folder);
   } else {
-    files = like_source(weights, source, options.fp32, declared_name, log);
+    files = like_source(checkpoint, source, options.fp32, declared_name, log);
     copy_source_files(source, folder);
     if (options.fp32) declare_fp32(folder);
     constexpr const char* index = "model.safetensors.index.json";

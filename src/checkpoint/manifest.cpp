@@ -1,7 +1,9 @@
 #include "checkpoint/manifest.hpp"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/json_object.hpp"
 #include "data/file.hpp"
 
 namespace sheaf {
@@ -34,16 +36,23 @@ void for_counts(State& state, const Visit& visit) {
   visit("window_packs", state.data.packs.packs);
 }
 
+Index read_count(const json& value, const char* name, const fs::path& file) {
+  if (!value.is_number_unsigned() || value.get<std::uint64_t>() >> 62 != 0)
+    reject_input("{}: `{}` is not a count", file.string(), name);
+  return value.get<Index>();
+}
+
 Manifest read_fields(const json& root, const fs::path& file) {
   Manifest manifest;
   for_counts(manifest.state, [&](const char* name, Index& count) {
-    const json& value = root.at("state").at(name);
-    if (!value.is_number_unsigned() || value.get<std::uint64_t>() >> 62 != 0)
-      reject_input("{}: state.{} is not a count", file.string(), name);
-    count = value.get<Index>();
+    count = read_count(root.at("state").at(name), name, file);
   });
+  for (const json& document : root.value("skipped", json::array()))
+    manifest.state.skipped.push_back(read_count(document, "skipped", file));
+  std::ranges::sort(manifest.state.skipped);
   manifest.state.finished = root.at("finished").get<bool>();
   manifest.milestone = root.at("milestone").get<bool>();
+  manifest.precision = root.value("precision", "");
   const auto text = [&](const char* name) { return root.at(name).get<std::string>(); };
   manifest.origin = {root.at("deck").get<Settings>(),
                      root.at("fixed").get<Settings>(),
@@ -54,7 +63,7 @@ Manifest read_fields(const json& root, const fs::path& file) {
   for (const auto& [name, entry] : root.at("files").items()) {
     if (name.find('/') != std::string::npos)
       reject_input("{}: '{}' is not a file of this folder", file.string(), name);
-    manifest.files.push_back({name, entry.at("bytes").get<Index>(),
+    manifest.files.push_back({name, read_count(entry.at("bytes"), "bytes", file),
                               std::strtoull(entry.at("checksum").get<std::string>().c_str(), nullptr, 16)});
   }
   return manifest;
@@ -69,13 +78,16 @@ void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
   root["version"] = Manifest::version;
   for_counts(manifest.state, [&](const char* name, Index count) { root["state"][name] = count; });
   root["finished"] = manifest.state.finished;
+  if (!manifest.state.skipped.empty()) root["skipped"] = manifest.state.skipped;
   root["milestone"] = manifest.milestone;
+  root["precision"] = manifest.precision;
   root["deck"] = origin.given;
   root["fixed"] = origin.fixed;
   root["source"] = origin.source.string();
   root["config"] = origin.config;
   root["tokenizer"] = origin.tokenizer.string();
   if (!origin.chat_template.empty()) root["chat_template"] = origin.chat_template;
+  root["files"] = json::object();
   for (const FileSum& file : manifest.files) {
     root["files"][file.name]["bytes"] = file.bytes;
     root["files"][file.name]["checksum"] = fmt::format("{:016x}", file.checksum);
@@ -89,10 +101,10 @@ Manifest read_manifest(const fs::path& checkpoint) {
   if (File::to_read(file).size() > max_bytes)
     reject_input("{}: a manifest has at most {} bytes", file.string(), max_bytes);
   const std::string text = read_file(file);
+  const json root = parse_json_object(text, file, "manifest");
   try {
-    const json root = json::parse(text);
     if (root.at("format") != format_name) reject_input("{}: this is not Sheaf's manifest", file.string());
-    if (const auto version = root.at("version").get<Index>(); version > Manifest::version) {
+    if (const auto version = read_count(root.at("version"), "version", file); version > Manifest::version) {
       throw NewerFormat(
           fmt::format("{}: it has format version {}, and this Sheaf reads up to {}; use a newer Sheaf",
                       file.string(), version, Manifest::version));

@@ -26,6 +26,7 @@ struct Manifest {
 
   RunState state;
   bool milestone = false;
+  std::string precision;  ///< in which the run computed; empty in early checkpoints
   RunOrigin origin;
   std::vector<FileSum> files;
 };

@@ -25,6 +25,7 @@ struct RunState {
   Index updates = 0;    ///< that the optimizer has applied
   Index bad_steps = 0;  ///< in a row
   bool finished = false;
+  std::vector<Index> skipped;  ///< the documents that have failed when they were read, in order
 
   Index step() const { return schedule.steps; }
 };

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <tuple>
 
+#include "checkpoint/json_object.hpp"
 #include "checkpoint/stored_type.hpp"
 #include "checkpoint/weight_folder.hpp"
 #include "core/error.hpp"
@@ -43,18 +44,6 @@ void refuse_lfs_pointer(std::string_view bytes, const fs::path& file) {
   if (bytes.starts_with("version https://git-lfs")) {
     reject_input("{}: this is a Git LFS pointer and not the file; run 'git lfs pull' there", file.string());
   }
-}
-
-json parse_object(std::string_view text, const fs::path& file, std::string_view what) {
-  json result;
-  try {
-    result = json::parse(text.begin(), text.end());
-  } catch (const json::exception& error) {
-    reject_input("{}: the {} is not JSON: {}", file.string(), what,
-                 std::string_view(error.what()).substr(0, 200));
-  }
-  if (!result.is_object()) reject_input("{}: the {} is not a JSON object", file.string(), what);
-  return result;
 }
 
 std::string_view header_text(std::string_view bytes, const fs::path& file) {
@@ -143,7 +132,7 @@ std::map<std::string, std::vector<std::string>> read_index(const fs::path& file)
   if (text_of(mapping).size() > max_json_bytes) {
     reject_input("{}: an index has at most {} bytes", file.string(), max_json_bytes);
   }
-  const json index = parse_object(text_of(mapping), file, "index");
+  const json index = parse_json_object(text_of(mapping), file, "index");
   const auto weights = index.find("weight_map");
   if (weights == index.end() || !weights->is_object())
     reject_input("{}: it has no 'weight_map'", file.string());
@@ -196,7 +185,7 @@ void StoredTensor::read(Index first, std::span<float> values) const {
 std::map<std::string, StoredTensor> open_safetensors(const fs::path& file) {
   const auto mapping = std::make_shared<const Mapping>(file);
   const std::string_view text = header_text(text_of(*mapping), file);
-  const json header = parse_object(text, file, "safetensors header");
+  const json header = parse_json_object(text, file, "safetensors header");
 
   std::map<std::string, StoredTensor> tensors;
   std::vector<Extent> extents;

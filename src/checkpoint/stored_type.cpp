@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <vector>
 
 namespace sheaf {
 namespace {
@@ -93,6 +94,25 @@ constexpr auto types = std::to_array<StoredType>({
 const StoredType* find_stored_type(std::string_view name) {
   const auto* const found = std::ranges::find(types, name, &StoredType::name);
   return found == types.end() ? nullptr : found;
+}
+
+void store_unbiased(const StoredType& type, std::span<const float> from, char* to, Random random,
+                    Index first) {
+  type.store(from, to);
+  std::vector<float> nearest(from.size());
+  type.convert(to, nearest);
+  // In both types the next bit pattern has the next magnitude.
+  std::vector<std::uint16_t> other_bits(from.size());
+  std::memcpy(other_bits.data(), to, from.size() * sizeof(std::uint16_t));
+  for (std::size_t i = 0; i < from.size(); ++i)
+    other_bits[i] += std::abs(from[i]) < std::abs(nearest[i]) ? -1 : 1;
+  std::vector<float> other(from.size());
+  type.convert(reinterpret_cast<const char*>(other_bits.data()), other);
+  for (std::size_t i = 0; i < from.size(); ++i) {
+    // False beside an infinity or a NaN.
+    if (random.uniform(first + i) < (from[i] - nearest[i]) / (other[i] - nearest[i]))
+      std::memcpy(to + i * sizeof(std::uint16_t), &other_bits[i], sizeof(std::uint16_t));
+  }
 }
 
 }  // namespace sheaf

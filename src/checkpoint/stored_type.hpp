@@ -4,6 +4,7 @@
 #include <span>
 #include <string_view>
 
+#include "core/random.hpp"
 #include "core/scalar.hpp"
 
 namespace sheaf {
@@ -18,5 +19,10 @@ struct StoredType {
 
 /// Null for the other types, whose tensors can be listed but not read.
 const StoredType* find_stored_type(std::string_view name);
+
+/// Stores each value as one of its two neighbours in a 16-bit `type`, with chances that make it right on
+/// average. Value `i` draws `random`'s number `first + i`.
+void store_unbiased(const StoredType& type, std::span<const float> from, char* to, Random random,
+                    Index first);
 
 }  // namespace sheaf

@@ -35,7 +35,7 @@ Saver::Saver(const Plan& plan, RunOrigin origin, std::span<const CarriedWeight> 
       lock_(lock),
       log_(std::move(log)),
       snapshot_(plan, carried),
-      manifest_{.origin = std::move(origin)} {}
+      manifest_{.precision = plan.precision(), .origin = std::move(origin)} {}
 
 void Saver::start(const RunState& state, bool milestone, bool steps_follow) {
   const Clock::time_point start = Clock::now();

@@ -123,6 +123,8 @@ TEST_CASE("A damaged file is refused with its cause") {
       {"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"},
       {"<!DOCTYPE html>", "not a safetensors file"},
       {file_of("{", ""), "not JSON"},
+      {file_of(std::string(33, '['), ""), "limits of 32 levels"},
+      {file_of('[' + std::string(4'000'000, ','), ""), "4000000 values"},
       {file_of("[]", ""), "not a JSON object"},
       {with(R"("a":3)"), "'a' has no 'dtype'"},
       {with(R"("a":{"dtype":"F32","shape":2})"), "'a' has no list 'shape'"},

@@ -197,6 +197,34 @@ TEST_CASE("generate continues what the run has learnt, up to the end token") {
   CHECK(sampled != user.succeed(generate + "--temperature 9 --seed 1").out);
 }
 
+TEST_CASE("an export into 16 bits keeps, on average, an update far below their step") {
+  const StoredType& type = *find_stored_type(GENERATE("F16", "BF16"));
+  const float start = GENERATE(0.75F, -1.0F);
+  const float update = GENERATE(0.0F, 1e-4F, -1e-4F);
+  std::vector<float> values(1 << 18, start + update);
+  std::string bytes(2 * values.size(), '\0');
+  store_unbiased(type, values, bytes.data(), Random(1), 0);
+  type.convert(bytes.data(), values);
+  double sum = 0;
+  for (const float value : values) sum += value - start;
+  CHECK(std::abs(sum / static_cast<double>(values.size()) - update) <= 0.05 * std::abs(update));
+  CHECK(std::ranges::max(values) - std::ranges::min(values) <= (update == 0 ? 0 : 0x1p-7F));
+}
+
+TEST_CASE("a short fp32 run with a small rate keeps its gain in a bf16 export") {
+  const Trainer user;
+  fs::copy(source_dir() / "tests/fixtures/models/qwen3_5_moe", user / "source");
+  user.write("deck.yaml",
+             "model: {from: source}\ndata: {train: source/documents.jsonl, eval: source/documents.jsonl}\n"
+             "packing: {token_budget: 256}\nprecision: fp32\ntrain: {steps: 4}\noptimizer: {lr: 1.0e-5}\n");
+  user.complete("out");
+  user.succeed("export out trained");
+  const double before = user.records("out/eval.jsonl").front().at("loss");
+  const double after = user.records("out/eval.jsonl").back().at("loss");
+  CHECK(std::abs(loss_of(user, "deck.yaml output.dir=out model.from=trained") - after) <
+        0.25 * (before - after));
+}
+
 TEST_CASE("floats are rounded to the nearest half, ties to even") {
   const StoredType& type = *find_stored_type("F16");
   const auto widen = [&](std::uint16_t half) {
