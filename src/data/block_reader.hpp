@@ -2,12 +2,12 @@
 
 #include <functional>
 #include <optional>
-#include <sheaf/error.hpp>
 #include <string>
 
 #include "data/byte_stream.hpp"
 #include "data/format.hpp"
 #include "data/json_array.hpp"
+#include "data/record_error.hpp"
 #include "data/sources.hpp"
 
 namespace sheaf {
@@ -20,12 +20,6 @@ inline constexpr Index block_bytes = Index{256} << 10;
 
 /// What parts the records in a block.
 inline char separator_of(Format format) { return format == Format::json_array ? record_separator : '\n'; }
-
-/// A fault of one record, which says nothing about the others.
-class RecordError : public InputError {
- public:
-  using InputError::InputError;
-};
 
 /// A line of a data file.
 struct Place {

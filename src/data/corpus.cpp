@@ -1,8 +1,12 @@
 #include "data/corpus.hpp"
 
 #include <algorithm>
+#include <array>
+#include <mutex>
 
 #include "core/error.hpp"
+#include "data/file_digest.hpp"
+#include "data/forwarding_corpus.hpp"
 #include "data/image/image_corpus.hpp"
 #include "data/megatron.hpp"
 #include "data/token_cache.hpp"
@@ -16,6 +20,7 @@ class JoinedCorpus final : public Corpus {
     for (Shard& shard : shards) {
       firsts_.push_back(firsts_.back() + shard.corpus->documents());
       largest_image_ = std::max(largest_image_, shard.corpus->largest_image());
+      tokens_.push_back(shard.tally.tokens);
       parts_.push_back(std::move(shard.corpus));
     }
   }
@@ -27,6 +32,18 @@ class JoinedCorpus final : public Corpus {
     return parts_[part]->length(document - firsts_[part]);
   }
 
+  Index tokens_in(Index first, Index count) const override {
+    Index tokens = 0;
+    for (const Index end = first + count; first < end;) {
+      const Index part = part_of(first);
+      const Index some = std::min(end, firsts_[part + 1]) - first;
+      tokens += some == parts_[part]->documents() ? tokens_[part]
+                                                  : parts_[part]->tokens_in(first - firsts_[part], some);
+      first += some;
+    }
+    return tokens;
+  }
+
   void read(Index document, Index offset, std::span<std::int32_t> tokens,
             std::span<std::int32_t> targets) const override {
     if (offset < 0 || offset + std::ssize(tokens) > length(document) || targets.size() < tokens.size()) {
@@ -35,6 +52,12 @@ class JoinedCorpus final : public Corpus {
     }
     const Index part = part_of(document);
     parts_[part]->read(document - firsts_[part], offset, tokens, targets);
+  }
+
+  ContentDigest content() const override {
+    ContentDigest all;
+    for (const auto& part : parts_) all.append(part->content());
+    return all;
   }
 
   std::vector<MixedSource> mix() const override { return mix_; }
@@ -58,21 +81,63 @@ class JoinedCorpus final : public Corpus {
 
   std::vector<std::unique_ptr<Corpus>> parts_;
   std::vector<Index> firsts_{0};
+  std::vector<Index> tokens_;  ///< of each part
   std::vector<MixedSource> mix_;
   Index largest_image_ = 0;
+};
+
+/// A Megatron set has no cache entry that could hold its digest, so that is made when it is first asked for.
+class DigestedSet final : public ForwardingCorpus {
+ public:
+  /// Reading vast sets once more would keep a job from its first step for hours. So once a source's sets have
+  /// used up `bytes_left`, the others are sampled.
+  DigestedSet(std::unique_ptr<Corpus> set, const Source& index, std::filesystem::path cache,
+              Index& bytes_left)
+      : ForwardingCorpus(*set),
+        set_(std::move(set)),
+        files_{index.path, megatron_ids_of(index.path)},
+        cache_(std::move(cache)) {
+    const Index bytes = index.state.size + state_of(files_[1]).size;
+    is_sampled_ = bytes > bytes_left;
+    if (!is_sampled_) bytes_left -= bytes;
+  }
+
+  ContentDigest content() const override {
+    std::call_once(once_, [this] {
+      ContentDigest digest;
+      for (const auto& file : files_)
+        digest.add_document(is_sampled_ ? sampled_digest_of_file(file, 4) : digest_of_file(file, cache_));
+      digest_ = digest;
+    });
+    return digest_;
+  }
+
+ private:
+  std::unique_ptr<Corpus> set_;
+  std::array<std::filesystem::path, 2> files_;
+  std::filesystem::path cache_;
+  bool is_sampled_ = false;
+  mutable std::once_flag once_;
+  mutable ContentDigest digest_;
 };
 
 std::vector<Shard> open_shards(std::span<const Source> files, const Deck& deck, const Log& log) {
   // Megatron's files come first: their faults show at once, and tokenizing may take long.
   CheckBudget budget;
+  Index bytes_to_digest = Index{32} << 30;
   std::vector<Shard> shards;
   std::vector<std::span<const Source>> groups;
   while (!files.empty()) {
     const bool is_megatron = files.front().is_megatron();
     const std::size_t count = is_megatron ? 1 : files_in_entry(files);
-    shards.push_back(is_megatron ? open_megatron(files.front().path, deck.model.vocabulary, budget)
-                                 : Shard());
-    if (!is_megatron) groups.push_back(files.first(count));
+    if (is_megatron) {
+      Shard& set = shards.emplace_back(open_megatron(files.front().path, deck.model.vocabulary, budget));
+      set.corpus = std::make_unique<DigestedSet>(std::move(set.corpus), files.front(), deck.data.cache,
+                                                 bytes_to_digest);
+    } else {
+      shards.emplace_back();
+      groups.push_back(files.first(count));
+    }
     files = files.subspan(count);
   }
   std::vector<Shard> cached = open_cached(groups, deck, budget, log);
@@ -137,10 +202,6 @@ void report_images(std::span<const Shard> shards, const Deck& deck, const Log& l
 }
 
 }  // namespace
-
-void Corpus::read_image(Index document, Index item, std::span<std::uint8_t> /*patches*/) const {
-  fail("document {} has no image {}", document, item);
-}
 
 std::unique_ptr<Corpus> join(std::vector<Shard> shards, std::vector<MixedSource> mix) {
   return std::make_unique<JoinedCorpus>(std::move(shards), std::move(mix));

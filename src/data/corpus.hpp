@@ -6,7 +6,9 @@
 #include <span>
 #include <vector>
 
+#include "core/error.hpp"
 #include "core/log.hpp"
+#include "data/content_digest.hpp"
 #include "deck/deck.hpp"
 
 namespace sheaf {
@@ -40,10 +42,20 @@ class Corpus {
   virtual Index documents() const = 0;
   virtual Index length(Index document) const = 0;
 
+  /// Of `count` documents from `first` on. Whole files are counted without reading their index.
+  virtual Index tokens_in(Index first, Index count) const {
+    Index tokens = 0;
+    for (Index document = first; document < first + count; ++document) tokens += length(document);
+    return tokens;
+  }
+
   /// Reads `tokens.size()` tokens from `offset` on. `targets[i]` is the label of the token after
   /// `tokens[i]` in its document, or `no_target`; so a document that is read in parts loses no target.
   virtual void read(Index document, Index offset, std::span<std::int32_t> tokens,
                     std::span<std::int32_t> targets) const = 0;
+
+  /// Of all that the files hold, a held-out share included. The first call may read Megatron sets in full.
+  virtual ContentDigest content() const { return {}; }
 
   /// Empty if an epoch takes each document once.
   virtual std::vector<MixedSource> mix() const { return {}; }
@@ -56,7 +68,9 @@ class Corpus {
 
   /// Decodes `images(document)[item]` into [patches, channel × time × patch × patch]. The patches go by
   /// frame, by the row and column of their token, and then by row and column inside it.
-  virtual void read_image(Index document, Index item, std::span<std::uint8_t> patches) const;
+  virtual void read_image(Index document, Index item, std::span<std::uint8_t> /*patches*/) const {
+    fail("document {} has no image {}", document, item);
+  }
 };
 
 /// Opens all documents of `sources`; text is tokenized into the cache first.

@@ -69,9 +69,16 @@ class JsonlParser::Records {
     line_ = line;
     parse();
     const Index first_value = std::ssize(batch.values);
+    const bool is_chat =
+        !ids_.present && (has_chat_ || (prompt_ == json::json_type::array && completion_ == prompt_));
+    if (has_video_ && (is_chat || (model_.vision && !text_is_named_))) {
+      place.reject(
+          "the record has a video, which Sheaf does not read; give its frames as one item of `images`");
+    }
+    if (!is_chat && images_.empty()) images_ = std::move(lone_images_);  // a chat reads its own
     if (ids_.present) {
       append_ids(batch);
-    } else if (has_chat_ || (prompt_ == json::json_type::array && completion_ == prompt_)) {
+    } else if (is_chat) {
       append_chat(batch);
     } else if (prompt_ && completion_) {
       append_pair(batch);
@@ -101,8 +108,9 @@ class JsonlParser::Records {
     prompt_.reset();
     completion_.reset();
     text_rank_ = text_fields_.size();
-    ids_.present = labels_.present = mask_.present = has_chat_ = false;
+    ids_.present = labels_.present = mask_.present = has_chat_ = has_video_ = false;
     images_.clear();
+    lone_images_.clear();
     document_ = valid(parser_.iterate(line_.data(), line_.size(), line_.size() + simdjson::SIMDJSON_PADDING));
     for (auto result : valid(document_.get_object())) {
       json::field field = valid(std::move(result));
@@ -123,6 +131,10 @@ class JsonlParser::Records {
         (key == "prompt" ? prompt_ : completion_) = type();
       } else if (key == "images" && type() != json::json_type::null) {
         read_images(value);
+      } else if (key == "image" && model_.vision) {
+        for_texts(value, [&](std::string_view path) { lone_images_.push_back({std::string(path)}); });
+      } else if (key == "video" || key == "videos") {
+        for_texts(value, [&](std::string_view /*path*/) { has_video_ = true; });
       }
     }
     if (document_.current_location().error() == simdjson::SUCCESS) {
@@ -205,6 +217,15 @@ class JsonlParser::Records {
     for (auto element : valid(value.get_array())) visit(valid(element));
   }
 
+  /// Visits a string or those of a list, unless they are empty.
+  template <class Visit>
+  void for_texts(json::value value, const Visit& visit) const {
+    for_one_or_list(value, [&](json::value item) {
+      if (valid(item.type()) != json::json_type::string) return;
+      if (const std::string_view text = valid(item.get_string()); !text.empty()) visit(text);
+    });
+  }
+
   void read_images(json::value& value) {
     if (!images_.empty()) place_.reject("the record has `images` twice");
     constexpr std::string_view form = "each of `images` must be a path, or a list of the paths of its frames";
@@ -285,6 +306,8 @@ class JsonlParser::Records {
   std::optional<json::json_type> prompt_;
   std::optional<json::json_type> completion_;
   ImagePaths images_;
+  ImagePaths lone_images_;  ///< of `image`
+  bool has_video_ = false;
 };
 
 JsonlParser::JsonlParser(const Deck& deck, TextEncoder& encoder)

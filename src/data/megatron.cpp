@@ -5,6 +5,7 @@
 
 #include "core/error.hpp"
 #include "data/file.hpp"
+#include "data/record_error.hpp"
 
 namespace sheaf {
 namespace {
@@ -43,7 +44,7 @@ class MegatronCorpus final : public Corpus {
  public:
   MegatronCorpus(const std::filesystem::path& index, Index vocabulary)
       : index_path_(index),
-        ids_path_(std::filesystem::path(index).replace_extension(".bin")),
+        ids_path_(megatron_ids_of(index)),
         index_(index_path_),
         ids_(ids_path_),
         vocabulary_(vocabulary) {
@@ -173,8 +174,9 @@ class MegatronCorpus final : public Corpus {
         reject_index(fmt::format("sequence {} does not end where the next starts", sequence));
       }
       if (modes_ != nullptr && modes_[sequence] != 0) {
-        reject_input("{}: document {} holds a sequence that is not text (mode {}), which is not supported",
-                     index_path_.string(), document, +modes_[sequence]);
+        throw RecordError(
+            fmt::format("{}: document {} holds a sequence that is not text (mode {}), which is not supported",
+                        index_path_.string(), document, +modes_[sequence]));
       }
     }
   }
@@ -183,10 +185,10 @@ class MegatronCorpus final : public Corpus {
     const char* ids = ids_.data() + extent.start + offset * type_.bytes;
     const Index good = type_.convert(ids, vocabulary_, out);
     if (good == std::ssize(out)) return;
-    reject_input(
+    throw RecordError(fmt::format(
         "{}: document {}: token id {} at position {} is outside the model's vocabulary of {}; was it made "
         "with another tokenizer?",
-        ids_path_.string(), document, type_.show(ids + good * type_.bytes), offset + good, vocabulary_);
+        ids_path_.string(), document, type_.show(ids + good * type_.bytes), offset + good, vocabulary_));
   }
 
   std::filesystem::path index_path_;

@@ -42,6 +42,7 @@ class SplitCorpus final : public Corpus {
     whole_->read(original(document), offset, tokens, targets);
   }
 
+  ContentDigest content() const override { return whole_->content(); }
   Index largest_image() const override { return whole_->largest_image(); }
   std::vector<ImageItem> images(Index document) const override { return whole_->images(original(document)); }
 
@@ -81,7 +82,7 @@ double total_share(std::span<const SharedPaths> sources) {
   return total;
 }
 
-/// One side of each source. The tallies' tokens are those for training.
+/// One side of each source. The tallies' tokens are that side's.
 std::vector<Shard> open_sources(const Deck& deck, SplitCorpus::Side side, const Log& log) {
   std::vector<Shard> shards;
   for (const SharedPaths& source : sources_of(deck.data)) {
@@ -95,7 +96,7 @@ std::vector<Shard> open_sources(const Deck& deck, SplitCorpus::Side side, const 
     auto split = std::make_unique<SplitCorpus>(std::move(shard.corpus), *deck.data.held_out, side);
     const Index tokens = split->held_tokens();
     log(fmt::format("data: held out {} of these documents, with {} tokens", split->held_documents(), tokens));
-    shard.tally.tokens -= tokens;
+    shard.tally.tokens = side == SplitCorpus::Side::held_out ? tokens : shard.tally.tokens - tokens;
     shard.corpus = std::move(split);
   }
   return shards;
@@ -133,7 +134,7 @@ std::vector<MixedSource> plan_mix(std::span<const Shard> shards, std::span<const
 std::unique_ptr<Corpus> open_training_corpus(const Deck& deck, const Log& log) {
   const Log tell = log ? log : [](std::string_view) {};
   std::vector<Shard> shards = open_sources(deck, SplitCorpus::Side::training, tell);
-  if (shards.size() == 1) return std::move(shards.front().corpus);
+  if (shards.size() == 1) return join(std::move(shards));
   std::vector<MixedSource> mix = plan_mix(shards, deck.data.mix, tell);
   return join(std::move(shards), std::move(mix));
 }

@@ -1,7 +1,10 @@
 #include "data/token_file.hpp"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <limits>
+#include <new>
 
 #include "core/error.hpp"
 #include "data/image/reference.hpp"
@@ -18,6 +21,7 @@ struct Summary {
   Index values = 0;
   Index image_bytes = 0;
   Tally tally;
+  ContentDigest content;
 };
 
 template <class Value>
@@ -35,6 +39,7 @@ class TokenFile final : public Corpus {
 
   Index documents() const override { return summary_.tally.documents; }
 
+  ContentDigest content() const override { return summary_.content; }
   Index length(Index document) const override { return locate(document).length; }
 
   void read(Index document, Index offset, std::span<std::int32_t> tokens,
@@ -92,7 +97,35 @@ TokenFileWriter::TokenFileWriter(const File& file, Index vocabulary)
       value_bytes_(vocabulary <= std::numeric_limits<std::uint16_t>::max() ? 2 : 4),
       spool_(File::scratch(file.path())) {}
 
+// XXH3 gives the same for bytes in one piece and in several.
+void TokenFileWriter::digest(const RecordBatch& batch) {
+  Index first = 0;
+  const auto take_up_to = [&](Index end) {
+    const Index start = std::exchange(first, end);
+    return bytes_of(batch.values.data() + start, end - start);
+  };
+  const auto extend = [&](std::string_view bytes) {
+    XXH3_64bits_update(open_document_.get(), bytes.data(), bytes.size());
+  };
+  for (const RecordBatch::End& end : batch.ends) {
+    const std::string_view bytes = take_up_to(end.values);
+    if (open_document_) extend(bytes);
+    const std::uint64_t hash =
+        open_document_ ? XXH3_64bits_digest(open_document_.get()) : XXH3_64bits(bytes.data(), bytes.size());
+    content_.add_document(end.labelled ? ~hash : hash);
+    if (open_document_) open_document_.reset();
+  }
+  if (first == std::ssize(batch.values)) return;
+  if (!open_document_) {
+    open_document_.reset(XXH3_createState(), XXH3_freeState);
+    if (!open_document_) throw std::bad_alloc();
+    XXH3_64bits_reset(open_document_.get());
+  }
+  extend(take_up_to(std::ssize(batch.values)));
+}
+
 void TokenFileWriter::append(const RecordBatch& batch) {
+  digest(batch);
   if (value_bytes_ == 2) {
     narrowed_.assign(batch.values.begin(), batch.values.end());
     out_.append(bytes_of(narrowed_.data(), narrowed_.size()));
@@ -123,7 +156,7 @@ void TokenFileWriter::finish(std::uint64_t stamp) {
   }
   out_.append(bytes_of(bounds_.data(), bounds_.size()));
   out_.append(images_);
-  const Summary summary{stamp, value_bytes_, values_, std::ssize(images_), tally_};
+  const Summary summary{stamp, value_bytes_, values_, std::ssize(images_), tally_, content_};
   out_.append(bytes_of(&summary));
   out_.finish();
 }

@@ -5,16 +5,18 @@
 #include "data/checked_file.hpp"
 #include "data/shard.hpp"
 
+struct XXH3_state_s;
+
 namespace sheaf {
 
 // A token file is a checked file whose content is:
 //   values   each document's tokens, and then its labels if it has any; of 2 or 4 bytes, all ones for none
 //   bounds   u64 [documents + 1]: twice the values before each document's end, plus 1 if it has labels
 //   images   the records' references to image files
-//   summary  the stamp, the sizes and the tally
+//   summary  the stamp, the sizes, the tally and the digest
 
 /// Changes with this layout, and whenever the same input would give other tokens.
-inline constexpr int token_file_version = 3;
+inline constexpr int token_file_version = 4;
 
 class TokenFileWriter {
  public:
@@ -26,12 +28,17 @@ class TokenFileWriter {
   void finish(std::uint64_t stamp);
 
  private:
+  void digest(const RecordBatch& batch);
+
   CheckedWriter out_;
   Index value_bytes_;
   Index values_ = 0;
   Tally tally_;
   std::vector<std::uint16_t> narrowed_;
   std::string images_;
+  ContentDigest content_;
+  /// Of a document that an earlier batch began; null between documents.
+  std::shared_ptr<XXH3_state_s> open_document_;
 
   // The bounds come last in the file. They wait on disk, since there may be billions.
   File spool_;

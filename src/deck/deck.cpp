@@ -100,6 +100,8 @@ void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
                     "A Jinja file that renders chat records.");
   keys.add("data.overlong", data.overlong, enumeration<Overlong>({"error", "skip", "truncate"}), "error",
            "What becomes of a chat or a prompt with its completion that is longer than a pack.");
+  keys.add("data.max_skipped", data.max_skipped, integer(0, 1'000'000), "0",
+           "How many records that fail mid-run, such as by a truncated JPEG, the run may leave out.");
   keys.add_optional("data.cache", data.cache, file_path(), "`sheaf` in `$XDG_CACHE_HOME` or `~/.cache`",
                     "The folder for tokenized text.");
   keys.add("data.shuffle", data.shuffle, boolean(), "true", "Read the documents in a new order each epoch.");

@@ -42,6 +42,7 @@ struct DataKeys {
   std::vector<std::string> text_fields;  ///< in place of `text`; the first that a record has counts
   std::filesystem::path chat_template;   ///< empty for the tokenizer's own
   Overlong overlong = Overlong::error;
+  Index max_skipped = 0;  ///< records that may fail when they are read
   // As given. The limits that hold are in `VisionConfig`.
   std::optional<Index> min_pixels;
   std::optional<Index> max_pixels;

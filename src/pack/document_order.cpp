@@ -43,7 +43,7 @@ Index DocumentOrder::earlier_tokens(const Corpus& corpus) const {
   for (std::size_t source = 0; source < sources_.size(); ++source) {
     const auto [first, documents, draws_in_epoch] = sources_[source];
     const Index draws = epoch_ * draws_in_epoch;
-    for (Index i = 0; i < documents; ++i) tokens += draws / documents * corpus.length(first + i);
+    tokens += draws / documents * corpus.tokens_in(first, documents);
     for (Index i = draws - draws % documents; i < draws; ++i) tokens += corpus.length(draw(source, i));
   }
   return tokens;

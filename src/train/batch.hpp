@@ -38,6 +38,7 @@ struct Batch {
   Index own_mtp_targets = 0;
   Index packs = 0;
   Index tokens = 0;
+  Index skipped_tokens = 0;  ///< of records that failed; `tokens` lacks them
   double length_squares = 0;
   DataPosition next;  ///< where the batch after it starts
   ImageBatch images;

@@ -9,8 +9,8 @@ Feeder::Feeder(const Corpus& corpus, const Plan& plan, const FeedOrder& order)
   read_ahead();
 }
 
-std::optional<Batch> Feeder::next() {
-  std::optional<Batch> batch = ahead_.get();
+std::optional<DraftBatch> Feeder::next() {
+  std::optional<DraftBatch> batch = ahead_.get();
   read_ahead();
   return batch;
 }
@@ -19,7 +19,7 @@ void Feeder::read_ahead() {
   ahead_ = std::async(std::launch::async, [this] { return produce(); });
 }
 
-std::optional<Batch> Feeder::produce() {
+std::optional<DraftBatch> Feeder::produce() {
   std::vector<Pack> packs;
   while (packs.empty() && (!order_.epochs || position_.epoch < *order_.epochs)) {
     const bool starts_epoch = !stream_ && position_.packs == PackPosition{};
@@ -38,9 +38,9 @@ std::optional<Batch> Feeder::produce() {
     if (starts_epoch && packs.empty()) reject_input("the data holds no token");
   }
   if (packs.empty()) return std::nullopt;
-  Batch batch = make_batch(corpus_, plan_, packs);
-  batch.next = position_;
-  return batch;
+  DraftBatch draft = draft_batch(corpus_, plan_, std::move(packs));
+  draft.batch.next = position_;
+  return draft;
 }
 
 }  // namespace sheaf

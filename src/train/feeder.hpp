@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "pack/pack_stream.hpp"
-#include "train/batch.hpp"
 #include "train/plan.hpp"
+#include "train/skips.hpp"
 
 namespace sheaf {
 
@@ -27,10 +27,10 @@ class Feeder {
   Feeder& operator=(const Feeder&) = delete;
 
   /// Empty after the last epoch. Rethrows what reading the batch threw.
-  std::optional<Batch> next();
+  std::optional<DraftBatch> next();
 
  private:
-  std::optional<Batch> produce();
+  std::optional<DraftBatch> produce();
   void read_ahead();
 
   const Corpus& corpus_;
@@ -38,7 +38,7 @@ class Feeder {
   FeedOrder order_;
   DataPosition position_;
   std::optional<PackStream> stream_;
-  std::future<std::optional<Batch>> ahead_;  // last, so that its thread ends first
+  std::future<std::optional<DraftBatch>> ahead_;  // last, so that its thread ends first
 };
 
 }  // namespace sheaf

@@ -6,6 +6,7 @@
 #include "checkpoint/durable.hpp"
 #include "core/error.hpp"
 #include "data/file.hpp"
+#include "data/record_error.hpp"
 #include "data/run_data.hpp"
 
 namespace sheaf {
@@ -20,14 +21,16 @@ void check_same(World& world, std::uint64_t digest, const char* what) {
                other - digests.begin(), what);
 }
 
-/// Rank 0 goes first, so that text is tokenized once where the ranks share the cache.
+/// Rank 0 goes first, so that text is tokenized and files are digested once where the ranks share the cache.
 std::unique_ptr<Corpus> open_on_all_ranks(World& world, decltype(open_training_corpus) open, const Deck& deck,
                                           const Log& log) {
   if (world.size() == 1) return open(deck, log);
   std::unique_ptr<Corpus> corpus = world.rank() == 0 ? open(deck, log) : nullptr;
+  if (corpus) corpus->content();
   world.gather_text({});
   if (!corpus) corpus = open(deck, log);
-  check_same(world, digest_of(*corpus), "data");
+  const ContentDigest content = corpus->content();
+  check_same(world, checksum_of(bytes_of(&content), digest_of(*corpus)), "data");
   return corpus;
 }
 
@@ -54,7 +57,11 @@ std::uint64_t digest_of(const Corpus& corpus) {
     for (Index offset = 0; offset < end; offset += tokens_at_once) {
       const Index count = std::min(end - offset, tokens_at_once);
       values.resize(2 * count);
-      corpus.read(document, offset, std::span(values).first(count), std::span(values).last(count));
+      try {
+        corpus.read(document, offset, std::span(values).first(count), std::span(values).last(count));
+      } catch (const RecordError&) {
+        values.clear();  // the step that meets the record reports it, or skips it
+      }
       digest = checksum_of(bytes_of(values.data(), values.size()), digest);
     }
   }

@@ -42,6 +42,7 @@ RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks,
   const TrainKeys& keys = deck.train;
   Feeder feeder(corpus, engine.plan(),
                 {keys.packs_per_step, keys.epochs, deck.data.shuffle, keys.seed, state.data});
+  Skips skips(corpus, engine.plan(), state.skipped, log);
   RunSchedule schedule = schedule_of(deck, corpus, state);
   LoopControl passive;
   LoopControl& control = hooks.control != nullptr ? *hooks.control : passive;
@@ -79,16 +80,18 @@ RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks,
 
   engine.restart_clock();
   while (!schedule.is_finished()) {
-    const std::optional<Batch> batch = feeder.next();
-    if (!batch) break;
-    StepMetrics& metrics = in_flight.emplace_back(describe(engine.plan(), *batch));
+    std::optional<DraftBatch> draft = feeder.next();
+    if (!draft) break;
+    const Batch batch = skips.settle(std::move(*draft), fmt::format("step {}", schedule.steps() + 1));
+    if (skips.documents().size() != state.skipped.size()) state.skipped = skips.documents();
+    StepMetrics& metrics = in_flight.emplace_back(describe(engine.plan(), batch));
     metrics.lr = schedule.learning_rate();
-    schedule.advance(batch->tokens);
+    schedule.advance(batch.tokens + batch.skipped_tokens);  // a skip moves neither the rates nor the end
     metrics.step = schedule.steps();
     metrics.progress = schedule.progress();
     state.schedule = schedule.state();
-    state.data = batch->next;
-    engine.submit(*batch, metrics.lr, hooks.listener, control.vote());
+    state.data = batch.next;
+    engine.submit(batch, metrics.lr, hooks.listener, control.vote());
     if (engine.is_full()) finish_oldest();
 
     if (!schedule.is_finished() && control.wants_pause(schedule.steps())) {
@@ -102,9 +105,11 @@ RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks,
   return state;
 }
 
-std::optional<EvalMetrics> evaluate(Engine& engine, const Corpus& corpus, LoopControl& control) {
+std::optional<EvalMetrics> evaluate(Engine& engine, const Corpus& corpus, LoopControl& control,
+                                    const Log& log) {
   const Deck& deck = engine.plan().deck;
   Feeder feeder(corpus, engine.plan(), {.packs_per_batch = deck.train.packs_per_step, .epochs = 1});
+  Skips skips(corpus, engine.plan(), {}, log);
   double loss_sum = 0;
   Index targets = 0;
   bool goes_on = true;
@@ -114,19 +119,19 @@ std::optional<EvalMetrics> evaluate(Engine& engine, const Corpus& corpus, LoopCo
     targets += result.targets;
     goes_on = control.hear(result.votes);
   };
-  std::optional<Batch> batch;
-  while ((batch = feeder.next()) && goes_on) {
-    engine.submit_forward(*batch, control.vote());
+  std::optional<DraftBatch> draft;
+  while ((draft = feeder.next()) && goes_on) {
+    engine.submit_forward(skips.settle(std::move(*draft), "evaluation"), control.vote());
     if (engine.is_full()) finish_oldest();
   }
   while (engine.in_flight() > 0) finish_oldest();
-  if (batch) return std::nullopt;
+  if (draft) return std::nullopt;
   return EvalMetrics{loss_sum / static_cast<double>(targets), targets};
 }
 
-EvalMetrics evaluate(Engine& engine, const Corpus& corpus) {
+EvalMetrics evaluate(Engine& engine, const Corpus& corpus, const Log& log) {
   LoopControl passive;
-  return evaluate(engine, corpus, passive).value_or(EvalMetrics{});
+  return evaluate(engine, corpus, passive, log).value_or(EvalMetrics{});
 }
 
 }  // namespace sheaf

@@ -36,7 +36,8 @@ RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks,
                    RunState state = {});
 
 /// The mean loss over all of `corpus`, unless `control` cuts it short.
-std::optional<EvalMetrics> evaluate(Engine& engine, const Corpus& corpus, LoopControl& control);
-EvalMetrics evaluate(Engine& engine, const Corpus& corpus);
+std::optional<EvalMetrics> evaluate(Engine& engine, const Corpus& corpus, LoopControl& control,
+                                    const Log& log = {});
+EvalMetrics evaluate(Engine& engine, const Corpus& corpus, const Log& log = {});
 
 }  // namespace sheaf

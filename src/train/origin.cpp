@@ -13,6 +13,9 @@ using Keys = std::vector<std::string>;
 
 constexpr const char* source_key = "model.from";
 constexpr const char* data_key = "data.train";
+// Early checkpoints lack these two.
+constexpr const char* tokens_key = "data.train's content";
+constexpr const char* images_key = "data.train's set of images";
 
 bool has(const Keys& keys, const std::string& key) { return std::ranges::find(keys, key) != keys.end(); }
 
@@ -59,6 +62,9 @@ RunOrigin origin_of(const Deck& deck, const Corpus* corpus) {
   if (corpus != nullptr && !deck.data.synthetic) {
     origin.fixed[data_key] =
         fmt::format("{} documents with digest {:016x}", corpus->documents(), digest_of(*corpus));
+    const ContentDigest content = corpus->content();
+    origin.fixed[tokens_key] = fmt::format("digest {:016x}", content.tokens);
+    if (content.images != 0) origin.fixed[images_key] = fmt::format("digest {:016x}", content.images);
   }
   if (const std::filesystem::path& file = deck.data.chat_template;
       corpus != nullptr && !file.empty() && file.extension() != ".json")
@@ -76,11 +82,18 @@ void check_same_run(const Checkpoint& checkpoint, const RunOrigin& now, bool fin
   const RunOrigin& before = checkpoint.manifest.origin;
   const Keys changed = differing_keys(before.given, now.given);
   Keys keys = misfits(before, now);
-  if (finished && !has(changed, data_key) && std::erase(keys, data_key) > 0)
+  if (has(keys, data_key)) std::erase(keys, tokens_key);
+  // Replacing a damaged image must not end the run. Its size in tokens is among the documents' lengths.
+  const bool has_other_images = std::erase(keys, images_key) > 0;
+  if (finished && !has(changed, data_key) && std::erase(keys, data_key) + std::erase(keys, tokens_key) > 0)
     log("ignored: the documents of data.train have changed");
   refuse_any(keys, checkpoint, now,
              "Undo that to continue the run, or give another output.dir to start a new one. "
              "With train.init_from the new one starts from this run's weights.");
+  if (has_other_images) {
+    log(fmt::format("{}: image files of data.train differ from those at the checkpoint",
+                    finished ? "ignored" : "changed"));
+  }
   for (const std::string& key : changed) {
     if (key == "output.dir" || key == "train.stop_after") continue;
     const bool is_ignored = finished || key == "train.init_from";

@@ -234,6 +234,38 @@ TEST_CASE("a deck that no longer fits is refused with its keys, but moved files 
              ContainsSubstring("continuing after step 2") && !ContainsSubstring("optimizer.lr"));
 }
 
+TEST_CASE("one changed token among more than a million documents is refused") {
+  const Trainer user;
+  std::string data;
+  for (int record = 0; record < 1'100'000; ++record) data += "{\"text\":\"a\"}\n";
+  user.write("train.jsonl", data);
+  user.complete("out", "train.stop_after=1");
+  data.at(data.find('a', 100)) = 'b';
+  user.write("train.jsonl", data);
+  const Outcome outcome = user.train("out", "train.stop_after=2");
+  CHECK(outcome.status == 2);
+  CHECK_THAT(outcome.err, ContainsSubstring("data.train's content was "));
+}
+
+TEST_CASE("a save that was cut off after any of its files is passed over, and made again") {
+  const Trainer user;
+  const std::string keys = "train.steps=4 output.checkpoint_every=2 output.keep_checkpoints=1";
+  user.complete("whole", keys);
+  user.complete("start", keys + " train.stop_after=2");
+  Names written;
+  for (const char* last : {"weights-00000.safetensors", "optimizer-00000.safetensors", "manifest.json"}) {
+    written.emplace_back(last);
+    fs::remove_all(user / "out");
+    fs::copy(user / "start", user / "out", fs::copy_options::recursive);
+    for (const std::string& name : written)
+      user.write("out/checkpoints/step-00000004.partial/" + name,
+                 user.read("whole/checkpoints/step-00000004/" + name));
+    CHECK_THAT(user.complete("out", keys), ContainsSubstring("continuing after step 2"));
+    check_same_bits(user, "out", "whole");
+    CHECK(user.checkpoints("out") == Names{"step-00000004"});
+  }
+}
+
 TEST_CASE("a damaged checkpoint is named and passed over, and the last one stops the run") {
   const Trainer user;
   const std::string keys = "train.steps=6 output.checkpoint_every=2";

@@ -1,3 +1,5 @@
+#include <zlib.h>
+
 #include <algorithm>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -84,6 +86,59 @@ TEST_CASE("CMYK, grey and 16-bit files give their colours") {
   }
 }
 
+/// An 8-bit RGB file with the seven passes of Adam7, as the PNG standard describes them.
+std::string interlaced_png(const Picture& picture) {
+  const auto number = [](std::uint64_t value) {
+    return std::string{static_cast<char>(value >> 24), static_cast<char>(value >> 16),
+                       static_cast<char>(value >> 8), static_cast<char>(value)};
+  };
+  const auto chunk = [&](const std::string& body) {
+    return number(body.size() - 4) + body +
+           number(crc32(0, reinterpret_cast<const Bytef*>(body.data()), body.size()));
+  };
+  const auto [width, height] = picture.size;
+  const std::vector<std::array<int, 4>> passes{{0, 0, 8, 8}, {4, 0, 8, 8}, {0, 4, 4, 8}, {2, 0, 4, 4},
+                                               {0, 2, 2, 4}, {1, 0, 2, 2}, {0, 1, 1, 2}};
+  Bytes rows;
+  for (const auto [left, top, across, down] : passes) {
+    for (Index y = top; y < height && left < width; y += down) {
+      rows.push_back(0);  // no filter
+      for (Index x = left; x < width; x += across)
+        std::copy_n(&picture.values[3 * (y * width + x)], 3, std::back_inserter(rows));
+    }
+  }
+  uLongf size = compressBound(rows.size());
+  std::string packed(size, '\0');
+  REQUIRE(compress(reinterpret_cast<Bytef*>(packed.data()), &size, rows.data(), rows.size()) == Z_OK);
+  return "\x89PNG\r\n\x1a\n" + chunk("IHDR" + number(width) + number(height) + std::string{8, 2, 0, 0, 1}) +
+         chunk("IDAT" + packed.substr(0, size)) + chunk("IEND");
+}
+
+TEST_CASE("an interlaced PNG gives its pixels, unless its last passes are missing") {
+  const TempDir folder;
+  for (const char* name : {"plain.jpg", "small.png"}) {
+    const Picture picture = read_picture(image_fixture(name));
+    const std::string file = interlaced_png(picture);
+    CHECK(read_picture(folder.write("whole.png", file)).values == picture.values);
+    CHECK_THAT(
+        input_error_of([&] { read_picture(folder.write("cut.png", file.substr(0, file.size() - 30))); }),
+        ContainsSubstring("cut short"));
+  }
+}
+
+TEST_CASE("`image` counts in any record, and a video is refused") {
+  Album album;
+  CHECK(album.open_text(R"({"text": "\t", "image": "images/cyan.jpg", "video": null, "videos": []})")
+            ->images(0)
+            .size() == 1);
+  for (const std::string field : {R"("video": "a.mp4")", R"("videos": ["a.mp4"])"})
+    CHECK_THAT(album.refusal_of("a.jsonl", R"({"text": "a", )" + field + '}'),
+               ContainsSubstring("a.jsonl:1: the record has a video"));
+  album.deck.model.vision.reset();
+  CHECK(album.tokens_of("a.jsonl", R"({"text": "a", "video": "its name", "image": "a.jpg"})") ==
+        as_bytes({"a"}));
+}
+
 TEST_CASE("each image token is expanded, and is never a target") {
   Album album;
   album.write("0.txt", "z");
@@ -102,6 +157,7 @@ TEST_CASE("each image token is expanded, and is never a target") {
       targets_in(*corpus) ==
       Documents{
           {256, n}, {2, n}, {n, n, n, n, 2, 3, n, n, n, n, n, n, n}, {n, n, n, n, 6, n}, {n, n, n, 256, n}});
+  CHECK((corpus->tokens_in(0, 5) == 28 && corpus->tokens_in(1, 2) == 15));
   CHECK(corpus->images(1).empty());
   CHECK(corpus->images(2) == Items{{1, 1, 4, 4}, {7, 1, 4, 6}});
   CHECK(corpus->largest_image() == 24);

@@ -51,6 +51,16 @@ TEST_CASE("Megatron ids of every type are read, and checked against the vocabula
   check_type<std::uint16_t>(8, 65535);
 }
 
+TEST_CASE_METHOD(Workspace, "a Megatron set's digest sees one changed id") {
+  const auto digest_with = [&](std::uint16_t last) {
+    write_set<std::uint16_t>(*this, 8, last);
+    return open({"set.v1"})->content().tokens;
+  };
+  const std::uint64_t before = digest_with(7);
+  CHECK(digest_with(8) != before);
+  CHECK(digest_with(7) == before);
+}
+
 TEST_CASE_METHOD(Workspace, "a Megatron set is found once by any of its names") {
   write_set<std::uint16_t>(*this, 8);
   for (const Paths& sources :

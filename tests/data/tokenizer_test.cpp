@@ -187,6 +187,18 @@ TEST_CASE_METHOD(Workspace,
   CHECK_THAT(log, ContainsSubstring("left out 2 bytes"));
 }
 
+TEST_CASE_METHOD(Workspace, "a pattern that would try for ever is stopped, and a long run of spaces is not") {
+  json content = fixture("qwen3");
+  Ids ids;
+  CHECK(load_tokenizer(write("good.json", content.dump()))
+            ->encoder()
+            ->encode(std::string(500'000, ' ') + 'a', ids) == 0);
+  content["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = "(?:a+)+\\d";
+  const auto tokenizer = load_tokenizer(write("bad.json", content.dump()));
+  CHECK_THAT(input_error_of([&] { tokenizer->encoder()->encode(std::string(100, 'a'), ids); }),
+             ContainsSubstring("pattern fails"));
+}
+
 TEST_CASE_METHOD(Workspace, "a tokenizer with a part that is not supported is refused") {
   const json good = fixture("qwen3");
   const std::vector<std::tuple<std::string, json, std::string>> cases = {
@@ -194,6 +206,8 @@ TEST_CASE_METHOD(Workspace, "a tokenizer with a part that is not supported is re
       {"/model/dropout", 0.1, "dropout"},
       {"/model/end_of_word_suffix", "</w>", "end_of_word_suffix"},
       {"/model/vocab/a", -1, "id -1"},
+      {"/model/vocab/a", 16'000'000, "ids unused"},
+      {"/pre_tokenizer/pretokenizers", std::vector<json>(65, {{"type", "Digits"}}), "more than 64"},
       {"/model/merges/0", "a missing", "`missing`"},
       {"/model/merges/0", json::array({"a"}), "not a pair"},
       {"/model/merges", 3, "`merges`"},

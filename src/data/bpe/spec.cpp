@@ -20,6 +20,8 @@ using Object = simdjson::dom::object;
 using Ids = std::unordered_map<std::string_view, std::int32_t>;
 
 constexpr std::int64_t id_limit = 1 << 24;
+constexpr std::size_t unused_id_limit = 1 << 16;
+constexpr std::size_t stage_limit = 64;  // each is a level of recursion
 
 constexpr std::string_view byte_level_pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
@@ -111,6 +113,10 @@ Ids read_vocabulary(Element model, Spec& spec) {
   spec.of_byte.fill(-1);
   for (const auto [token, value] : vocabulary) {
     const std::int32_t id = ids[token] = as_id(value);
+    // Every id up to the highest takes memory.
+    if (static_cast<std::size_t>(id) > vocabulary.size() + unused_id_limit) {
+      reject_input("the token id {} leaves more than {} ids unused", id, unused_id_limit);
+    }
     const std::optional<std::string> bytes = unspell(token);
     if (bytes) spec.spelled.push_back(id);
     if (bytes && bytes->size() == 1) spec.of_byte[static_cast<std::uint8_t>(bytes->front())] = id;
@@ -187,6 +193,7 @@ Stage read_split(Element split) {
 }
 
 std::vector<Stage> read_stages(const std::vector<Element>& steps) {
+  if (steps.size() > stage_limit) reject_input("it has more than {} pre-tokenizers", stage_limit);
   std::vector<Stage> stages;
   bool byte_level = false;
   for (const Element step : steps) {

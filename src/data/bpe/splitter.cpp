@@ -5,6 +5,7 @@
 #endif
 #include <pcre2.h>
 
+#include <algorithm>
 #include <array>
 #include <limits>
 #include <new>
@@ -46,8 +47,6 @@ struct Splitter::Program {
 struct Splitter::Cursor::Scratch {
   Scratch() {
     if (!data || !context) throw std::bad_alloc();
-    // Stepping back through one long run of spaces counts against the limit.
-    pcre2_set_match_limit(context.get(), std::numeric_limits<std::uint32_t>::max());
     bounds = pcre2_get_ovector_pointer(data.get());
   }
 
@@ -66,6 +65,11 @@ void Splitter::Cursor::start(std::string_view text, bool recent) {
   text_ = text;
   recent_ = recent;
   at_ = match_start_ = match_end_ = 0;
+  // The limit ends a pattern that tries every way to cut a word. Stepping back through one long run of spaces
+  // counts against it too, so it grows with the text.
+  const std::size_t steps =
+      std::min<std::size_t>(100'000 + 64 * text.size(), std::numeric_limits<std::uint32_t>::max());
+  pcre2_set_match_limit(scratch_->context.get(), static_cast<std::uint32_t>(steps));
 }
 
 std::string_view Splitter::Cursor::next() {

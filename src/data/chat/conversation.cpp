@@ -91,7 +91,8 @@ bool read_image_part(Json part, std::vector<std::string>& paths) {
   for (const char* key : {"image", "image_url", "path", "url"}) {
     if (!part.contains(key)) continue;
     const Json path = part[key].is_object() ? part[key].value("url", Json()) : part[key];
-    if (!path.is_string()) reject_input("an image part's `{}` must be a path", key);
+    if (!path.is_string())
+      reject_input("an image part's `{}` must be a path; frames go in a list in the record's `images`", key);
     const auto text = path.get<std::string>();
     paths.push_back(text.starts_with("file://") ? text.substr(text.find(':') + 3) : text);
     break;

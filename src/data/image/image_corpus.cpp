@@ -3,27 +3,43 @@
 #include <algorithm>
 
 #include "core/error.hpp"
+#include "core/random.hpp"
 #include "data/image/processor.hpp"
 #include "data/image/reference.hpp"
 #include "data/pipeline.hpp"
+#include "data/record_error.hpp"
 
 namespace sheaf {
 namespace {
 
 using References = std::span<const ImageReference>;
 
-void refresh_all(std::span<ImageReference> references) {
-  constexpr std::size_t per_job = 256;
-  if (references.size() <= per_job) {
-    for (ImageReference& reference : references) reference.refresh();
-    return;
+/// An image that `may_be_skipped` keeps its cached size if its file has gone bad. So the packs stay as they
+/// were, and it fails when it is read.
+void refresh_some(std::span<ImageReference> references, bool may_be_skipped) {
+  for (ImageReference& reference : references) {
+    const ImageReference::Numbers cached = reference.numbers;
+    try {
+      reference.refresh();
+    } catch (const RecordError& error) {
+      if (!may_be_skipped) {
+        throw RecordError(fmt::format(
+            "{}; restore the file, or set data.max_skipped to go on without such records", error.what()));
+      }
+      reference.numbers = cached;
+    }
   }
+}
+
+void refresh_all(std::span<ImageReference> references, bool may_be_skipped) {
+  constexpr std::size_t per_job = 256;
+  if (references.size() <= per_job) return refresh_some(references, may_be_skipped);
   run_in_order(usable_cores(), [&](int /*thread*/) -> Job {
     const auto some = references.first(std::min(references.size(), per_job));
     references = references.subspan(some.size());
     if (some.empty()) return {};
-    return [some](int /*thread*/) -> Delivery {
-      for (ImageReference& reference : some) reference.refresh();
+    return [some, may_be_skipped](int /*thread*/) -> Delivery {
+      refresh_some(some, may_be_skipped);
       return [] {};
     };
   });
@@ -41,9 +57,11 @@ Picture read_unchanged(const ImageReference& reference) {
 
 class ImageCorpus final : public Corpus {
  public:
-  ImageCorpus(std::unique_ptr<Corpus> text, std::string_view references, const VisionConfig& vision)
-      : text_(std::move(text)), references_(parse_references(references)), vision_(vision) {
-    refresh_all(references_);
+  ImageCorpus(std::unique_ptr<Corpus> text, std::string_view references, const Deck& deck)
+      : text_(std::move(text)),
+        references_(parse_references(references)),
+        vision_(deck.model.vision.value()) {
+    refresh_all(references_, deck.data.max_skipped > 0);
     for (References rest = references_; !rest.empty(); rest = rest.subspan(items_.back().pictures.size())) {
       const ImageReference::Numbers& first = rest.front().numbers;
       const auto end = std::ranges::find_if(rest, [&](const ImageReference& other) {
@@ -71,6 +89,20 @@ class ImageCorpus final : public Corpus {
 
   Index documents() const override { return text_->documents(); }
   Index largest_image() const override { return largest_; }
+
+  ContentDigest content() const override {
+    ContentDigest content = text_->content();
+    ContentDigest before;  // gives each document its weight
+    Index documents = 0;
+    for (const Item& item : items_) {
+      for (; documents < item.document; ++documents) before.add_document(0);
+      for (Index frame = 0; const ImageReference& picture : item.pictures) {
+        content.images +=
+            before.weight * Random(picture.numbers.digest).fork(picture.numbers.position).bits(frame++);
+      }
+    }
+    return content;
+  }
 
   Index length(Index document) const override {
     const auto items = items_of(document);
@@ -167,8 +199,7 @@ class ImageCorpus final : public Corpus {
 
 void expand_images(Shard& shard, const Deck& deck) {
   if (shard.image_references.empty()) return;
-  auto corpus = std::make_unique<ImageCorpus>(std::move(shard.corpus), shard.image_references,
-                                              deck.model.vision.value());
+  auto corpus = std::make_unique<ImageCorpus>(std::move(shard.corpus), shard.image_references, deck);
   corpus->review(deck.packing.token_budget, shard);
   shard.corpus = std::move(corpus);
 }

@@ -1,8 +1,9 @@
 #include "data/image/reference.hpp"
 
 #include "core/error.hpp"
-#include "data/block_reader.hpp"
 #include "data/file.hpp"
+#include "data/file_digest.hpp"
+#include "data/record_error.hpp"
 
 namespace sheaf {
 
@@ -11,6 +12,7 @@ void ImageReference::refresh() {
     const Source::State now = state_of(path);
     if (now == numbers.state) return;
     numbers.size = read_picture_size(path);
+    numbers.digest = sampled_digest_of_file(path, 2);
     numbers.state = now;
   } catch (const InputError& error) {
     reject(error.what());

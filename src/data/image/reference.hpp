@@ -15,7 +15,10 @@ struct ImageReference {
     Index document = 0;
     Index position = 0;  ///< of its image token, before any is expanded
     PictureSize size;
-    Source::State state;  ///< in which the file had that size
+    /// Of the file's length and both its ends. A PNG ends in a checksum of its pixels, and almost any change
+    /// to a JPEG's moves the bits after it.
+    std::uint64_t digest = 0;
+    Source::State state;  ///< in which the file had that size and digest
   };
 
   Numbers numbers;

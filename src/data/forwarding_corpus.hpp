@@ -1,0 +1,35 @@
+#pragma once
+
+#include "data/corpus.hpp"
+
+namespace sheaf {
+
+/// Another corpus as it is, for those who change one thing about it.
+class ForwardingCorpus : public Corpus {
+ public:
+  /// `inner` must outlive this.
+  explicit ForwardingCorpus(const Corpus& inner) : inner_(inner) {}
+
+  Index documents() const override { return inner_.documents(); }
+  Index length(Index document) const override { return inner_.length(document); }
+  Index tokens_in(Index first, Index count) const override { return inner_.tokens_in(first, count); }
+
+  void read(Index document, Index offset, std::span<std::int32_t> tokens,
+            std::span<std::int32_t> targets) const override {
+    inner_.read(document, offset, tokens, targets);
+  }
+
+  ContentDigest content() const override { return inner_.content(); }
+  std::vector<MixedSource> mix() const override { return inner_.mix(); }
+  Index largest_image() const override { return inner_.largest_image(); }
+  std::vector<ImageItem> images(Index document) const override { return inner_.images(document); }
+
+  void read_image(Index document, Index item, std::span<std::uint8_t> patches) const override {
+    inner_.read_image(document, item, patches);
+  }
+
+ private:
+  const Corpus& inner_;
+};
+
+}  // namespace sheaf

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "core/log.hpp"
+#include "train/batch.hpp"
+
+// A record can fail when it is read: an image is damaged past its header, or a large Megatron set holds a
+// wrong id. Only the rank that reads it knows. So the ranks tell each other before the step, and all lay the
+// step's packs out again without it. It then counts for nothing, and no other pack changes.
+
+namespace sheaf {
+
+/// A batch as one rank has read it.
+struct DraftBatch {
+  std::vector<Pack> packs;
+  Batch batch;                          ///< of no use if any rank has a fault
+  std::map<Index, std::string> faults;  ///< by document
+};
+
+DraftBatch draft_batch(const Corpus& corpus, const Plan& plan, std::vector<Pack> packs);
+
+/// Keeps to `data.max_skipped`.
+class Skips {
+ public:
+  /// `earlier` are the documents that the run has skipped so far, in order.
+  Skips(const Corpus& corpus, const Plan& plan, std::vector<Index> earlier, Log log);
+
+  /// The batch without the records that failed on any rank, or an `InputError` past the bound. All ranks call
+  /// it, on the thread that communicates. `occasion` names the batch in the log.
+  Batch settle(DraftBatch draft, std::string_view occasion);
+
+  /// Each counts once, however many epochs meet it.
+  const std::vector<Index>& documents() const { return documents_; }
+
+ private:
+  void count(Index document, const std::string& fault, std::string_view occasion);
+
+  const Corpus& corpus_;
+  const Plan& plan_;
+  std::vector<Index> documents_;
+  Log log_;
+};
+
+}  // namespace sheaf
