@@ -38,7 +38,7 @@ if(Kokkos_FOUND)
 else()
   list(APPEND sheaf_missing_in_spack kokkos-kernels@5:)
 endif()
-sheaf_require(fmt fmt@9: 9)
+sheaf_require(fmt fmt@9 9...<11) # version 11 moved fmt::join to another header
 sheaf_require(yaml-cpp yaml-cpp)
 sheaf_require(nlohmann_json nlohmann-json 3.11)
 sheaf_require(simdjson simdjson@3:)
@@ -60,7 +60,7 @@ if(SHEAF_ENABLE_CUDA)
   list(APPEND CMAKE_PREFIX_PATH ${CUDAToolkit_BIN_DIR}/..) # cuDNN is often installed into the toolkit
   sheaf_require(CUDNN cudnn@9:)
   sheaf_require(CUDNNFrontend cudnn-frontend)
-  sheaf_require(CUTLASS cutlass@4:)
+  sheaf_require(CUTLASS cutlass-headers)
 endif()
 
 if(Kokkos_DEVICES MATCHES "CUDA|HIP|SYCL")
@@ -81,7 +81,7 @@ endif()
 if(sheaf_missing)
   list(JOIN sheaf_missing ", " names)
   list(JOIN sheaf_missing_in_spack " " specs)
-  message(FATAL_ERROR "Not found, or too old: ${names}.\n"
+  message(FATAL_ERROR "Not found in a suitable version: ${names}.\n"
                       "On Debian 12, run scripts/setup (for the CUDA libraries: scripts/setup cuda). "
                       "Elsewhere, add their folders to CMAKE_PREFIX_PATH, or install and load them with Spack:\n"
                       "  spack repo add ${PROJECT_SOURCE_DIR}/spack/spack_repo/sheaf\n"

@@ -1,0 +1,3 @@
+repo:
+  namespace: sheaf
+  api: v2.2
