@@ -7,7 +7,12 @@ set(sheaf_warnings -Wall -Wextra -Wno-missing-field-initializers)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sheaf_warnings};-fno-math-errno;-fno-trapping-math>")
 
 if(SHEAF_NATIVE)
-  foreach(flag -march=native -mprefer-vector-width=512)
+  if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+    set(native_flags -march=native -mprefer-vector-width=512)
+  else()
+    set(native_flags -mcpu=native)
+  endif()
+  foreach(flag IN LISTS native_flags)
     string(MAKE_C_IDENTIFIER "SHEAF_HAS${flag}" supported)
     check_cxx_compiler_flag(${flag} ${supported})
     if(${supported})
@@ -27,6 +32,19 @@ if(SHEAF_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 endif()
 
+if(Kokkos_COMPILE_LANGUAGE MATCHES "CUDA|HIP")
+  message(FATAL_ERROR "The Kokkos in ${Kokkos_DIR} is compiled as CMake's ${Kokkos_COMPILE_LANGUAGE} language. "
+                      "Sheaf needs one built with Kokkos_ENABLE_COMPILE_AS_CMAKE_LANGUAGE=OFF (in Spack, ~cmake_lang).")
+endif()
+
+if(Kokkos_ENABLE_HIP)
+  if(NOT CMAKE_CXX_COMPILER_ID MATCHES Clang)
+    message(FATAL_ERROR "A HIP build of Kokkos needs ROCm's compiler. Configure with --fresh -DCMAKE_CXX_COMPILER=hipcc")
+  endif()
+  # hipcc takes every .cpp file for GPU code. For the files that include Kokkos, its own -xhip follows and wins.
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-xc++>)
+endif()
+
 # With a CUDA build of Kokkos, nvcc compiles the files that include it. The C++ compiler does all the rest.
 set(sheaf_kokkos_launcher ${CMAKE_CXX_COMPILER_LAUNCHER})
 if(Kokkos_ENABLE_CUDA AND Kokkos_CXX_COMPILER_ID STREQUAL NVIDIA)
@@ -37,6 +55,11 @@ if(Kokkos_ENABLE_CUDA AND Kokkos_CXX_COMPILER_ID STREQUAL NVIDIA)
   if(sheaf_ccache_settings)
     list(JOIN sheaf_kokkos_launcher " " prefix)
     set(sheaf_kokkos_launcher ${sheaf_ccache_settings} "CCACHE_PREFIX=${prefix}" ${SHEAF_CCACHE})
+  endif()
+  if(NOT Kokkos_ENABLE_CUDA_CONSTEXPR)
+    # Kernels call the standard library's constexpr functions.
+    set_property(TARGET Kokkos::kokkoscore APPEND PROPERTY INTERFACE_COMPILE_OPTIONS
+                 $<$<COMPILE_LANGUAGE:CXX>:-expt-relaxed-constexpr>)
   endif()
   # These are nvcc's options, and without relocatable device code a link does not need nvcc.
   set_property(TARGET Kokkos::kokkoscore PROPERTY INTERFACE_LINK_OPTIONS "")

@@ -4,7 +4,7 @@ include(GNUInstallDirs)
 include(${CMAKE_CURRENT_LIST_DIR}/LinkClosure.cmake)
 
 # The library is one archive, so that the folders' targets stay private.
-sheaf_link_closure(sheaf_api sheaf_train)
+sheaf_link_closure(sheaf_api)
 list(TRANSFORM sheaf_parts REPLACE ".+" "$<TARGET_OBJECTS:\\0>" OUTPUT_VARIABLE objects)
 add_library(sheaf_archive STATIC ${objects})
 set_target_properties(sheaf_archive PROPERTIES OUTPUT_NAME sheaf EXPORT_NAME sheaf LINKER_LANGUAGE CXX)

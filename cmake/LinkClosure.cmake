@@ -1,13 +1,11 @@
-# sheaf_link_closure(TARGET...): sets `sheaf_parts` to our own compiled targets that these link, directly or not,
+# sheaf_link_closure(TARGET): sets `sheaf_parts` to our own compiled targets that TARGET links, directly or not,
 # and `sheaf_externals` to the other library files and linker flags, in an order that suits static libraries.
 # Kokkos is left out.
-function(sheaf_link_closure)
+function(sheaf_link_closure target)
   set(seen "")
   set(sheaf_parts "")
   set(sheaf_externals "")
-  foreach(target IN LISTS ARGN)
-    sheaf_visit_link(${target})
-  endforeach()
+  sheaf_visit_link(${target})
   return(PROPAGATE sheaf_parts sheaf_externals)
 endfunction()
 
@@ -34,6 +32,7 @@ function(sheaf_visit_link item)
   endforeach()
 
   if(type STREQUAL INTERFACE_LIBRARY)
+    # It has no file of its own.
   elseif(imported)
     get_property(file TARGET ${item} PROPERTY LOCATION)
     list(PREPEND sheaf_externals ${file})
