@@ -1,7 +1,7 @@
 # NVIDIA GB300, with its Grace host: the `cuda` and `portable` backends.
 spack:
   specs:
-    - sheaf +cuda cuda_arch=103 +mpi +nccl ~openmp target=neoverse_v2 ^kokkos@5.1:
+    - "sheaf +cuda cuda_arch=103 +mpi +nccl ~openmp target=neoverse_v2 ^kokkos@5.1:"
   repos:
     sheaf: ../../spack_repo/sheaf
   develop:
