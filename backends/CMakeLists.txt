@@ -24,7 +24,7 @@ if(MPI_FOUND)
 endif()
 
 sheaf_glob(registry registry.cpp)
-sheaf_library(sheaf_registry SOURCES ${registry} PUBLIC sheaf_backend PRIVATE sheaf_portable sheaf_single)
+sheaf_library(sheaf_registry SOURCES ${registry} PUBLIC sheaf_backend PRIVATE sheaf_check sheaf_portable sheaf_single)
 target_compile_definitions(sheaf_registry PRIVATE SHEAF_VERSION="${PROJECT_VERSION}"
                            SHEAF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
 foreach(backend cpu cuda mpi nccl)

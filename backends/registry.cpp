@@ -16,6 +16,7 @@
 #include "cpu/versions.hpp"
 #endif
 #ifdef SHEAF_WITH_CUDA
+#include "check/self_test.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/nvtx.hpp"
 #include "cuda/versions.hpp"
@@ -37,9 +38,17 @@ struct Entry {
   std::unique_ptr<Backend> (*make)(const Device&);
 };
 
+#ifdef SHEAF_WITH_CUDA
+std::unique_ptr<Backend> make_self_tested_cuda(const Device& device) {
+  std::unique_ptr<Backend> fallback = make_cuda_fallback(device);
+  if (!fallback) return make_cuda_backend(device);
+  return check::with_self_test(make_cuda_backend(device), std::move(fallback));
+}
+#endif
+
 constexpr Entry entries[] = {
 #ifdef SHEAF_WITH_CUDA
-    {"cuda", make_cuda_backend},
+    {"cuda", make_self_tested_cuda},
 #endif
 #ifdef SHEAF_WITH_CPU
     {"cpu", make_cpu_backend},

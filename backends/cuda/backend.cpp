@@ -1,11 +1,13 @@
 #include "cuda/backend.hpp"
 
 #include "cuda/attention/attention.hpp"
+#include "cuda/blackwell/operations.hpp"
 #include "cuda/delta/delta.hpp"
 #include "cuda/experts/experts.hpp"
 #include "cuda/fp8/head/head.hpp"
 #include "cuda/fp8/linear.hpp"
 #include "cuda/head/head.hpp"
+#include "cuda/paths.hpp"
 #include "cuda/product.hpp"
 #include "cuda/stream.hpp"
 #include "kernels/chunked_head.hpp"
@@ -16,8 +18,8 @@ namespace {
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const Device& device)
-      : Backend(device), context_(context_of(device)), products_(device, context_) {}
+  CudaBackend(const Device& device, const Platform& platform)
+      : Backend(device), context_(context_of(device)), platform_(platform), products_(device, context_) {}
 
   std::string name() const override { return "cuda"; }
 
@@ -32,20 +34,28 @@ class CudaBackend final : public Backend {
 
   void multiply(const Product& product) override { products_.multiply(product); }
 
-  Offer<Attention> attention(const AttentionShape& shape) override { return make_attention(context_, shape); }
+  Offer<Attention> attention(const AttentionShape& shape) override {
+    const AttentionPath path = path_for(platform_, shape);
+    if (path == AttentionPath::cudnn) return blackwell::make_attention(context_, shape);
+    return make_attention(context_, shape, {.cudnn_forward = path == AttentionPath::cudnn_forward});
+  }
 
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override {
     return make_delta_mixer(context_, shape);
   }
 
-  Offer<Experts> experts(const ExpertsShape& shape) override { return make_experts(context_, shape); }
+  Offer<Experts> experts(const ExpertsShape& shape) override {
+    const ExpertsPath path = path_for(platform_, shape);
+    if (path == ExpertsPath::grouped) return blackwell::make_experts(device(), context_, shape);
+    return make_experts(context_, shape, {gemm::best_instruction(context_), path == ExpertsPath::fused_fp8});
+  }
 
   Offer<Head> head(const HeadShape& shape) override {
-    const bool in_fp8 =
-        shape.fp8 && fp8::gains(shape.rows, shape.hidden, shape.vocabulary, fp8::head_break_even);
-    Offer<Head> fused =
-        (in_fp8 ? fp8::make_head : make_head)(context_, products_, shape, {gemm::best_instruction(context_)});
-    return {fused.operation ? std::move(fused.operation) : make_chunked_head(*this, shape), {}};
+    const HeadPath path = path_for(platform_, shape);
+    if (path == HeadPath::chunked) return {make_chunked_head(*this, shape), {}};
+    if (path == HeadPath::chunked_fp8) return blackwell::make_fp8_head(device(), context_, products_, shape);
+    const auto make = path == HeadPath::fused_fp8 ? fp8::make_head : make_head;
+    return make(context_, products_, shape, {gemm::best_instruction(context_)});
   }
 
   Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {
@@ -65,14 +75,27 @@ class CudaBackend final : public Backend {
 
  private:
   Context context_;
+  Platform platform_;
   Products products_;
 };
 
 }  // namespace
+
+std::unique_ptr<Backend> make_backend(const Device& device, const Platform& platform) {
+  return std::make_unique<CudaBackend>(device, platform);
+}
+
 }  // namespace cuda
 
 std::unique_ptr<Backend> make_cuda_backend(const Device& device) {
-  return std::make_unique<cuda::CudaBackend>(device);
+  const int gpu = cuda::context_of(device).compute_capability;
+  return cuda::make_backend(
+      device, {gpu, cuda::attention::Cudnn::version(), cuda::blackwell::has_grouped_kernels(gpu)});
+}
+
+std::unique_ptr<Backend> make_cuda_fallback(const Device& device) {
+  const int gpu = cuda::context_of(device).compute_capability;
+  return gpu == 90 ? nullptr : cuda::make_backend(device, {.compute_capability = gpu});
 }
 
 std::string missing_cuda_device() {

@@ -10,10 +10,19 @@ namespace sheaf {
 
 std::unique_ptr<Backend> make_cuda_backend(const Device& device);
 
+/// The backend with only our own kernels for attention and the experts, which have been tested on an H100.
+/// Null on Hopper, where nothing else runs.
+std::unique_ptr<Backend> make_cuda_fallback(const Device& device);
+
 /// Why no GPU can be used; empty if one can.
 std::string missing_cuda_device();
 
 namespace cuda {
+
+struct Platform;
+
+/// With the paths of `platform`, so that tests reach those of another GPU.
+std::unique_ptr<Backend> make_backend(const Device& device, const Platform& platform);
 
 /// The stream and the GPU behind `device`.
 Context context_of(const Device& device);

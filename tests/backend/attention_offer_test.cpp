@@ -28,11 +28,11 @@ TEST_CASE("cuda declines attention with a reason", "[attention]") {
   CHECK_THAT(make_attention({.compute_capability = 80}, shape_of(128)).reason, ContainsSubstring("not 8.0"));
 }
 
-TEST_CASE("cuda picks the attention kernels that the GPU has", "[attention]") {
+TEST_CASE("cuda names the attention kernels that it runs", "[attention]") {
   CHECK(make_attention(hopper, shape_of(256)).operation->name() == "cuda (wgmma)");
-  CHECK(make_attention(blackwell, shape_of(256)).operation->name() ==
+  CHECK(make_attention(blackwell, shape_of(256)).operation->name() == "cuda (mma.sync)");
+  CHECK(make_attention(blackwell, shape_of(256), {.cudnn_forward = true}).operation->name() ==
         "cuda (cuDNN forward, mma.sync backward)");
-  CHECK(make_attention(blackwell, shape_of(72)).operation->name() == "cuda (mma.sync)");
 }
 
 TEST_CASE("cuda's attention needs memory in proportion to the rows", "[attention]") {

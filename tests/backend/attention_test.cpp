@@ -10,6 +10,8 @@
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/attention/attention.hpp"
 #include "cuda/backend.hpp"
+#include "cuda/blackwell/operations.hpp"
+#include "cuda/paths.hpp"
 #endif
 
 namespace sheaf::test {
@@ -24,6 +26,19 @@ using check::whole_documents;
 using check::with_tables;
 
 constexpr auto tolerance = check::attention_bound;
+
+#ifdef SHEAF_WITH_CUDA
+/// Blackwell's path for the shapes that take it, with the memory that cuDNN needs for it on Hopper.
+Offer<Attention> all_by_cudnn(const AttentionShape& shape) {
+  const cuda::Context context = cuda::context_of(device());
+  if (path_for(cuda::with_current_libraries(103), shape) != cuda::AttentionPath::cudnn) {
+    return cuda::make_attention(context, shape);
+  }
+  const Index longest = round_up(shape.longest, 128);
+  const Index squares = shape.query_slots * shape.query_heads * longest * longest * size_of(shape.type);
+  return cuda::blackwell::make_attention(context, shape, cuda::blackwell::cudnn_spare_bytes + squares);
+}
+#endif
 
 /// `portable` comes last.
 std::vector<Form> forms() {
@@ -40,6 +55,7 @@ std::vector<Form> forms() {
     add("cuda with mma.sync", {.cores = cuda::TensorCores::warp, .cudnn_forward = false});
     add("cuda in many rounds", {.cudnn_forward = false, .score_bytes = 300'000});
     add("cuda with cuDNN", {.cudnn_forward = true});
+    if (name == "cuda") all.push_back({"cuda with cuDNN's backward pass", backend, all_by_cudnn});
 #endif
     all.push_back(
         {name, backend, [backend](const AttentionShape& shape) { return backend->attention(shape); }});

@@ -5,6 +5,7 @@
 
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
+#include "cuda/blackwell/operations.hpp"
 #include "cuda/experts/experts.hpp"
 #endif
 
@@ -23,6 +24,12 @@ std::vector<Form> forms() {
   few.multiprocessors = 2;  // each block then takes many tiles, even of a small problem
   add("cuda on two multiprocessors", few, cuda::gemm::best_instruction(few));
   add("cuda with mma.sync", few, cuda::gemm::Instruction::mma_sync);
+  for (const cuda::Context& context : {few, cuda::context_of(device())}) {
+    if (!cuda::blackwell::has_grouped_kernels(context.compute_capability)) break;
+    all.insert(all.begin() + 1, Form{"cuda with CUTLASS", all.front().backend, [=](const ExpertsShape& shape) {
+                                       return cuda::blackwell::make_experts(device(), context, shape);
+                                     }});
+  }
 #endif
   return all;
 }

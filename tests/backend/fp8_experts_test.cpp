@@ -68,16 +68,4 @@ TEST_CASE("fp8 experts match their definition to the formats' rounding, and repe
   });
 }
 
-TEST_CASE("experts take fp8 only when it is allowed and each has rows enough to repay its cast") {
-  const auto backend = fp8_backend();
-  const auto in_fp8 = [&](Index rows, bool allowed) {
-    ExpertsShape shape{DType::bf16, 64, 8, 2048, 512, rows};
-    shape.fp8 = allowed;
-    return backend->experts(shape).operation->runs_in_fp8();
-  };
-  CHECK(in_fp8(65536, true));
-  CHECK(!in_fp8(65536, false));
-  CHECK(!in_fp8(2048, true));
-}
-
 }  // namespace sheaf::test::routed

@@ -5,6 +5,7 @@
 
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
+#include "cuda/blackwell/operations.hpp"
 #include "cuda/fp8/head/head.hpp"
 #endif
 
@@ -12,7 +13,7 @@ namespace sheaf::test::heads {
 namespace {
 
 /// These take small shapes too, which the backend itself would run in bf16.
-std::vector<Form> forms() {
+std::vector<Form> fused_forms() {
   const std::shared_ptr backend = fp8_backend();
   std::vector<Form> all;
 #ifdef SHEAF_WITH_CUDA
@@ -27,6 +28,28 @@ std::vector<Form> forms() {
   add("fp8 with mma.sync", {cuda::gemm::Instruction::mma_sync});
   add("fp8 in small chunks", {cuda::gemm::best_instruction(context), 1});
 #endif
+  return all;
+}
+
+/// Blackwell's, whose logits pass through bf16.
+std::vector<Form> chunked_forms() {
+  const std::shared_ptr backend = fp8_backend();
+  std::vector<Form> all;
+#ifdef SHEAF_WITH_CUDA
+  const cuda::Context context = cuda::context_of(device());
+  const auto products = std::make_shared<cuda::Products>(device(), context);
+  for (const Index chunk_bytes : {Index{1} << 31, Index{1}}) {
+    all.push_back({"fp8 through cuBLASLt", backend, [=](const HeadShape& shape) {
+                     return cuda::blackwell::make_fp8_head(device(), context, *products, shape, chunk_bytes);
+                   }});
+  }
+#endif
+  return all;
+}
+
+std::vector<Form> forms() {
+  std::vector<Form> all = fused_forms();
+  for (const Form& form : chunked_forms()) all.push_back(form);
   return all;
 }
 
@@ -70,8 +93,8 @@ TEST_CASE("the fp8 head matches fp32 to the formats' rounding") {
   });
 }
 
-TEST_CASE("the fp8 head's losses are exact on values that fp8 holds, also for logits far apart") {
-  const std::vector<Form> all = forms();
+TEST_CASE("the fused fp8 head's losses are exact on values that fp8 holds, also for logits far apart") {
+  const std::vector<Form> all = fused_forms();
   const Problem problem = exact_problem({DType::bf16, 1003, 72, 300}, GENERATE(1.0F, 64.0F));
   const Results expected = in_fp32(problem);
   for_each_offer(all, problem.shape, [&](const Form&, Head& head) {
@@ -81,8 +104,21 @@ TEST_CASE("the fp8 head's losses are exact on values that fp8 holds, also for lo
   });
 }
 
-TEST_CASE("a rounding error that all logits of a row share leaves the fp8 head's loss as it is") {
-  const std::vector<Form> all = forms();
+TEST_CASE("the chunked fp8 head does not round a target's gradient against the rest of its row") {
+  const std::vector<Form> all = chunked_forms();
+  // The targets' gradients are all near -0.375 x 0.9, which lies midway between two values of e5m2.
+  Problem problem = exact_problem({DType::bf16, 11, 72, 4000}, 0x1p-4F);
+  const Results expected = in_fp32(problem);
+  for_each_offer(all, problem.shape, [&](const Form&, Head& head) {
+    const Results got = Run(head, problem)();
+    CHECK(relative_error(got.losses, expected.losses) < check::head_bound(DType::bf16));
+    // What remains is the rounding of the other ten, which have a third of the target's norm.
+    CHECK(relative_error(got.x_grad, expected.x_grad) < e5m2_error / 3);
+  });
+}
+
+TEST_CASE("a rounding error that all logits of a row share leaves the fused fp8 head's loss as it is") {
+  const std::vector<Form> all = fused_forms();
   Problem problem = exact_problem({DType::bf16, 1003, 72, 300});
   // Every logit gains 17, which e4m3 rounds to 16.
   for (Index row = 0; row < problem.shape.rows; ++row) problem.x[row * 72] = 4.25F;

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "cuda/attention/cudnn_forward.hpp"
+#include "cuda/attention/cudnn.hpp"
 #include "cuda/attention/layout.hpp"
 
 namespace sheaf::cuda {
@@ -25,7 +25,7 @@ class FlashAttention final : public Attention {
   FlashAttention(const Context& context, const AttentionShape& shape, TensorCores cores, bool cudnn,
                  Index score_bytes)
       : context_(context), shape_(shape), cores_(cores), layout_(context, shape, score_bytes) {
-    if (cudnn) cudnn_ = std::make_unique<CudnnForward>();
+    if (cudnn) cudnn_ = std::make_unique<Cudnn>(context, shape);
   }
 
   std::string name() const override {
@@ -36,18 +36,18 @@ class FlashAttention final : public Attention {
   Index saved_bytes() const override { return layout_.saved_bytes(); }
 
   Index scratch_bytes() const override {
-    return std::max(layout_.scratch_bytes(), cudnn_ ? CudnnForward::scratch_bytes(shape_) : 0);
+    return std::max(layout_.scratch_bytes(), cudnn_ ? CudnnScratch::forward_bytes(shape_) : 0);
   }
 
   void forward(const AttentionArgs& args) override {
     const AttentionShape bounds = bounds_of(args);
     if (bounds.query_rows == 0) return;
     Arena arena(args.workspace.scratch);
-    const Call call{context_,      shape_, cores_, args, layout_.lay_out_queries(arena, bounds, 1),
-                    log_sums(args)};
-    if (cudnn_ && CudnnForward::takes(args)) {
-      cudnn_->run(call);
+    if (cudnn_ && Cudnn::takes(args)) {
+      cudnn_->forward(args, {arena, shape_});
     } else {
+      const Schedule schedule = layout_.lay_out_queries(arena, bounds, 1);
+      const Call call{context_, shape_, cores_, args, schedule, log_sums(args)};
       build_schedule(context_.stream, call.schedule, args.queries, args.keys, shape_.causal);
       attend(call);
     }
@@ -122,7 +122,7 @@ class FlashAttention final : public Attention {
   AttentionShape shape_;
   TensorCores cores_;
   Layout layout_;
-  std::unique_ptr<CudnnForward> cudnn_;
+  std::unique_ptr<Cudnn> cudnn_;
 };
 
 }  // namespace
@@ -134,9 +134,7 @@ Offer<Attention> make_attention(const Context& context, const AttentionShape& sh
   if (std::string reason = attention::objection(context, shape, cores); !reason.empty()) {
     return {nullptr, std::move(reason)};
   }
-  // Our forward pass beats cuDNN's with wgmma, but not with mma.sync.
-  const bool cudnn =
-      choices.cudnn_forward.value_or(cores == TensorCores::warp) && attention::CudnnForward::takes(shape);
+  const bool cudnn = choices.cudnn_forward.value_or(false);
   const Index score_bytes = choices.score_bytes.value_or(attention::default_score_bytes(shape));
   return {std::make_unique<attention::FlashAttention>(context, shape, cores, cudnn, score_bytes), {}};
 }

@@ -1,4 +1,4 @@
-#include "cuda/attention/cudnn_forward.hpp"
+#include "cuda/attention/cudnn.hpp"
 #include "cuda/device/warp_mma.cuh"
 
 namespace sheaf::cuda::attention {

@@ -61,10 +61,7 @@ class CudaExperts final : public Experts {
 
  private:
   Scratch prepare(const ExpertsArgs& args) const {
-    if (args.dispatch.alignment != slot_alignment() || args.x.rows > shape_.rows) {
-      fail("cuda experts: expected at most {} rows in slots aligned to {}, but got {} rows aligned to {}",
-           shape_.rows, slot_alignment(), args.x.rows, args.dispatch.alignment);
-    }
+    require_within(shape_, slot_alignment(), args);
     gemm::require_aligned(args.x, "the experts' input");
     Arena arena(args.workspace.scratch);
     const Scratch scratch(arena, shape_, args.x.rows, options_.fp8);
@@ -101,10 +98,6 @@ Offer<Experts> make_experts(const Context& context, const ExpertsShape& shape,
   if (Footprint needs = footprint(context, shape, options); !needs.objection.empty())
     return {nullptr, std::move(needs.objection)};
   return {std::make_unique<CudaExperts>(context, shape, options), {}};
-}
-
-Offer<Experts> make_experts(const Context& context, const ExpertsShape& shape) {
-  return make_experts(context, shape, best_options(context, shape));
 }
 
 }  // namespace sheaf::cuda

@@ -6,16 +6,13 @@
 
 namespace sheaf::cuda {
 
-/// Grouped products with the gather, SwiGLU and its derivative fused in, for bf16 and widths in eights.
-Offer<Experts> make_experts(const Context& context, const ExpertsShape& shape);
-
 struct ExpertsOptions {
   gemm::Instruction instruction = gemm::Instruction::wgmma;
   /// The two products with gate and up, and the backward one with down, run in fp8. Widths come in sixteens.
   bool fp8 = false;
 };
 
-/// The same with given choices, so that tests reach forms which this GPU or this shape would not take.
+/// Grouped products with the gather, SwiGLU and its derivative fused in, for bf16 and widths in eights.
 Offer<Experts> make_experts(const Context& context, const ExpertsShape& shape, const ExpertsOptions& options);
 
 }  // namespace sheaf::cuda

@@ -13,6 +13,13 @@ inline Index slots_for(const ExpertsShape& shape) {
   return Dispatch::capacity(shape.rows, shape.top_k, shape.experts, gemm::panel);
 }
 
+inline void require_within(const ExpertsShape& shape, Index slot_alignment, const ExpertsArgs& args) {
+  if (args.dispatch.alignment != slot_alignment || args.x.rows > shape.rows) {
+    fail("cuda experts: expected at most {} rows in slots aligned to {}, but got {} rows aligned to {}",
+         shape.rows, slot_alignment, args.x.rows, args.dispatch.alignment);
+  }
+}
+
 /// The fp8 copies of one product's factors.
 struct Casts {
   fp8::Copies input;
@@ -81,10 +88,6 @@ inline bool gains_from_fp8(const ExpertsShape& shape) {
              0.75;
 }
 
-inline ExpertsOptions best_options(const Context& context, const ExpertsShape& shape) {
-  return {gemm::best_instruction(context), shape.fp8 && gains_from_fp8(shape)};
-}
-
 inline Footprint footprint(const Context& context, const ExpertsShape& shape, const ExpertsOptions& options) {
   if (const char* obstacle = gemm::obstacle(context, shape.type, options.instruction)) return {obstacle};
   const Index unit = options.fp8 ? 16 : 8;
@@ -101,7 +104,7 @@ inline Footprint footprint(const Context& context, const ExpertsShape& shape, co
 }
 
 inline Footprint footprint(const Context& context, const ExpertsShape& shape) {
-  return footprint(context, shape, best_options(context, shape));
+  return footprint(context, shape, {gemm::best_instruction(context), shape.fp8 && gains_from_fp8(shape)});
 }
 
 }  // namespace sheaf::cuda::experts

@@ -1,0 +1,38 @@
+// The whole backend with a GB300's choices, on the GPU that is here.
+
+#ifdef SHEAF_WITH_CUDA
+
+#include <catch2/catch_test_macros.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
+
+#include "backend/registry.hpp"
+#include "check/self_test.hpp"
+#include "check/suite.hpp"
+#include "cuda/backend.hpp"
+#include "cuda/paths.hpp"
+#include "support/rig.hpp"
+
+namespace sheaf::test {
+
+using Catch::Matchers::ContainsSubstring;
+
+TEST_CASE("Blackwell's paths pass the check on Hopper, but for cuDNN's backward pass, which gives way") {
+  if (cuda::context_of(device()).compute_capability != 90) SKIP("this needs Hopper");
+  const auto backend = check::with_self_test(cuda::make_backend(device(), cuda::with_current_libraries(103)),
+                                             cuda::make_backend(device(), {.compute_capability = 103}));
+  std::string table;
+  check::run_suite(*backend, *make_backend("portable", device()), [&](const check::Finding& finding) {
+    const std::string row = check::table_row(finding);
+    table += row + "\n";
+    INFO(row);
+    if (!finding.verdict) return;
+    CHECK(finding.verdict->error <= finding.verdict->bound);
+    // On Hopper its memory grows with the square of the rows.
+    if (finding.missed()) CHECK_THAT(row, ContainsSubstring("cuda (cuDNN) failed its self-test: cuDNN"));
+  });
+  for (const char* path : {"CUTLASS", "fp8, cuBLASLt", "cuDNN forward"}) CHECK_THAT(table, ContainsSubstring(path));
+}
+
+}  // namespace sheaf::test
+
+#endif
