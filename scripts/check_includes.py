@@ -47,7 +47,8 @@ def allowed_folders(file: Path) -> list[str]:
 def fault(file: Path, own: str | None, system: str | None) -> str | None:
     if system:
         may_see_vendors = file.parts[0] == "backends" and file.parts[1] != "portable"
-        if VENDOR.match(system) and not may_see_vendors:
+        is_callers_mpi = file.parts[:2] == ("tests", "guest") and system == "mpi.h"
+        if VENDOR.match(system) and not (may_see_vendors or is_callers_mpi):
             return f"<{system}> is a vendor's header, and belongs in that vendor's backend"
     elif own:
         folder = own.split("/")[0]

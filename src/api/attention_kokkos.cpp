@@ -15,7 +15,6 @@ struct Operand {
   Window window;
   Matrix matrix;
   const std::int32_t* padding;
-  Index padding_rows;
 };
 
 struct Operands {
@@ -25,25 +24,27 @@ struct Operands {
   Operand out;
 };
 
-/// GPU kernels read whole tiles and give padding no weight, but 0 × NaN is NaN. One launch serves all inputs,
-/// and visits the padding alone.
-template <std::size_t Count>
-void clear_padding(const Device& device, const Kokkos::Array<Operand, Count>& inputs) {
-  Index rows = 0;
-  for (std::size_t i = 0; i < Count; ++i) rows += inputs[i].padding_rows;
-  if (rows == 0) return;
+/// GPU kernels read whole tiles and give padding no weight, but 0 × NaN is NaN. One launch serves all inputs
+/// and visits the padding alone. Its size does not depend on the pack, so a graph can hold it.
+void clear_padding(const Device& device, std::initializer_list<Operand> operands) {
+  // Without their matrices: Kokkos may wait for the GPU before it launches a large functor.
+  Kokkos::Array<Window, 5> windows{};
+  Kokkos::Array<const std::int32_t*, 5> lists{};
+  int count = 0;
+  for (const Operand& operand : operands) {
+    windows[count] = operand.window;
+    lists[count++] = operand.padding;
+  }
+  const Index shares = exec_is_host ? device.concurrency() : 512;
   for_items(
-      device, "Sheaf::Attention::clear_padding", rows, lanes_for(inputs[0].matrix.cols),
+      device, "Sheaf::Attention::clear_padding", shares * count, lanes_for(windows[0].row_bytes / 2),
       KOKKOS_LAMBDA(const Lanes& lanes, Index item) {
-        std::size_t i = 0;
-        while (item >= inputs[i].padding_rows) item -= inputs[i++].padding_rows;
-        const Window& window = inputs[i].window;
-        char* const row = window.data + inputs[i].padding[item] * window.stride_bytes;
-        if (exec_is_host) {
-          memset(row, 0, window.row_bytes);
-        } else {
-          for (Index half = lanes.index(); half < window.row_bytes / 2; half += lanes.count())
-            reinterpret_cast<std::uint16_t*>(row)[half] = 0;
+        const Window window = windows[item % count];
+        const std::int32_t* const padding = lists[item % count];
+        for (Index entry = 1 + item / count; entry <= padding[0]; entry += shares) {
+          auto* const row =
+              reinterpret_cast<std::uint16_t*>(window.data + padding[entry] * window.stride_bytes);
+          for (Index half = lanes.index(); half < window.row_bytes / 2; half += lanes.count()) row[half] = 0;
         }
       });
 }
@@ -88,10 +89,8 @@ Operand operand_of(const char* name, const views::Info& view, const AttentionSha
         "that it is part of multiples of 8",
         name);
   }
-  return {window,
-          {view.data, shape.type, window.rows, cols, window.stride_bytes / view.element_bytes},
-          rows.padding,
-          rows.padding_rows};
+  const Index stride = window.stride_bytes / view.element_bytes;
+  return {window, {view.data, shape.type, window.rows, cols, stride}, rows.padding};
 }
 
 using Names = std::array<const char*, 4>;
@@ -178,7 +177,7 @@ void PackedAttention::forward(const ContextShard& shard, const AttentionViews& v
   const Operands x = state_->operands_of(tables, views, value_names);
   check_apart(x.out.window, {x.q.window, x.k.window, x.v.window});
 
-  clear_padding<3>(*state_->device, {x.q, x.k, x.v});
+  clear_padding(*state_->device, {x.q, x.k, x.v});
   state_->operation->forward(state_->args_of(tables, x, saved));
   saved.pack_ = tables.digest();
 }
@@ -196,7 +195,7 @@ void PackedAttention::backward(const ContextShard& shard, const AttentionViews& 
   check_apart(d.q.window, {d.k.window, d.v.window});
   check_apart(d.k.window, {d.v.window});
 
-  clear_padding<5>(*state_->device, {x.q, x.k, x.v, x.out, d.out});
+  clear_padding(*state_->device, {x.q, x.k, x.v, x.out, d.out});
   state_->operation->backward(state_->args_of(tables, x, saved),
                               {.out = d.out.matrix, .q = d.q.matrix, .k = d.k.matrix, .v = d.v.matrix});
 }

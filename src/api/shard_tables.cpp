@@ -18,17 +18,17 @@ Piece narrowed(const ShardPiece& piece) {
           .length = static_cast<std::int32_t>(piece.length)};
 }
 
-/// Fills the slots from `used` on with empty pieces, and returns how many rows it lists in `padding`.
-Index finish_table(std::span<Piece> slots, Index used, Index rows, std::int32_t* padding) {
+/// Fills the slots from `used` on with empty pieces, and lists the rows that no piece holds.
+void finish_table(std::span<Piece> slots, Index used, Index rows, std::int32_t* padding) {
   std::ranges::fill(slots.subspan(used), narrowed({.first_row = rows}));
-  Index count = 0;
+  std::int32_t count = 0;
   std::int32_t row = 0;
   for (const Piece& piece : slots.first(used)) {
-    while (row < piece.first_row) padding[count++] = row++;
+    while (row < piece.first_row) padding[++count] = row++;
     row += piece.length;
   }
-  while (row < rows) padding[count++] = row++;
-  return count;
+  while (row < rows) padding[++count] = row++;
+  padding[0] = count;
 }
 
 }  // namespace
@@ -48,7 +48,7 @@ ShardTables::ShardTables(std::shared_ptr<const Device> device, const Limits& lim
 ShardTables::Lists ShardTables::lay_out_lists(Arena& arena) const {
   return {arena.take<Piece>(limits_.documents), arena.take<Piece>(limits_.own_slots()),
           arena.take<std::int32_t>(limits_.ranks * limits_.own_rows()),
-          arena.take<std::int32_t>(limits_.rows), arena.take<std::int32_t>(limits_.own_rows())};
+          arena.take<std::int32_t>(1 + limits_.rows), arena.take<std::int32_t>(1 + limits_.own_rows())};
 }
 
 void ShardTables::lay_out(Arena& arena) {
@@ -87,7 +87,7 @@ void ShardTables::list_pieces(const PackLayout& pack) {
     on_host_.whole_pieces[used++] = narrowed(piece);
   });
   const std::span whole_pieces(on_host_.whole_pieces, limits_.documents);
-  whole_.padding_rows = finish_table(whole_pieces, used, pack.rows, on_host_.whole_padding);
+  finish_table(whole_pieces, used, pack.rows, on_host_.whole_padding);
 
   used = 0;
   std::fill_n(on_host_.origin, limits_.ranks * own_rows, -1);
@@ -98,7 +98,7 @@ void ShardTables::list_pieces(const PackLayout& pack) {
     if (rank == rank_) on_host_.own_pieces[used++] = narrowed(piece);
   });
   const std::span own_pieces(on_host_.own_pieces, limits_.own_slots());
-  own_.padding_rows = finish_table(own_pieces, used, own_rows, on_host_.own_padding);
+  finish_table(own_pieces, used, own_rows, on_host_.own_padding);
 
   const auto hash = [](std::span<const Piece> pieces) {
     return std::hash<std::string_view>()({reinterpret_cast<const char*>(pieces.data()), pieces.size_bytes()});

@@ -13,8 +13,7 @@ namespace sheaf {
 /// The rows of a pack, or of a shard.
 struct RowSet {
   PieceTable table;
-  const std::int32_t* padding = nullptr;  ///< on the device: the rows that hold no token
-  Index padding_rows = 0;
+  const std::int32_t* padding = nullptr;  ///< on the device: a count, and so many rows without a token
 };
 
 /// What a `ContextShard` keeps on the device.
