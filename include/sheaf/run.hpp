@@ -17,7 +17,7 @@
 namespace sheaf {
 inline namespace api {
 
-/// A step's line of metrics.jsonl. The counts and losses cover all ranks.
+/// A step's metrics. The counts and losses cover all ranks.
 struct StepReport {
   std::int64_t step = 0;           ///< from 1
   double loss = 0;                 ///< cross-entropy before the update; NaN if the step had no target
@@ -29,7 +29,9 @@ struct StepReport {
   std::int64_t targets = 0;
   double fill = 0;
   double seconds = 0;
-  double flops = 0;      ///< the model's, for each rank
+  double flops = 0;  ///< the model's, for each rank
+  /// By layer, the busiest expert's rows over the mean; 0 for a layer without experts.
+  std::vector<double> expert_loads = {};
   bool skipped = false;  ///< its gradient was not finite, so it changed nothing
   int rank = 0;          ///< that gets this report
 };

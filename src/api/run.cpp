@@ -20,6 +20,7 @@ StepReport report_of(const StepMetrics& metrics, int rank) {
           .fill = metrics.fill,
           .seconds = metrics.seconds,
           .flops = metrics.flops,
+          .expert_loads = metrics.expert_loads,
           .skipped = metrics.skipped,
           .rank = rank};
 }

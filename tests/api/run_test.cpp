@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <csignal>
@@ -24,8 +25,9 @@ class Caller : public User {
   RunSettings settings() const { return {{"train.steps=12", "output.dir=" + (path() / "library").string()}}; }
 
   std::vector<double> losses(const std::string& dir) const {
-    std::vector<double> all;
-    for (const json& line : records(dir + "/metrics.jsonl")) all.push_back(line["loss"]);
+    const std::vector<json> lines = records(dir + "/metrics.jsonl");
+    std::vector<double> all(lines.size());
+    std::ranges::transform(lines, all.begin(), [](const json& line) { return line["loss"].get<double>(); });
     return all;
   }
 
@@ -72,6 +74,7 @@ TEST_CASE("a run that a callback stops and that then continues has the program's
                    {"grad_norm", r.grad_norm}, {"lr", r.lr},     {"tokens", r.tokens},
                    {"targets", r.targets},     {"fill", r.fill}};
     for (const auto& [key, value] : got.items()) CHECK(value == lines[i][key]);
+    CHECK((r.expert_loads.size() == 2 && r.expert_loads[0] >= 1));
   }
 
   const std::vector<json> evaluations = caller.records("program/eval.jsonl");

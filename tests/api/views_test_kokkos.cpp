@@ -54,7 +54,10 @@ AttentionProblem problem_of(const PackLayout& pack, const AttentionOptions& opti
                             .length = static_cast<int>(document.length)});
   }
   problem.queries = problem.keys;
-  problem.draw(7);
+  problem.q = normal_values(pack.rows * options.query_heads * options.head_size, 1);
+  problem.k = normal_values(pack.rows * options.kv_heads * options.head_size, 2);
+  problem.v = normal_values(std::ssize(problem.k), 3);
+  problem.out_grad = normal_values(std::ssize(problem.q), 4);
   return problem;
 }
 
@@ -64,10 +67,13 @@ AttentionResults attend(const PackLayout& pack, const AttentionOptions& options,
   const AttentionProblem problem = problem_of(pack, options);
   const Index wide = options.query_heads * options.head_size;
   const Index narrow = options.kv_heads * options.head_size;
-  const auto with_filler = [&](Values values, Index cols) {
-    const Values is_token = used_rows_of(Values(values.size(), 1), problem.keys, cols);
-    for (std::size_t i = 0; i < values.size(); ++i) values[i] = is_token[i] == 1 ? values[i] : filler;
-    return upload<T>(values, pack.rows);
+  const auto with_filler = [&](const Values& values) {
+    Values padded(values.size(), filler);
+    for (const PackedDocument& document : pack.documents) {
+      const Index first = document.first_row * narrow;
+      std::copy_n(values.begin() + first, document.length * narrow, padded.begin() + first);
+    }
+    return upload<T>(padded, pack.rows);
   };
   const Rows<T> out = filled<T>(pack.rows, wide, 0);
   const Rows<T> d_q = filled<T>(pack.rows, wide, 0);
@@ -90,8 +96,8 @@ AttentionResults attend(const PackLayout& pack, const AttentionOptions& options,
     }
     const Rows<T> own = upload<T>(own_values, shard.rows());
     const auto part = [&](Index index) { return columns(own, index * wide, wide); };
-    const Rows<T> k = with_filler(problem.k, narrow);
-    const Rows<T> v = with_filler(problem.v, narrow);
+    const Rows<T> k = with_filler(problem.k);
+    const Rows<T> v = with_filler(problem.v);
     const Rows<T> d_k = filled<T>(pack.rows, narrow, NAN);
     const Rows<T> d_v = filled<T>(pack.rows, narrow, NAN);
 

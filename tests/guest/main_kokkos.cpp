@@ -50,7 +50,12 @@ void train_with_mishaps(const std::string& folder, int rank, std::ostream& notes
   } else {
     notes << "left out, since a wait inside NCCL cannot be given up\n";
   }
-  notes << ending_of({keys}) << '\n';
+  sheaf::RunSettings last{keys};
+  int threading = 0;
+  MPI_Query_thread(&threading);
+  if (threading == MPI_THREAD_MULTIPLE)
+    last.on_timeout = [](const std::string&) { MPI_Abort(MPI_COMM_WORLD, 3); };
+  notes << ending_of(last) << '\n';
 }
 
 void evaluate_in_two_groups(int rank, std::ostream& notes) {
