@@ -15,13 +15,11 @@ constexpr int ranks = 2;
 constexpr int head_size = 32;
 
 /// Row r of the values holds r.
-Heads row_numbers(const Exec& exec) {
-  const Heads v("v", rows, 1, head_size);
+void number_rows(const Exec& exec, const Heads& v) {
   Kokkos::parallel_for(
       "number rows", Kokkos::RangePolicy<Exec>(exec, 0, rows), KOKKOS_LAMBDA(int row) {
         for (int i = 0; i < head_size; ++i) v(row, 0, i) = static_cast<float>(row);
       });
-  return v;
 }
 
 double largest_error(const sheaf::PackLayout& pack, const Heads& out) {
@@ -49,13 +47,14 @@ bool run() {
 
   const Heads q("q", rows, 4, head_size);
   const Heads k("k", rows, 1, head_size);
-  const Heads v = row_numbers(exec);
+  const Heads v("v", rows, 1, head_size);
   const Heads out("out", rows, 4, head_size);
   const Heads own_q("own q", rows / ranks, 4, head_size);
   const Heads own_out("own out", rows / ranks, 4, head_size);
 
   bool is_right = true;
   for (const sheaf::PackLayout& pack : packs) {
+    number_rows(exec, v);  // for each pack, since attention sets the padding of its inputs to zero
     for (sheaf::ContextShard& shard : shards) {
       shard.assign(pack);
       shard.gather(q, own_q);

@@ -210,7 +210,7 @@ TEST_CASE("warmed-up calls allocate nothing and wait for nothing, and all use th
   calls();
   const Listener listener;
   calls();
-  CHECK(Listener::waits == std::vector<std::string>{});
+  CHECK(Listener::waits.empty());
   layer.shard.assign(from_cu_seqlens({0, 5, 9}));
   CHECK(Listener::waits == std::vector<std::string>{"fence: Sheaf::Device::fence"});
   CHECK(Listener::instances == std::set{Kokkos::Tools::Experimental::device_id(exec())});
