@@ -3,6 +3,7 @@
 #include <array>
 #include <bit>
 #include <chrono>
+#include <ctime>
 
 #include "checkpoint/durable.hpp"
 #include "data/file.hpp"
@@ -110,10 +111,11 @@ void cut_after(const fs::path& path, Index step) {
 }  // namespace
 
 EventFile::EventFile(const fs::path& folder, Index step) {
-  // TensorBoard reads the files in the order of their names, which no node's clock should decide.
   const NumberedEntries files(folder, "events.out.tfevents.", 10);
   for (const fs::path& earlier : files.existing()) cut_after(earlier, step);
-  path_ = files.next();
+  // TensorBoard reads files in the order of their names, and none twice. So the name is the time, even in a
+  // new folder, but follows the others if this node's clock is behind.
+  path_ = files.next(std::time(nullptr));
   stream_.open(path_, std::ios::binary);
   write(0, bytes_field(Field::file_version, "brain.Event:2"));
   write(step == 0 ? 0 : step + 1,

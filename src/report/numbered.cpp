@@ -30,6 +30,10 @@ std::vector<fs::path> NumberedEntries::existing() const {
   return paths;
 }
 
+fs::path NumberedEntries::next(Index least) const {
+  return path_of(numbers_.empty() ? least : std::max(least, numbers_.back() + 1));
+}
+
 fs::path NumberedEntries::path_of(Index number) const {
   return folder_ / fmt::format("{}{:0{}}", stem_, number, digits_);
 }

@@ -15,8 +15,8 @@ class NumberedEntries {
   NumberedEntries(std::filesystem::path folder, std::string stem, int digits);
 
   std::vector<std::filesystem::path> existing() const;
-  /// The one after the highest.
-  std::filesystem::path next() const { return path_of(numbers_.empty() ? 1 : numbers_.back() + 1); }
+  /// The one after the highest, unless that is below `least`.
+  std::filesystem::path next(Index least = 1) const;
 
  private:
   std::filesystem::path path_of(Index number) const;

@@ -3,6 +3,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cstring>
+#include <ctime>
 #include <numeric>
 #include <span>
 
@@ -140,9 +141,12 @@ TEST_CASE("the events hold each step once, however the run goes on") {
   check_events_match_metrics(user, "out/set-aside-1");
 
   const Curves earlier = curves_in(user, "out/tensorboard");
+  const std::string start = "events.out.tfevents." + std::to_string(std::time(nullptr));
   user.complete("out", keys + "--step 0 train.stop_after=2");
   check_events_match_metrics(user, "out");
   CHECK(curves_in(user, "out/tensorboard.1") == earlier);
+  // A TensorBoard that is running would pass over a name that it has seen.
+  CHECK(user.files("out/tensorboard").begin()->first >= start);
 }
 
 TEST_CASE("the expert load is that of the saved counts, on any ranks") {
