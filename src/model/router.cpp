@@ -55,7 +55,7 @@ Router::Buffers Router::lay_out(Arenas& arenas, const Pass& pass) const {
 
 void Router::forward(const Pass& pass, const Buffers& buffers, const Matrix& x) const {
   scores_.forward(pass, {}, {x}, buffers.args.scores);
-  pass.run_part(Part::routing, {buffers.args.scores, buffers.args.scores}, [&] {
+  pass.run_part(Part::routing, {buffers.args.scores}, [&] {
     route(context_.device(), buffers.args);
     tally_experts(context_.device(), pass.table(), buffers.args.choices, buffers.tally);
   });
