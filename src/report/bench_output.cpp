@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <fstream>
 
 #include "checkpoint/durable.hpp"
@@ -48,6 +49,15 @@ void replace(const fs::path& path, const std::string& content) {
   rename_durably(draft, target);
 }
 
+/// Whether their rows would look alike, as do those from before and after a change.
+bool are_alike(const BenchRecord& a, const BenchRecord& b) {
+  const auto is_same = [](const BenchRun& x, const BenchRun& y) {
+    return x.backend == y.backend && x.precision == y.precision;
+  };
+  return a.name == b.name && a.deck == b.deck &&
+         std::ranges::find_first_of(a.runs, b.runs, is_same) != a.runs.end();
+}
+
 }  // namespace
 
 void BenchFiles::prepare() const {
@@ -70,6 +80,11 @@ void merge_bench_files(std::span<const std::string> paths, const fs::path& chart
   const BenchFiles files{.chart = chart};
   std::vector<BenchRecord> records;
   for (const std::string& path : paths) records.push_back(read_bench_file(path));
+  const std::vector<BenchRecord> as_saved = records;
+  for (std::size_t i = 0; i < records.size(); ++i) {
+    const auto is_alike = [&](const BenchRecord& other) { return are_alike(as_saved[i], other); };
+    if (std::ranges::count_if(as_saved, is_alike) > 1) records[i].name = paths[i] + ": " + records[i].name;
+  }
   files.prepare();
   print_machines(records, print);
   report_bench(records, files, print);

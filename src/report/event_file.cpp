@@ -91,7 +91,7 @@ Index bytes_up_to(std::string_view file, Index step) {
   };
   std::string_view rest = file;
   while (std::ssize(rest) >= header_bytes + checksum_bytes && is_sound(rest.substr(0, header_bytes))) {
-    const auto length = load<std::uint64_t>(rest.data());
+    const auto length = load<std::uint64_t>(&rest.front());
     if (length > rest.size() - header_bytes - checksum_bytes) break;
     const std::string_view body = rest.substr(header_bytes, length + checksum_bytes);
     if (!is_sound(body) || has_scalars_after(body.substr(0, length), step)) break;

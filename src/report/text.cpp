@@ -59,8 +59,10 @@ std::string table_text(std::string_view text) {
 std::string shortened(std::string_view text, std::size_t length) {
   std::vector<std::string_view> characters = printable_characters(text);
   if (characters.size() > length) {
-    characters.resize(length - 1);
-    characters.emplace_back("…");
+    const auto tail = static_cast<std::ptrdiff_t>(length / 2);
+    const auto head = static_cast<std::ptrdiff_t>(length) - tail;
+    characters.erase(characters.begin() + head, characters.end() - tail);
+    characters.at(head - 1) = "…";
   }
   std::string result;
   for (const std::string_view character : characters) result += character;

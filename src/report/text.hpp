@@ -14,7 +14,7 @@ std::string xml_text(std::string_view text);
 /// For a cell or a line of Markdown.
 std::string table_text(std::string_view text);
 
-/// At most `length` characters, the last of which is an ellipsis if any were cut.
+/// At most `length` characters, with an ellipsis for any that were cut from the middle.
 std::string shortened(std::string_view text, std::size_t length);
 
 std::size_t character_count(std::string_view text);

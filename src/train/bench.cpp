@@ -24,7 +24,13 @@ std::vector<Precision> precisions_of(const Deck& deck, const BenchOptions& optio
   return precisions;
 }
 
-/// What a checkpoint fixes, and what else decides the losses.
+template <class Enum>
+const char* name_among(const std::vector<const char*>& names, Enum value) {
+  return names.at(static_cast<std::size_t>(value));
+}
+
+/// What a checkpoint fixes, and what else decides the losses. Saved files hold these, so a key's text must
+/// stay as it is.
 Settings identity_of(const Deck& deck, const Corpus& corpus) {
   Settings settings = origin_of(deck, &corpus).fixed;
   const auto add = [&](const char* key, const auto&... values) {
@@ -33,7 +39,7 @@ Settings identity_of(const Deck& deck, const Corpus& corpus) {
   const MoeConfig& moe = deck.model.moe;
   const OptimizerKeys& optimizer = deck.optimizer;
   add("model.initializer_range", deck.model.init_std);
-  add("model.router_balance_loss", static_cast<int>(moe.balance));
+  add("model.router_balance_loss", name_among({"aux_loss", "seq_aux_loss", "global_aux_loss"}, moe.balance));
   add("model.router_aux_loss_coef", moe.balance_coefficient);
   add("model.router_z_loss_coef", moe.z_coefficient);
   add("optimizer.lr", optimizer.lr);
@@ -41,7 +47,7 @@ Settings identity_of(const Deck& deck, const Corpus& corpus) {
   add("optimizer.eps", optimizer.eps);
   add("optimizer.weight_decay", optimizer.weight_decay);
   add("optimizer.clip", optimizer.clip);
-  add("optimizer.schedule", static_cast<int>(optimizer.schedule));
+  add("optimizer.schedule", name_among({"cosine", "constant", "linear"}, optimizer.schedule));
   add("optimizer.warmup_steps", optimizer.warmup_steps);
   add("optimizer.min_lr", optimizer.min_lr);
   add("train.mtp_weight", deck.train.mtp_weight);

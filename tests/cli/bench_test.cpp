@@ -127,13 +127,14 @@ TEST_CASE("a merge keeps different decks apart, and says how they differ") {
     CHECK_THAT(text, ContainsSubstring("packing.token_budget: 77"));
 }
 
-TEST_CASE("names stay text in the tables and the chart") {
+TEST_CASE("names stay text in the tables and the chart, and files of one machine are told apart") {
   Merger user;
   user.record["name"] = "<b>a|b&\"\n\x1b*é";
   user.record["deck_name"] = "</text>";
   user.write("a.json", user.record.dump());
-  CHECK_THAT(user.merge().out, ContainsSubstring(R"(| \<b\>a\|b\&"  \*é |)") && !ContainsSubstring("\x1b"));
-  CHECK_THAT(user.read("chart.svg"), ContainsSubstring(">&#60;b&#62;a|b&#38;&#34;  *é</text>") &&
+  CHECK_THAT(user.merge().out,
+             ContainsSubstring(R"(| b.json: \<b\>a\|b\&"  \*é |)") && !ContainsSubstring("\x1b"));
+  CHECK_THAT(user.read("chart.svg"), ContainsSubstring(">a.json: &#60;b&#62;a|b&#38;&#34;  *é</text>") &&
                                          ContainsSubstring(">&#60;/text&#62;</text>"));
 }
 
