@@ -157,7 +157,7 @@ EvalMetrics evaluate_deck(World& world, const Device& device, const Deck& deck, 
   const std::unique_ptr<Corpus> corpus = open_evaluation_data(world, deck, log);
   std::unique_ptr<Plan> plan = plan_run(deck, DeckUse::eval, *backend, mesh, corpus->largest_image());
   plan->describe(log);
-  const EvalMetrics metrics = evaluate(*start_trained_engine(std::move(plan), step, log), *corpus);
+  const EvalMetrics metrics = evaluate(*start_trained_engine(std::move(plan), step, log), *corpus, log);
   if (!std::isfinite(metrics.loss)) fail("the loss is not finite; check the model's weights");
   return metrics;
 }
