@@ -43,7 +43,7 @@ endif()
 
 set(share ${CMAKE_INSTALL_DATADIR}/sheaf)
 install(FILES README.md DESTINATION ${share})
-install(DIRECTORY docs examples inputs DESTINATION ${share} OPTIONAL USE_SOURCE_PERMISSIONS
+install(DIRECTORY docs examples inputs DESTINATION ${share} USE_SOURCE_PERMISSIONS
         REGEX "/(examples|inputs)/(build|corpus|runs)$" EXCLUDE)
 # The text that inputs/quickstart.yaml learns.
 install(DIRECTORY backends src DESTINATION ${share} FILES_MATCHING REGEX "\\.([ch]pp|cuh?)$")

@@ -15,7 +15,7 @@ class CudnnFrontend(Package):
 
     depends_on("cudnn@9:")
 
-    sanity_check_is_file = ["include/cudnn_frontend.h"]
+    sanity_check_is_file = ("include/cudnn_frontend.h",)
 
     def install(self, spec: Spec, prefix: Prefix) -> None:
         install_tree("include", prefix.include)

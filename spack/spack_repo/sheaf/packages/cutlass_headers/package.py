@@ -13,7 +13,7 @@ class CutlassHeaders(Package):
 
     version("4.2.0", tag="v4.2.0", commit="59b61c606fe7aa4d33e60d3e6352cbfde98361c3")
 
-    sanity_check_is_file = ["include/cutlass/cutlass.h"]
+    sanity_check_is_file = ("include/cutlass/cutlass.h",)
 
     def install(self, spec: Spec, prefix: Prefix) -> None:
         install_tree("include", prefix.include)

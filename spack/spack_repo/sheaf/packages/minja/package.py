@@ -16,7 +16,7 @@ class Minja(Package):
 
     depends_on("nlohmann-json@3.11:")
 
-    sanity_check_is_file = ["include/minja/minja.hpp"]
+    sanity_check_is_file = ("include/minja/minja.hpp",)
 
     def install(self, spec: Spec, prefix: Prefix) -> None:
         install_tree("include", prefix.include)

@@ -17,7 +17,8 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
     homepage = (CHECKOUT / "README.md").as_uri()
     git = CHECKOUT.as_uri()
 
-    version("main", branch="main")
+    # No branch is named, so the sources are those of the recipe's own commit.
+    version("main")
 
     generator("ninja")
 
@@ -76,7 +77,7 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
     for target in ROCmPackage.amdgpu_targets:
         depends_on(f"kokkos amdgpu_target={target}", when=f"+rocm amdgpu_target={target}")
 
-    sanity_check_is_file = ["bin/sheaf", "include/sheaf/error.hpp"]
+    sanity_check_is_file = ("bin/sheaf", "include/sheaf/error.hpp")
 
     def cmake_args(self) -> list:
         spec = self.spec
