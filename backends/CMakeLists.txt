@@ -10,6 +10,10 @@ if(SHEAF_ENABLE_CUDA)
   add_subdirectory(cuda)
 endif()
 
+# The cuda backend's layouts, in every build and without CUDA's own headers.
+sheaf_folder(projected PUBLIC sheaf_portable)
+target_include_directories(sheaf_projected BEFORE PRIVATE projected/stand_ins)
+
 sheaf_folder(single PUBLIC sheaf_backend sheaf_backend_headers)
 if(MPI_FOUND)
   sheaf_folder(mpi PUBLIC sheaf_single PRIVATE MPI::MPI_CXX)
@@ -37,3 +41,4 @@ foreach(backend cpu cuda mpi nccl)
     endif()
   endif()
 endforeach()
+target_link_libraries(sheaf_registry PRIVATE sheaf_projected)

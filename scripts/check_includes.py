@@ -22,7 +22,7 @@ LAYERS = [
     "api",
     "cli",
 ]
-BACKENDS = ["portable", "cpu", "cuda", "single", "mpi", "nccl"]
+BACKENDS = ["portable", "cpu", "cuda", "projected", "single", "mpi", "nccl"]
 SEEN_BY_BACKENDS = ["core", "backend", "kernels", "portable", "single"]
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(?:"([^"]+)"|<([^>]+)>)')
@@ -37,6 +37,8 @@ def allowed_folders(file: Path) -> list[str]:
             return [*SEEN_BY_BACKENDS, "check", *BACKENDS]
         case ("backends", "nccl", *_):
             return [*SEEN_BY_BACKENDS, "cuda", "mpi", "nccl"]
+        case ("backends", "projected", *_):
+            return [*SEEN_BY_BACKENDS, "cuda", "projected"]
         case ("backends", folder, *_):
             return [*SEEN_BY_BACKENDS, folder]
         case ("tests" | "perf", *_):

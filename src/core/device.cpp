@@ -3,6 +3,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "core/absent_gpu.hpp"
 #include "core/arena.hpp"
 #include "core/borrowed_queue.hpp"
 #include "core/error.hpp"
@@ -66,6 +67,11 @@ void start_kokkos(int host_threads) {
   });
 }
 
+const Device& absent_gpu() {
+  static const Device device(nullptr);
+  return device;
+}
+
 Device::Device() {
   start_kokkos();
   if constexpr (exec_is_host) {
@@ -91,7 +97,12 @@ bool Device::is_host() { return exec_is_host; }
 
 std::string Device::description() { return Exec::name(); }
 
-Index Device::concurrency() const { return space_->exec.concurrency(); }
+Index Device::concurrency() const {
+  // An H100's. A host's kernels take scratch for each thread where a GPU's do for 1,024 of them.
+  constexpr Index absent_threads = Index{132} * 2048;
+  if (!space_) return exec_is_host ? absent_threads / 1024 : absent_threads;
+  return space_->exec.concurrency();
+}
 
 Device::Block Device::allocate(const std::string& label, Index bytes) const {
   return allocate_in<Exec::memory_space>(label, bytes);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/absent_gpu.hpp"
 #include "core/share.hpp"
 #include "kernels/cross_entropy.hpp"
 
@@ -10,12 +11,12 @@ namespace {
 
 /// Every chunk reads the whole weight and adds to its whole gradient, which takes many rows to repay.
 /// Beyond that, a host gains from logits that stay in its cache.
-Index rows_at_a_time(const HeadShape& shape) {
+Index rows_at_a_time(const Device& device, const HeadShape& shape) {
   constexpr Index most = 4096;
   constexpr Index fewest = 512;
   constexpr Index cache_bytes = Index{8} << 20;
   const Index in_cache = cache_bytes / (shape.vocabulary * size_of(shape.type));
-  const Index limit = Device::is_host() ? std::clamp(in_cache, fewest, most) : most;
+  const Index limit = is_gpu(device) ? most : std::clamp(in_cache, fewest, most);
   const Index rows = std::max<Index>(shape.rows, 1);
   // Even chunks, in whole tiles of a product.
   return std::min(round_up(ceil_div(rows, ceil_div(rows, limit)), 128), rows);
@@ -29,7 +30,7 @@ class ChunkedHead final : public Head {
         ranks_(ranks),
         tokens_(ranks ? share_of(shape.vocabulary, ranks->size(), ranks->rank())
                       : Share{0, shape.vocabulary}),
-        chunk_(rows_at_a_time(shape)) {}
+        chunk_(rows_at_a_time(backend.device(), shape)) {}
 
   std::string name() const override { return backend_.name(); }
   Index saved_bytes() const override { return 0; }

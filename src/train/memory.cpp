@@ -9,12 +9,6 @@
 #include "train/plan.hpp"
 
 namespace sheaf {
-namespace {
-
-constexpr std::array<const char*, owner_count> owner_names{"weights",     "gradients", "moments",
-                                                           "activations", "scratch",   "inputs"};
-
-}  // namespace
 
 std::string format_bytes(Index bytes) {
   const double mebibytes = static_cast<double>(bytes) / (1 << 20);

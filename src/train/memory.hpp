@@ -8,7 +8,9 @@
 namespace sheaf {
 
 enum class Owner : std::uint8_t { weights, gradients, moments, activations, scratch, inputs };
-inline constexpr std::size_t owner_count = 6;
+inline constexpr std::array owner_names{"weights",     "gradients", "moments",
+                                        "activations", "scratch",   "inputs"};
+inline constexpr std::size_t owner_count = owner_names.size();
 
 /// A row for each image token of a step. The backward pass replaces them with their gradients.
 struct ImageBuffers {

@@ -1,6 +1,8 @@
 #include "train/plan.hpp"
 
+#include "core/absent_gpu.hpp"
 #include "core/error.hpp"
+#include "train/pass_size.hpp"
 
 namespace sheaf {
 namespace {
@@ -34,41 +36,13 @@ std::optional<EncoderShape> encoder_shape(const Plan& plan) {
                     : keys.recompute                          ? Keep::layer_inputs
                                                               : Keep::everything;
   // All chunks but one are computed twice, so a chunk takes a fair part of the memory.
-  const Index room = Device::is_host() ? Index{1} << 29 : plan.backend.hardware().memory_bytes / 8;
+  const Index room = is_gpu(plan.mesh.device()) ? plan.backend.hardware().memory_bytes / 8 : Index{1} << 29;
   const Index patch_bytes = (12 * vision.hidden + 2 * vision.mlp_width) * size_of(plan.type) *
                             (keep == Keep::everything ? vision.depth + 1 : 4);
   const Index wanted = keys.chunk_patches.value_or(std::min<Index>(room / patch_bytes, 32768));
   const Index group = vision.token_patches();
   const Index chunk = round_up(std::max(std::min(wanted, plan.worker_tokens() * group), largest), group);
   return EncoderShape{chunk, largest, keep, keys.freeze ? Tower::frozen : Tower::encoder};
-}
-
-/// The largest first. Only divisors of a rank's packs, since a static pass costs as much half empty as full.
-std::vector<Index> pass_sizes(const Deck& deck, const Mesh& mesh) {
-  const Index own_packs = ceil_div(deck.train.packs_per_step, mesh.size(Group::data));
-  if (deck.train.packs_per_pass) return {std::min(*deck.train.packs_per_pass, own_packs)};
-  // More rows share each read of the weights, until a host's activations leave its cache.
-  const Index useful_rows = (Device::is_host() ? 2048 : 65536) * mesh.size(Group::context);
-  // A pipeline idles while it fills, which only many passes make up for.
-  const Index stages = mesh.size(Group::pipeline);
-  const Index most =
-      std::min(useful_rows / deck.packing.token_budget, stages > 1 ? own_packs / (4 * stages) : own_packs);
-  std::vector<Index> sizes;
-  for (Index packs = std::max<Index>(1, most); packs > 0; --packs) {
-    if (own_packs % packs == 0) sizes.push_back(packs);
-  }
-  return sizes;
-}
-
-std::string ways_to_fit(const Plan& plan) {
-  const Memory& memory = plan.memory;
-  if (4 * (memory.bytes(Owner::activations) + memory.bytes(Owner::scratch)) < memory.total()) {
-    return "Most of that is the model's own state, so it takes more ranks, a larger device or a smaller "
-           "model";
-  }
-  const bool can_recompute = plan.use == DeckUse::train && !plan.deck.train.recompute;
-  return fmt::format("Lower {}{}", plan.shape.packs > 1 ? "train.packs_per_pass" : "packing.token_budget",
-                     can_recompute ? ", or set train.recompute: true" : "");
 }
 
 }  // namespace
@@ -145,18 +119,9 @@ void Plan::describe(const Log& log) const {
 std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh,
                                Index largest_image) {
   const Hardware hardware = backend.hardware();
-  // Left for the runtime: a GPU's context, its libraries and graphs.
-  const Index available =
-      hardware.memory_bytes / mesh.world().ranks_on_device() - (Index{Device::is_host() ? 128 : 1792} << 20);
+  const Index available = room_in(hardware.memory_bytes / mesh.world().ranks_on_device(), mesh.device());
   std::string problem;
   for (const Index packs : pass_sizes(deck, mesh)) {
-    const Index routed_rows = packs * deck.packing.token_budget * std::max<Index>(1, deck.model.moe.top_k);
-    if (routed_rows > Index{1} << 30) {
-      reject_input(
-          "a pass has {} rows, counting each once for each of its experts, and the limit is 2^30; lower "
-          "packing.token_budget or train.packs_per_pass",
-          routed_rows);
-    }
     auto plan = std::make_unique<Plan>(deck, use, backend, mesh, packs, largest_image);
     const bool fits = hardware.memory_bytes == 0 || plan->memory.total() <= available;
     const std::string who =

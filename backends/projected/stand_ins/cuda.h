@@ -1,0 +1,5 @@
+#pragma once
+
+// As in cuda_runtime_api.h.
+
+struct CUtensorMap {};
