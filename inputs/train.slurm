@@ -1,0 +1,40 @@
+#!/bin/bash
+# Trains a deck across as many jobs as it takes: sbatch train.slurm DECK OUTPUT_DIR [key=value ...]
+# Options given to sbatch replace those below:
+#   sbatch inputs/train.slurm inputs/qwen3_5_35b_h100.yaml runs/qwen
+#   sbatch -N 18 --ntasks-per-node=4 --gpus-per-node=4 inputs/train.slurm inputs/qwen3_5_35b_gb300.yaml runs/qwen
+# `sheaf` must be on the PATH. Where srun does not start MPI by default, export SLURM_MPI_TYPE, such as pmix.
+
+#SBATCH --job-name=sheaf
+#SBATCH --nodes=2
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=4:00:00
+# Ten minutes before the limit, the ranks get the signal and this script does not. That must be enough for
+# three steps and a checkpoint.
+#SBATCH --signal=USR1@600
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+set -euo pipefail
+if (($# < 2)) || [[ $2 =~ ^[a-z_.]+= ]]; then
+  echo "usage: sbatch train.slurm DECK OUTPUT_DIR [key=value ...]" >&2
+  exit 2
+fi
+deck=$1
+run=$2
+shift 2
+
+# An error ends the script here, since it may have left an older status in place. The folder goes in YAML's
+# quotes, and some versions of srun do not inherit the CPUs.
+srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
+  sheaf train "$deck" "$@" "output.dir='${run//\'/\'\'}'"
+
+[[ $(<"$run/status") == interrupted ]] || exit 0
+checkpoints=("$run"/checkpoints/step-*)
+if [[ ! -e ${checkpoints[0]} ]]; then
+  echo "not requeued: the run saves nothing, and would start anew; set output.checkpoint_every" >&2
+  exit 1
+fi
+scontrol requeue "$SLURM_JOB_ID"
