@@ -58,6 +58,7 @@ Option step_option(std::optional<Index>& step);
 Command train_command();
 Command eval_command();
 Command generate_command();
+Command plan_command();
 Command bench_command();
 Command check_command();
 Command export_command();

@@ -37,7 +37,7 @@ int end_with_error(Job* job, std::string_view message, int status) {
 }
 
 void run(const Shell& shell, int argc, char** argv) {
-  const std::vector<Command> commands{train_command(), eval_command(),  generate_command(),
+  const std::vector<Command> commands{train_command(), eval_command(),  generate_command(), plan_command(),
                                       bench_command(), check_command(), export_command()};
   if (const Command* command = parse_arguments(commands, argc, argv, shell.out)) command->run(shell);
 }

@@ -70,6 +70,10 @@ ParallelKeys nearest_fit(const ModelConfig& model, const ParallelKeys& asked, In
 
 }  // namespace
 
+bool is_valid_layout(const ModelConfig& model, const ParallelKeys& keys, Index ranks) {
+  return misfit(model, keys, ranks).empty();
+}
+
 void check_layout(const Deck& deck, Index ranks) {
   const std::string reason = misfit(deck.model, deck.parallel, ranks);
   if (reason.empty()) return;

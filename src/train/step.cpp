@@ -3,6 +3,7 @@
 #include "core/error.hpp"
 #include "kernels/adamw.hpp"
 #include "kernels/rotary.hpp"
+#include "train/pass_size.hpp"
 
 namespace sheaf {
 namespace {
@@ -71,13 +72,8 @@ void Step::enqueue() {
 
 Pass Step::pass_at(Index index) const {
   Pass pass = buffers_.frames.at(index % buffers_.frames.size());
-  const PackingKeys& packing = plan_.deck.packing;
-  if (!packing.is_static) {
-    // Whole chunks, so that the backend meets few different sizes.
-    const Index used = round_up(std::max<Index>(staged_.rows_in_use.at(index), 1), packing.alignment);
-    pass.rows.whole.rows = std::min(pass.rows.whole.rows, round_up(used, chunk_rows * plan_.shape.tensor));
-    pass.rows.own.rows = plan_.shape.own_rows(pass.rows.whole.rows);
-  }
+  pass.rows.whole.rows = rows_to_run(plan_, staged_.rows_in_use.at(index));
+  pass.rows.own.rows = plan_.shape.own_rows(pass.rows.whole.rows);
   pass.accumulate = index > 0;
   pass.reduce = index + 1 == std::ssize(staged_.rows_in_use) && plan_.decoder.buckets().are_shared();
   pass.overflow = staged_.scalars->redo != 0 ? nullptr : &buffers_.totals->sums.overflow;

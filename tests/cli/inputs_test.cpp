@@ -1,6 +1,7 @@
 #include <array>
 #include <catch2/catch_test_macros.hpp>
 #include <cmath>
+#include <map>
 #include <sstream>
 
 #include "cli/user.hpp"
@@ -21,15 +22,26 @@ double unigram_entropy(const std::string& text) {
   return entropy;
 }
 
-TEST_CASE("every deck in inputs loads") {
-  int decks = 0;
+TEST_CASE("every deck in inputs has a plan that fits the hardware that it is for") {
+  const User user;
+  // The user's files stand in for data that a script makes.
+  const std::string own_data = "data.train=train.jsonl data.eval=eval.jsonl data.tokenizer=bytes";
+  const std::map<std::string, std::string> arguments{{"captions", own_data},
+                                                     {"python_docs", own_data + " --gpu h100"},
+                                                     {"quickstart", ""},
+                                                     {"qwen3_5_35b_h100", "--gpu h100 --ranks 16"},
+                                                     {"qwen3_5_35b_gb300", "--gpu gb300 --ranks 72"}};
+  std::size_t decks = 0;
   for (const auto& entry : std::filesystem::directory_iterator(source_dir() / "inputs")) {
     if (entry.path().extension() != ".yaml") continue;
     CAPTURE(entry.path());
-    CHECK_NOTHROW(load_deck(entry.path(), {}));
+    const auto own = arguments.find(entry.path().stem().string());
+    const Outcome outcome = user.succeed("plan " + shell_word(entry.path()) + " --json " +
+                                         (own != arguments.end() ? own->second : "--gpu h100"));
+    CHECK(nlohmann::json::parse(outcome.out).at("fits") == true);
     ++decks;
   }
-  CHECK(decks >= 6);
+  CHECK(decks >= 10);
 }
 
 TEST_CASE("a short run of the quickstart beats the held-out text's unigram entropy") {

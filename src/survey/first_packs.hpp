@@ -1,0 +1,35 @@
+#pragma once
+
+#include "pack/pack.hpp"
+#include "train/plan.hpp"
+
+namespace sheaf {
+
+class Corpus;
+
+/// The start of the run's first epoch: its first step, and enough packs to judge the fill.
+std::vector<Pack> first_packs(const Deck& deck, const Corpus& corpus);
+
+Index tokens_in(const Pack& pack);
+
+/// Consecutive real rows of one document.
+struct Stretch {
+  Index document = 0;   ///< within its pack
+  Index first_row = 0;  ///< within its pack
+  Index rows = 0;
+};
+
+/// Where a pack's rows go.
+struct PlacedPack {
+  Index data_rank = 0;
+  std::vector<Stretch> documents;
+  std::vector<std::vector<Stretch>> shards;  ///< by context rank
+};
+
+/// `packs` start the run.
+std::vector<PlacedPack> place_packs(const Plan& plan, std::span<const Pack> packs);
+
+/// A pack's rows in `columns` characters: a letter for each document, and `gap` where no stretch lies.
+std::string draw_stretches(std::span<const Stretch> stretches, Index pack_rows, Index columns, char gap);
+
+}  // namespace sheaf

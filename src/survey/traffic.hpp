@@ -1,0 +1,30 @@
+#pragma once
+
+#include <array>
+#include <numeric>
+#include <span>
+
+#include "data/corpus.hpp"
+#include "pack/pack.hpp"
+#include "train/plan.hpp"
+
+namespace sheaf {
+
+/// The bytes that a rank sends to other ranks in one training step. Collectives count as a ring sends them.
+struct Traffic {
+  /// `totals` are the step's few sums, such as its loss and the experts' loads.
+  enum Kind : std::uint8_t { context, tensor, expert, pipeline, images, gradients, weights, totals };
+  static constexpr std::array names{"context", "tensor",    "expert",  "pipeline",
+                                    "images",  "gradients", "weights", "totals"};
+
+  std::array<Index, names.size()> bytes{};
+
+  Index total() const { return std::accumulate(bytes.begin(), bytes.end(), Index{0}); }
+};
+
+/// Of the plan's rank, in a step on `packs` that is not redone. It decodes no image.
+Traffic traffic_of(const Plan& plan, const Corpus& corpus, std::span<const Pack> packs);
+/// The same for so many full packs without images.
+Traffic traffic_of(const Plan& plan, Index packs);
+
+}  // namespace sheaf
