@@ -1,11 +1,9 @@
 #include "projected/backend.hpp"
 
 #include "core/absent_gpu.hpp"
-#include "cuda/attention/layout.hpp"
 #include "cuda/delta/layout.hpp"
-#include "cuda/experts/layout.hpp"
-#include "cuda/fp8/head/layout.hpp"
 #include "cuda/fp8/layout.hpp"
+#include "cuda/path_footprints.hpp"
 #include "kernels/chunked_head.hpp"
 #include "portable/backend.hpp"
 
@@ -77,7 +75,8 @@ class ProjectedCuda final : public Backend {
   explicit ProjectedCuda(const GpuModel& gpu)
       : Backend(absent_gpu()),
         gpu_(gpu),
-        context_{.multiprocessors = gpu.multiprocessors, .compute_capability = gpu.compute_capability} {}
+        context_{.multiprocessors = gpu.multiprocessors, .compute_capability = gpu.compute_capability},
+        platform_(cuda::with_current_libraries(gpu.compute_capability)) {}
 
   std::string name() const override { return "cuda"; }
 
@@ -89,7 +88,7 @@ class ProjectedCuda final : public Backend {
   std::unique_ptr<Marker> marker() override { cannot_run(); }
 
   Offer<Attention> attention(const AttentionShape& shape) override {
-    return offer<SizedAttention, Attention>(cuda::attention::footprint(context_, shape));
+    return offer<SizedAttention, Attention>(cuda::footprint(context_, platform_, shape));
   }
 
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override {
@@ -97,16 +96,12 @@ class ProjectedCuda final : public Backend {
   }
 
   Offer<Experts> experts(const ExpertsShape& shape) override {
-    return offer<SizedExperts, Experts>(cuda::experts::footprint(context_, shape));
+    return offer<SizedExperts, Experts>(cuda::footprint(context_, platform_, shape));
   }
 
   Offer<Head> head(const HeadShape& shape) override {
-    const bool in_fp8 =
-        shape.fp8 && cuda::fp8::gains(shape.rows, shape.hidden, shape.vocabulary, cuda::fp8::head_break_even);
-    const Footprint fused =
-        in_fp8 ? cuda::fp8::head::footprint(context_, shape) : cuda::head::footprint(context_, shape);
-    if (!fused.objection.empty()) return {make_chunked_head(*this, shape), {}};
-    return offer<SizedHead, Head>(fused);
+    const std::optional<Footprint> needs = cuda::footprint(context_, platform_, shape);
+    return needs ? offer<SizedHead, Head>(*needs) : Offer<Head>{make_chunked_head(*this, shape), {}};
   }
 
   Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {
@@ -118,6 +113,7 @@ class ProjectedCuda final : public Backend {
  private:
   GpuModel gpu_;
   cuda::Context context_;
+  cuda::Platform platform_;
 };
 
 class ProjectedPortable final : public PortableBackend {

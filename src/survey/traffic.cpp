@@ -1,5 +1,6 @@
 #include "survey/traffic.hpp"
 
+#include "data/forwarding_corpus.hpp"
 #include "kernels/cross_entropy.hpp"
 #include "parallel/expert_exchange.hpp"
 #include "train/batch.hpp"
@@ -8,23 +9,9 @@
 namespace sheaf {
 namespace {
 
-class WithoutPixels final : public Corpus {
- public:
-  explicit WithoutPixels(const Corpus& corpus) : corpus_(corpus) {}
-
-  Index documents() const override { return corpus_.documents(); }
-  Index length(Index document) const override { return corpus_.length(document); }
-
-  void read(Index document, Index offset, std::span<std::int32_t> tokens,
-            std::span<std::int32_t> targets) const override {
-    corpus_.read(document, offset, tokens, targets);
-  }
-
-  std::vector<ImageItem> images(Index document) const override { return corpus_.images(document); }
+struct WithoutPixels final : ForwardingCorpus {
+  using ForwardingCorpus::ForwardingCorpus;
   void read_image(Index, Index, std::span<std::uint8_t>) const override {}
-
- private:
-  const Corpus& corpus_;
 };
 
 /// Follows the messages of a step. tests/parallel/traffic_test.cpp holds it to those that real steps send.
