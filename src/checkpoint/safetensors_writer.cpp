@@ -3,9 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <numeric>
 
-#include "checkpoint/stored_type.hpp"
 #include "core/error.hpp"
 #include "data/file.hpp"
 #include "deck/settings.hpp"
@@ -20,10 +18,6 @@ Index element_bytes(const TensorToWrite& tensor) {
 }
 
 }  // namespace
-
-Index elements_of(const std::vector<Index>& shape) {
-  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
-}
 
 FileSum write_safetensors(const std::filesystem::path& path, std::vector<TensorToWrite> tensors) {
   // The format has no padding between tensors, so only this order aligns them all.

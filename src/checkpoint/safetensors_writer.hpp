@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "checkpoint/durable.hpp"
+#include "checkpoint/stored_type.hpp"
 
 namespace sheaf {
 
@@ -16,7 +17,5 @@ struct TensorToWrite {
 
 /// The tensors are written one after the other, so none has to be whole in memory.
 FileSum write_safetensors(const std::filesystem::path& path, std::vector<TensorToWrite> tensors);
-
-Index elements_of(const std::vector<Index>& shape);
 
 }  // namespace sheaf

@@ -6,7 +6,7 @@
 #include <cstring>
 #include <sstream>
 
-#include "checkpoint/safetensors_writer.hpp"
+#include "checkpoint/stored_type.hpp"
 #include "core/error.hpp"
 
 namespace sheaf {

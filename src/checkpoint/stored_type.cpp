@@ -6,7 +6,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
-#include <vector>
+#include <numeric>
 
 namespace sheaf {
 namespace {
@@ -90,6 +90,10 @@ constexpr auto types = std::to_array<StoredType>({
 });
 
 }  // namespace
+
+Index elements_of(const std::vector<Index>& shape) {
+  return std::accumulate(shape.begin(), shape.end(), Index{1}, std::multiplies<>());
+}
 
 const StoredType* find_stored_type(std::string_view name) {
   const auto* const found = std::ranges::find(types, name, &StoredType::name);

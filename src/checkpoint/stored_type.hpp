@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "core/random.hpp"
 #include "core/scalar.hpp"
@@ -16,6 +17,8 @@ struct StoredType {
   void (*convert)(const char* from, std::span<float> to);          ///< null unless weights can have this type
   void (*store)(std::span<const float> from, char* to) = nullptr;  ///< null unless Sheaf exports it
 };
+
+Index elements_of(const std::vector<Index>& shape);
 
 /// Null for the other types, whose tensors can be listed but not read.
 const StoredType* find_stored_type(std::string_view name);

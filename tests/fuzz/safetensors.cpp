@@ -1,6 +1,5 @@
 #include <fmt/core.h>
 
-#include "checkpoint/safetensors_writer.hpp"
 #include "checkpoint/slices.hpp"
 #include "checkpoint/stored_type.hpp"
 #include "data/file.hpp"
