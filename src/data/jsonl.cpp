@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <new>
 
 #include "core/error.hpp"
 #include "data/chat/example_encoder.hpp"
@@ -316,7 +317,12 @@ JsonlParser::JsonlParser(const Deck& deck, TextEncoder& encoder)
 JsonlParser::~JsonlParser() = default;
 
 void JsonlParser::append(std::string_view record, const Place& place, RecordBatch& batch) {
-  records_->append(record, place, batch);
+  try {
+    records_->append(record, place, batch);
+  } catch (const std::bad_alloc&) {
+    fail("{}:{}: there is not enough memory for this record of {} bytes", place.file->string(), place.line,
+         record.size());
+  }
 }
 
 void for_records(InputBlock& block, const RecordVisitor& visit) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <new>
 #include <string>
 
 #include "core/error.hpp"
@@ -91,6 +92,8 @@ auto with_decoder(const fs::path& path, const Use& use) {
     return use(*decoder, orientation_of(decoder->exif()));
   } catch (const InputError& error) {
     reject_input("cannot read the image {}: {}", path.string(), error.what());
+  } catch (const std::bad_alloc&) {
+    fail("there is not enough memory for the image {}; scale it down", path.string());
   }
 }
 
