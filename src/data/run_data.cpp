@@ -1,6 +1,7 @@
 #include "data/run_data.hpp"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "core/error.hpp"
@@ -71,6 +72,20 @@ class SplitCorpus final : public Corpus {
   Index kept_;
 };
 
+bool has_target(const Corpus& corpus) {
+  const auto is_target = [](std::int32_t label) { return label != no_target; };
+  std::array<std::int32_t, 1024> tokens;
+  std::array<std::int32_t, 1024> targets;
+  for (Index document = 0; document < corpus.documents(); ++document) {
+    for (Index at = 0; at < corpus.length(document); at += std::ssize(tokens)) {
+      const Index count = std::min(corpus.length(document) - at, std::ssize(tokens));
+      corpus.read(document, at, std::span(tokens).first(count), targets);
+      if (std::ranges::any_of(std::span(targets).first(count), is_target)) return true;
+    }
+  }
+  return false;
+}
+
 /// Training data without shares is one source.
 std::vector<SharedPaths> sources_of(const DataKeys& keys) {
   return keys.mix.empty() ? std::vector<SharedPaths>{{keys.train, 1}} : keys.mix;
@@ -97,7 +112,12 @@ std::vector<Shard> open_sources(const Deck& deck, SplitCorpus::Side side, const 
     const Index tokens = split->held_tokens();
     log(fmt::format("data: held out {} of these documents, with {} tokens", split->held_documents(), tokens));
     shard.tally.tokens = side == SplitCorpus::Side::held_out ? tokens : shard.tally.tokens - tokens;
+    shard.has_target = has_target(*split);
     shard.corpus = std::move(split);
+  }
+  if (std::ranges::none_of(shards, &Shard::has_target)) {
+    reject_input("data.held_out leaves no target {}; give another share, or data.eval",
+                 side == SplitCorpus::Side::held_out ? "to evaluate on" : "to train on");
   }
   return shards;
 }

@@ -22,7 +22,7 @@ using Kind = Value::Kind;
 constexpr std::size_t max_file_bytes = 1 << 20;
 constexpr std::size_t max_depth = 32;
 constexpr std::size_t max_key_bytes = 256;
-// These two count every copy that an alias makes.
+// These two count every copy that an anchor or an alias makes.
 constexpr std::size_t max_values = 100'000;
 constexpr std::size_t max_text_bytes = 4 * max_file_bytes;
 
@@ -104,8 +104,8 @@ class TreeBuilder final : public YAML::EventHandler {
     if (depth > max_depth) reject_input("{}: values nest more than {} deep", place, max_depth);
     text_bytes_ += value.text.size();
     if (++values_ > max_values || text_bytes_ > max_text_bytes) {
-      reject_input("{}: more than {} values or {} MiB of text, with aliases expanded", place, max_values,
-                   max_text_bytes >> 20);
+      reject_input("{}: more than {} values or {} MiB of text, with anchors and aliases expanded", place,
+                   max_values, max_text_bytes >> 20);
     }
     for (const Value& item : value.items) charge(item, depth + 1, place);
   }
@@ -117,7 +117,10 @@ class TreeBuilder final : public YAML::EventHandler {
   }
 
   void add(Value value, YAML::anchor_t anchor) {
-    if (anchor != YAML::NullAnchor) anchors_[anchor] = value;
+    if (anchor != YAML::NullAnchor) {
+      charge(value, open_.size(), value.place);
+      anchors_[anchor] = value;
+    }
     if (open_.empty()) {
       if (value.kind == Kind::null) return;
       if (root_.kind != Kind::null) reject_value(value, "a second document starts here; remove the '---'");

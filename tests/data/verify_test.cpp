@@ -105,6 +105,18 @@ TEST_CASE("a record is found by its line, with the tokens and targets that train
   CHECK(find_record(survey.deck, survey.write("c.txt", "a\nb"), 2).tokens == Ids{'a', '\n', 'b', 256});
 }
 
+TEST_CASE_METHOD(Workspace, "a held-out share that leaves one side without a target is refused") {
+  deck.data.train = {write("a.jsonl", "{\"text\": \"a\"}\n{\"input_ids\": [1, 2], \"labels\": [1, -100]}")};
+  deck.data.held_out = 0.5;
+  const auto open_both = [&] {
+    open_training_corpus(deck, {});
+    open_evaluation_corpus(deck, {});
+  };
+  CHECK_THAT(input_error_of(open_both), ContainsSubstring("no target to train on"));
+  write("a.jsonl", "{\"input_ids\": [1]}\n{\"text\": \"a\"}");
+  CHECK_THAT(input_error_of(open_both), ContainsSubstring("no target to evaluate on"));
+}
+
 TEST_CASE("each source gives its share and its tokens") {
   Survey survey;
   survey.deck.data.mix = {{{survey.write("a.txt", "abc")}, 3}, {{survey.write("b.txt", "d")}, 1}};

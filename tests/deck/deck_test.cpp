@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <fstream>
 #include <sstream>
@@ -170,6 +170,9 @@ TEST_CASE_METHOD(DeckFolder, "Aliases work, within limits on size and nesting") 
   std::string doubling = "a0: &a0 [x, x]\n";
   for (int i = 1; i < 25; ++i) doubling += fmt::format("a{0}: &a{0} [*a{1}, *a{1}]\n", i, i - 1);
   refuses(doubling, {}, {"aliases expanded"});
+  std::string anchored = fmt::format("[{}]", fmt::join(std::vector(5000, 1), ","));
+  for (int i = 0; i < 25; ++i) anchored = fmt::format("&a{} [{}]", i, anchored);
+  refuses("a: " + anchored, {}, {"anchors and aliases expanded"});
   refuses("a: &a [*a]", {}, {"refers to itself"});
   refuses("a: " + std::string(1000, '[') + std::string(1000, ']'), {}, {"nest more than 32"});
   refuses(small_deck + std::string(1 << 20, '#'), {}, {"at most 1 MiB"});
