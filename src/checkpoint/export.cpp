@@ -73,14 +73,20 @@ TensorToWrite unchanged(const StoredTensor& tensor) {
           }};
 }
 
-/// The source's tensors in the source's files, with the checkpoint's values where it has any.
-///
 /// A bf16 run computes with its matrices rounded to the nearest, so those are the model that it has scored.
-/// An fp32 run's updates are often below half a 16-bit step, and that rounding would take them all back.
+/// What a run computes with in fp32 has often moved by less than half a 16-bit step, which that rounding
+/// would undo.
+std::optional<Random> chance_for(const std::string& name, const StoredTensor& stored,
+                                 const Manifest& manifest) {
+  const bool is_vector = stored.shape.size() == 1 || name.ends_with("conv1d.weight");
+  if (!is_vector && manifest.precision != name_of(DType::f32)) return std::nullopt;
+  return Random(checksum_of(name));
+}
+
+/// The source's tensors in the source's files, with the checkpoint's values where it has any.
 Files like_source(const Checkpoint& checkpoint, const fs::path& source, bool fp32,
                   const DeclaredName& declared_name, const Log& log) {
   const SavedTensors::ByName& weights = checkpoint.tensors.all(saved::weight);
-  const bool ran_in_fp32 = checkpoint.manifest.precision == name_of(DType::f32);
   Files files;
   bool rounds = false;
   std::set<std::string> used;
@@ -90,7 +96,7 @@ Files like_source(const Checkpoint& checkpoint, const fs::path& source, bool fp3
     if (place.name == "lm_head.weight" && !weights.contains(place.name))
       place.name = "model.embed_tokens.weight";
     const auto saved = weights.find(place.name);
-    const auto chance = ran_in_fp32 ? std::optional(Random(checksum_of(place.name))) : std::nullopt;
+    const auto chance = chance_for(place.name, stored, checkpoint.manifest);
     files[stored.file.lexically_relative(source)].push_back(
         saved == weights.end() ? unchanged(stored)
                                : trained({name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, saved->second,
