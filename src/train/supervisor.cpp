@@ -98,7 +98,7 @@ bool Supervisor::evaluate_if_due(const RunState& state) {
   const Index step = state.step();
   const bool is_due = step == 0 || state.finished || is_multiple(step, deck_.train.eval_every);
   if (parts_.held_out == nullptr || !is_due) return true;
-  const auto metrics = interrupted_ ? std::nullopt : evaluate(engine_, *parts_.held_out, *this);
+  const auto metrics = interrupted_ ? std::nullopt : evaluate(engine_, *parts_.held_out, *this, log_);
   if (!metrics) return false;
   if (state.finished && !std::isfinite(metrics->loss)) {
     fail("the run has diverged: after its last step, {}, the held-out loss is not finite; lower optimizer.lr",
