@@ -20,10 +20,9 @@ DeltaProblem::DeltaProblem(const DeltaShape& heads, std::vector<Piece> documents
   const auto rows_of = [&](Index cols, std::uint64_t seed) {
     return used_rows_of(normal_values(shape.rows * cols, seed), pieces, cols);
   };
-  inputs = {rows_of(shape.projected_width(), 1),
-            normal_values(shape.conv_channels() * shape.conv_width, 2, 0.5F),
-            around(a_log, shape.value_heads, 3), around(1, shape.value_heads, 4),
-            around(1, shape.value_size, 5)};
+  inputs = {
+      rows_of(shape.projected_width(), 1), normal_values(shape.conv_channels() * shape.conv_width, 2, 0.5F),
+      around(a_log, shape.value_heads, 3), around(1, shape.value_heads, 4), around(1, shape.value_size, 5)};
   d_out = rows_of(shape.value_width(), 6);
 }
 

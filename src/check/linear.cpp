@@ -64,7 +64,9 @@ void LinearRun::enqueue(std::uint8_t litter) const {
   linear_.backward(args, grads);
 }
 
-LinearResults LinearRun::results() const { return {rig_.read(y), rig_.read(grads.x), rig_.read(grads.weight)}; }
+LinearResults LinearRun::results() const {
+  return {rig_.read(y), rig_.read(grads.x), rig_.read(grads.weight)};
+}
 
 std::vector<Tensor> LinearRun::tensors() const {
   const auto [out, x, weight] = results();

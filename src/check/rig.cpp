@@ -65,8 +65,8 @@ Dispatch Rig::dispatch(const PieceTable& table, const std::vector<std::int32_t>&
 
 void Rig::write(const Matrix& matrix, std::span<const float> values) const {
   if (std::ssize(values) != matrix.rows * matrix.cols) {
-fail("{} values cannot fill a matrix of {} x {}", values.size(), matrix.rows, matrix.cols);
-}
+    fail("{} values cannot fill a matrix of {} x {}", values.size(), matrix.rows, matrix.cols);
+  }
   with_scalar(matrix.type, [&]<class T>(T) {
     std::vector<T> stored = download_span<T>(device(), matrix);  // keeps what lies between the rows
     for (Index r = 0; r < matrix.rows; ++r) {
@@ -95,8 +95,8 @@ void Rig::write(const PieceTable& table, const std::vector<Piece>& pieces) const
   index_pieces(device(), table);
 }
 
-void Rig::write(const Dispatch& dispatch, const PieceTable& table, const std::vector<std::int32_t>& experts_of,
-           const std::vector<float>& shares) const {
+void Rig::write(const Dispatch& dispatch, const PieceTable& table,
+                const std::vector<std::int32_t>& experts_of, const std::vector<float>& shares) const {
   Rig rig(device());
   const Choices choices{rig.array(experts_of), rig.array(shares)};
   const ExpertTally tally = lay_out_in(

@@ -30,8 +30,8 @@ class SelfTested final : public Backend {
       : Backend(fast->device()), fast_(std::move(fast)), tested_(std::move(tested)) {}
 
   Offer<Attention> attention(const AttentionShape& shape) override {
-    const std::string kind =
-        fmt::format("attention {} {} {} {}", shape.query_heads, shape.kv_heads, shape.head_size, shape.causal);
+    const std::string kind = fmt::format("attention {} {} {} {}", shape.query_heads, shape.kv_heads,
+                                         shape.head_size, shape.causal);
     return choose<AttentionRun>(&Backend::attention, shape, kind, attention_bound(shape.type));
   }
 

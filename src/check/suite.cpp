@@ -34,9 +34,10 @@ class Suite {
   void attention(AttentionProblem problem) {
     const AttentionShape& shape = problem.shape;
     const char* kind = !shape.causal ? ", not causal" : !problem.one_table ? ", sharded" : "";
-    begin<AttentionRun>("attention",
-                        fmt::format("{}/{} heads of {}{}", shape.query_heads, shape.kv_heads, shape.head_size, kind),
-                        *reference_.attention(shape).operation, problem);
+    begin<AttentionRun>(
+        "attention",
+        fmt::format("{}/{} heads of {}{}", shape.query_heads, shape.kv_heads, shape.head_size, kind),
+        *reference_.attention(shape).operation, problem);
     in_both_types<AttentionRun>(problem, attention_bound, [&] { return backend_.attention(shape); });
   }
 
@@ -53,11 +54,12 @@ class Suite {
     std::vector<float> appeal(sizes.experts);
     for (Index e = 1; e < sizes.experts; ++e) appeal[e] = static_cast<float>(1 + e * e % 11);
     ExpertsProblem problem(sizes, pieces_of({sizes.rows / 3, 0, sizes.rows / 2}, 3), appeal);
-    begin<ExpertsRun>("experts",
-                      fmt::format("{} of {}, {} by {}", sizes.top_k, sizes.experts, sizes.hidden, sizes.width),
-                      *reference_.experts(sizes).operation, problem);
+    begin<ExpertsRun>(
+        "experts", fmt::format("{} of {}, {} by {}", sizes.top_k, sizes.experts, sizes.hidden, sizes.width),
+        *reference_.experts(sizes).operation, problem);
     in_both_types<ExpertsRun>(problem, experts_bound, [&] { return backend_.experts(problem.shape); });
-    in_fp8<ExpertsRun>(problem, fp8_experts_bound(), [&] { return backend_.experts(for_fp8(problem.shape)); });
+    in_fp8<ExpertsRun>(problem, fp8_experts_bound(),
+                       [&] { return backend_.experts(for_fp8(problem.shape)); });
   }
 
   void head(const HeadShape& sizes) {
@@ -177,7 +179,8 @@ std::string table_heading() {
 std::string table_row(const Finding& finding) {
   const auto row = [&](const std::string& error, const std::string& bound, const char* result,
                        const std::string& path) {
-    return fmt::format(columns, finding.operation, finding.shape, finding.precision, error, bound, result, path);
+    return fmt::format(columns, finding.operation, finding.shape, finding.precision, error, bound, result,
+                       path);
   };
   if (!finding.verdict) return row("", "", "", "portable, since " + finding.path);
   const auto& [error, bound, fault] = *finding.verdict;

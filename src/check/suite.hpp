@@ -17,8 +17,9 @@ struct Finding {
   bool missed() const { return verdict && !verdict->fault.empty(); }
 };
 
-/// Holds every operation of `backend`, in each of its precisions, to the fp32 results of `reference`. On a GPU
-/// the shapes have the widths of real models; a host gets smaller ones. An operation that throws is a miss.
+/// Holds every operation of `backend`, in each of its precisions, to the fp32 results of `reference`. On a
+/// GPU the shapes have the widths of real models; a host gets smaller ones. An operation that throws is a
+/// miss.
 void run_suite(Backend& backend, Backend& reference, const std::function<void(const Finding&)>& report);
 
 // The lines of a table.

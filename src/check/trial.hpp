@@ -25,8 +25,8 @@ struct Subject {
   bool* accumulate = nullptr;  ///< null if it has no parameters
 };
 
-/// Runs both passes on poisoned memory, on cleared memory, from a graph if `backend` captures them, and adding
-/// to the gradients. Throws what the operation throws.
+/// Runs both passes on poisoned memory, on cleared memory, from a graph if `backend` captures them, and
+/// adding to the gradients. Throws what the operation throws.
 Verdict judge(Backend& backend, const Subject& subject, const std::vector<Tensor>& expected, double bound);
 
 template <class Run, class Op, class Problem>

@@ -30,7 +30,8 @@ TEST_CASE("Blackwell's paths pass the check on Hopper, but for cuDNN's backward 
     // On Hopper its memory grows with the square of the rows.
     if (finding.missed()) CHECK_THAT(row, ContainsSubstring("cuda (cuDNN) failed its self-test: cuDNN"));
   });
-  for (const char* path : {"CUTLASS", "fp8, cuBLASLt", "cuDNN forward"}) CHECK_THAT(table, ContainsSubstring(path));
+  for (const char* path : {"CUTLASS", "fp8, cuBLASLt", "cuDNN forward"})
+    CHECK_THAT(table, ContainsSubstring(path));
 }
 
 }  // namespace sheaf::test

@@ -26,9 +26,10 @@ std::vector<Form> forms() {
   add("cuda with mma.sync", few, cuda::gemm::Instruction::mma_sync);
   for (const cuda::Context& context : {few, cuda::context_of(device())}) {
     if (!cuda::blackwell::has_grouped_kernels(context.compute_capability)) break;
-    all.insert(all.begin() + 1, Form{"cuda with CUTLASS", all.front().backend, [=](const ExpertsShape& shape) {
-                                       return cuda::blackwell::make_experts(device(), context, shape);
-                                     }});
+    all.insert(all.begin() + 1,
+               Form{"cuda with CUTLASS", all.front().backend, [=](const ExpertsShape& shape) {
+                      return cuda::blackwell::make_experts(device(), context, shape);
+                    }});
   }
 #endif
   return all;

@@ -33,7 +33,8 @@ inline Results in_double(const Problem& p) {
     for (const double logit : logits) sum += std::exp(logit - peak);
     losses[row] = static_cast<float>(peak - logits[p.targets[row]] + std::log(sum));
     for (Index token = 0; token < p.shape.vocabulary; ++token) {
-      const double grad = Problem::scale * (std::exp(logits[token] - peak) / sum - (token == p.targets[row] ? 1 : 0));
+      const double grad =
+          Problem::scale * (std::exp(logits[token] - peak) / sum - (token == p.targets[row] ? 1 : 0));
       for (Index c = 0; c < hidden; ++c) {
         x_grad[row * hidden + c] += grad * p.weight[token * hidden + c];
         weight_grad[token * hidden + c] += grad * x[c];

@@ -38,8 +38,8 @@ struct GroupedKernel {
       out_vector, typename Tags::Epilogue,
       cutlass::epilogue::fusion::LinearCombination<Out, float, Addend, float>>::CollectiveOp;
   using Mainloop = typename cutlass::gemm::collective::CollectiveBuilder<
-      typename Tags::Architecture, Cores, Factor, Layout<TransposeA>*, 8, Factor, Layout<TransposeB>*, 8, float,
-      typename Tags::Tile, Cluster,
+      typename Tags::Architecture, Cores, Factor, Layout<TransposeA>*, 8, Factor, Layout<TransposeB>*, 8,
+      float, typename Tags::Tile, Cluster,
       cutlass::gemm::collective::StageCountAutoCarveout<sizeof(typename Epilogue::SharedStorage)>,
       typename Tags::Mainloop>::CollectiveOp;
   using Kernel =

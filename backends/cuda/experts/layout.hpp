@@ -103,8 +103,4 @@ inline Footprint footprint(const Context& context, const ExpertsShape& shape, co
   return {{}, Projections::bytes(slots_for(shape), shape.width), arena.peak(), options.fp8, gemm::panel};
 }
 
-inline Footprint footprint(const Context& context, const ExpertsShape& shape) {
-  return footprint(context, shape, {gemm::best_instruction(context), shape.fp8 && gains_from_fp8(shape)});
-}
-
 }  // namespace sheaf::cuda::experts
