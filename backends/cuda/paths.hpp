@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "backend/attention.hpp"
 #include "cuda/experts/layout.hpp"
 #include "cuda/fp8/head/layout.hpp"
 
