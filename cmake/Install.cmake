@@ -16,7 +16,11 @@ foreach(library IN LISTS sheaf_externals)
   sheaf_runtime_file(library)
   target_link_libraries(sheaf_archive INTERFACE ${library})
 endforeach()
-target_link_libraries(sheaf_archive INTERFACE Kokkos::kokkos ${sheaf_runtime_links})
+target_link_libraries(sheaf_archive INTERFACE Kokkos::kokkos)
+if(sheaf_runtime_links)
+  # As a flag, since CMake warns of library files whose folder hides the system's, which is the aim here.
+  target_link_libraries(sheaf_archive INTERFACE "-Wl,\"${sheaf_runtime_links},-rpath=${sheaf_runtime}\"")
+endif()
 add_library(Sheaf::sheaf ALIAS sheaf_archive)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Sheaf)
