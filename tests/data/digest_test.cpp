@@ -22,7 +22,8 @@ TEST_CASE_METHOD(Workspace, "the digest sees every token, label and border, and 
   std::vector<Shard> shards(2);
   shards[0].corpus = open({write("b.jsonl", first)});
   shards[1].corpus = open({write("c.json", '[' + second + ']')});
-  CHECK(join(std::move(shards))->content().tokens == both);
+  const auto joined = join(std::move(shards));
+  CHECK(joined->content().tokens == both);
 }
 
 TEST_CASE_METHOD(Workspace, "a text of many blocks has the digest of the same text in one record") {
