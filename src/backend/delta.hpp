@@ -40,7 +40,7 @@ struct DeltaArgs {
   PieceTable table;
   Matrix projected;  ///< [rows, projected_width]
   DeltaParameters parameters;
-  Matrix out;  ///< [rows, value_width]
+  Matrix out;  ///< [rows, value_width]; `backward` may read what `forward` left here
   Workspace workspace;
 };
 

@@ -148,6 +148,7 @@ void for_each_mixer(const DeltaShape& shape, const std::function<void(Backend&, 
     const cudaStream_t stream = cuda::context_of(device()).stream;
     take(*backend, cuda::make_delta_mixer({stream, 1, 103}, shape));
     take(*backend, cuda::make_delta_mixer({stream, 1, 90}, shape));
+    take(*backend, cuda::make_delta_mixer({stream, 6, 90}, shape));
 #endif
   }
 }
@@ -239,6 +240,20 @@ TEST_CASE("The delta mixer takes other head counts, sizes and convolutions") {
   if (shape.key_size == 20) shape.value_size = 12;
   if (shape.key_size == 64) shape.conv_width = 3;
   check_against_reference(make_case(shape, pieces_of({0, 131, 17, 0})), tolerance_of(type));
+}
+
+TEST_CASE("The delta mixer keeps its precision through a long document that forgets little") {
+  const DeltaShape shape = shape_of(DType::bf16, GENERATE(4, 2), 4, 64);
+  check_against_reference(make_case(shape, pieces_of({1250, 70}), -7), tolerance_of(DType::bf16));
+}
+
+TEST_CASE("The delta mixer has gradients where its gate or its norm's weight is zero") {
+  Case c = make_case(shape_of(DType::bf16, 1, 2, 64), pieces_of({90}));
+  for (std::size_t i = 0; i < c.inputs.norm.size(); i += 3) c.inputs.norm[i] = 0;
+  for_each_entry(c.inputs.projected, c.shape.projected_width(), c.pieces[0], [&](float& value, Index col) {
+    if (col >= c.shape.z_column() && col < c.shape.b_column() && value < 0.5F) value = value < -1 ? -100 : 0;
+  });
+  check_against_reference(c, tolerance_of(DType::bf16));
 }
 
 TEST_CASE("The delta mixer is stable when rows that forget everything mix with rows that forget nothing") {

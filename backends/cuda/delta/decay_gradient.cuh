@@ -77,7 +77,6 @@ __device__ __forceinline__ void store_gate_gradients(const Pass& pass, const Gat
     to[pass.shape.a_column()] = Bf16(d_a);
     to[pass.shape.b_column()] = Bf16(terms.own[row] * gates.b_slope[row]);
   }
-  __syncwarp();  // the first lane goes on to overwrite the gates
   d_a_log = lane_sum<warp_size>(d_a_log);
   d_dt_bias = lane_sum<warp_size>(d_dt_bias);
   if (first == 0) {

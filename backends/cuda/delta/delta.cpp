@@ -31,7 +31,6 @@ class Mixer final : public DeltaMixer {
     const Pass pass = bind(args);
     prepare_chunks(context_, pass);
     scan_forward(context_, pass);
-    norm_forward(context_, pass);
   }
 
   void backward(const DeltaArgs& args, const DeltaGrads& grads) override {
@@ -40,11 +39,9 @@ class Mixer final : public DeltaMixer {
     pass.scratch = lay_out_scratch(scratch, context_, shape_);
     pass.d_out = aligned(grads.out, "grads.out");
     pass.d_projected = aligned(grads.projected, "grads.projected");
-    norm_backward(context_, pass);
     scan_backward(context_, pass);
     chunk_backward(context_, pass);
-    conv_backward(context_, pass);
-    sum_partials(context_, pass.scratch, grads);
+    finish_backward(context_, pass, grads);
   }
 
  private:
@@ -60,7 +57,9 @@ class Mixer final : public DeltaMixer {
     pass.parameters = args.parameters;
     pass.projected = aligned(args.projected, "projected");
     pass.out = aligned(args.out, "out");
-    pass.saved = lay_out_saved(saved, shape_);
+    pass.scan_blocks = scan_blocks(context_, shape_);
+    pass.stretches = count_stretches(context_, shape_);
+    pass.saved = lay_out_saved(saved, context_, shape_);
     return pass;
   }
 

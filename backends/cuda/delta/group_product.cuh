@@ -1,6 +1,7 @@
 #pragma once
 
-#include "cuda/device/hopper_wgmma.cuh"
+#include "cuda/delta/blocked_tile.cuh"
+#include "cuda/delta/elementwise.cuh"
 
 namespace sheaf::cuda::delta {
 
@@ -24,6 +25,42 @@ struct Operand {
     return operand;
   }
 };
+
+/// A transposed [value, row] quantity of a chunk.
+using Columns = Accumulator<chunk_size>;
+
+__device__ __forceinline__ Columns widened(const Operand<chunk_size>& operand) {
+  Columns columns;
+#pragma unroll
+  for (int i = 0; i < Columns::size; i += 2) {
+    const float2 pair = unpack_bf16(operand.block[i / 8].word[i % 8 / 2]);
+    columns.value[i] = pair.x;
+    columns.value[i + 1] = pair.y;
+  }
+  return columns;
+}
+
+/// Multiplies column j by `factors[j]`.
+__device__ __forceinline__ Columns scaled(Columns columns, const float* factors) {
+#pragma unroll
+  for (int i = 0; i < Columns::size; i += 2) {
+    const float2 pair = column_pair(factors, i);
+    columns.value[i] *= pair.x;
+    columns.value[i + 1] *= pair.y;
+  }
+  return columns;
+}
+
+/// Writes a warp's rows of a state to device memory, as the image of a `BlockedTile`.
+template <int Size>
+__device__ __forceinline__ void store_state(Bf16* state, int first_row, const Operand<Size>& rows) {
+  auto* to = reinterpret_cast<std::uint32_t*>(state + first_row * Size) + lane_index();
+#pragma unroll
+  for (int b = 0; b < Size / 16; ++b) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) to[(j % 2 * Size / 8 + 2 * b + j / 2) * warp_size] = rows.block[b].word[j];
+  }
+}
 
 /// Products of 64 rows by four warps, so that one kernel source serves `wgmma` and `mma.sync`. Each `add`
 /// multiplies by a whole tile. It may run in the background from `commit` until `wait` names its sum.

@@ -9,34 +9,24 @@
 
 namespace sheaf::cuda::delta {
 
-// Each block of these two backward kernels writes partial sums.
-
-struct ConvBlocks {
-  static constexpr int threads = 128;
-  static constexpr int channels = 4;  ///< of a thread
-  static constexpr int per_multiprocessor = 4;
-
-  SHEAF_INLINE static int across(const DeltaShape& shape) {
-    return static_cast<int>(ceil_div(shape.conv_channels(), Index{threads} * channels));
-  }
-};
-
-inline constexpr int norm_blocks_per_multiprocessor = 3;
-
-inline int conv_partials(const Context& context, const DeltaShape& shape) {
-  return std::max(1, ConvBlocks::per_multiprocessor * context.multiprocessors / ConvBlocks::across(shape));
-}
-
-inline int norm_partials(const Context& context) {
-  return norm_blocks_per_multiprocessor * context.multiprocessors;
-}
-
 inline Index chunk_slots(const DeltaShape& shape) {
   return PieceTable{.slots = shape.slots, .rows = shape.rows}.chunk_slots();
 }
 
-inline Bf16* take_states(Arena& arena, const DeltaShape& shape) {
-  return arena.take<Bf16>(ceil_div(shape.rows, chunk_rows) * shape.key_size * shape.value_width());
+/// Enough blocks for the hardware to balance them, but not one for each of many slots that are often empty.
+inline Index scan_blocks(const Context& context, const DeltaShape& shape) {
+  const Index ranks = ceil_div(Index{8} * context.multiprocessors, shape.value_heads);
+  return std::min(shape.slots, ranks) * shape.value_heads;
+}
+
+/// Each has a block for each key head, and all blocks run at once.
+inline int count_stretches(const Context& context, const DeltaShape& shape) {
+  return static_cast<int>(
+      std::max<Index>(1, std::min(context.multiprocessors / shape.key_heads, chunk_slots(shape))));
+}
+
+inline Bf16* take_states(Arena& arena, const DeltaShape& shape, Index places) {
+  return arena.take<Bf16>(places * shape.key_size * shape.value_width());
 }
 
 inline MatrixOf<Bf16> take_rows(Arena& arena, const DeltaShape& shape, Index cols) {
@@ -47,26 +37,30 @@ inline Partials take_partials(Arena& arena, Index count, Index width) {
   return {arena.take<float>(count * width), static_cast<int>(count), static_cast<int>(width)};
 }
 
-inline Saved lay_out_saved(Arena& arena, const DeltaShape& shape) {
+inline Saved lay_out_saved(Arena& arena, const Context& context, const DeltaShape& shape) {
   const Index chunks = chunk_slots(shape);
+  const int stretches = count_stretches(context, shape);
+  const Index saved_in_each = Stretches::of(static_cast<int>(chunks), stretches).saved_in_each();
   return {.documents = arena.take<Document>(shape.slots),
           .keys = take_rows(arena, shape, 2 * shape.key_width()),
           .key_factors = arena.take<float>(chunks * 2 * shape.key_heads * chunk_rows),
           .gates = arena.take<ChunkGates>(chunks * shape.value_heads),
           .triangles = arena.take<Triangles>(chunks * shape.value_heads),
-          .states = take_states(arena, shape),
+          .states = take_states(arena, shape, stretches * saved_in_each),
           .updates = take_rows(arena, shape, shape.value_width()),
-          .raw_out = take_rows(arena, shape, shape.value_width())};
+          .out_factors = arena.take<float>(chunks * shape.value_heads * chunk_rows)};
 }
 
 inline Scratch lay_out_scratch(Arena& arena, const Context& context, const DeltaShape& shape) {
-  return {
-      .d_states = take_states(arena, shape),
-      .d_activated = take_rows(arena, shape, shape.conv_channels()),
-      .conv = take_partials(arena, conv_partials(context, shape), shape.conv_channels() * shape.conv_width),
-      .a_log = take_partials(arena, chunk_slots(shape), shape.value_heads),
-      .dt_bias = take_partials(arena, chunk_slots(shape), shape.value_heads),
-      .norm = take_partials(arena, norm_partials(context), shape.value_size)};
+  const Index stretches = count_stretches(context, shape);
+  return {.d_states = take_states(arena, shape, ceil_div(shape.rows, chunk_rows)),
+          .states = take_states(arena, shape, stretches),
+          .seams = arena.matrix(DType::bf16, stretches * conv_history, shape.conv_channels()).as<Bf16>(),
+          .channels = arena.take<ConvChannel>(stretches * shape.conv_channels()),
+          .conv = take_partials(arena, stretches, shape.conv_channels() * shape.conv_width),
+          .a_log = take_partials(arena, chunk_slots(shape), shape.value_heads),
+          .dt_bias = take_partials(arena, chunk_slots(shape), shape.value_heads),
+          .norm = take_partials(arena, scan_blocks(context, shape), shape.value_size)};
 }
 
 inline std::string reason_to_decline(const DeltaShape& shape) {
@@ -91,7 +85,7 @@ inline Footprint footprint(const Context& context, const DeltaShape& shape) {
   if (std::string reason = reason_to_decline(shape); !reason.empty()) return {std::move(reason)};
   Arena saved;
   Arena scratch;
-  lay_out_saved(saved, shape);
+  lay_out_saved(saved, context, shape);
   lay_out_scratch(scratch, context, shape);
   return {{}, saved.peak(), scratch.peak()};
 }

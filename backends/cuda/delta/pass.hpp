@@ -7,17 +7,25 @@
 
 // What the kernels of the delta mixer share. For one chunk and one value head, with S the state before it:
 //
-//   γ = the running sum of the log decays g,  Γ_ij = exp(γ_i - γ_j) for i ≥ j,  e = exp(γ),  d = exp(γ_63 -
-//   γ) M = (Γ ⊙ (I + strictly lower part of β K Kᵀ)⁻¹) β        the "solver" P = Γ ⊙ Q Kᵀ the "scores" U = M
-//   (V - e K S)                                        the "updates" O = e Q S + P U,    S' = e_63 S + Kᵀ d U
+//   γ = the running sum of the log decays g,   e = exp(γ),   d = exp(γ_63 - γ)
+//   Γ_ij = exp(γ_i - γ_j) for i ≥ j
+//   M = (Γ ⊙ (I + strictly lower part of β K Kᵀ)⁻¹) β        the "solver"
+//   P = Γ ⊙ Q Kᵀ                                             the "scores"
+//   U = M (V - e K S)                                        the "updates"
+//   O = e Q S + P U,    S' = e_63 S + Kᵀ d U
 //
 // β, e and d scale rows. No exponent is positive, so no decay can overflow. Only the two scans walk a
-// document in order; the other kernels take all chunks or all rows at once.
+// whole document in order. Memory traffic sets the time, so each convolution and norm is done by a kernel
+// that has its rows at hand anyway.
 
 namespace sheaf::cuda::delta {
 
 inline constexpr int chunk_size = static_cast<int>(chunk_rows);
 inline constexpr int conv_taps = 4;  ///< a narrower convolution gets leading zeros
+inline constexpr int conv_history = conv_taps - 1;
+
+/// Each state in between is formed from the one before it, which adds a rounding to bf16.
+inline constexpr int chunks_per_saved_state = 8;
 
 /// A lower triangle is stored as its 36 blocks of 8 x 8.
 inline constexpr int triangle_elements = 36 * 64;
@@ -55,9 +63,9 @@ struct Saved {
   float* key_factors;    ///< [chunks, key_heads, q and k, chunk_size]: what normalised them
   ChunkGates* gates;     ///< [chunks, value_heads]
   Triangles* triangles;  ///< [chunks, value_heads]
-  Bf16* states;          ///< Sᵀ between chunks; see `StateMap`
+  Bf16* states;          ///< some of the Sᵀ between chunks; see `Stretches`
   MatrixOf<Bf16> updates;
-  MatrixOf<Bf16> raw_out;  ///< O
+  float* out_factors;  ///< [chunks, value_heads, chunk_size]: what normalised O
 };
 
 /// Each block's share of a parameter's gradient: [count, width].
@@ -67,9 +75,22 @@ struct Partials {
   int width;
 };
 
+/// One channel's convolution weights, halved for `Silu`. `half[j]` belongs to the row `j` rows back.
+struct alignas(16) Taps {
+  float half[conv_taps];
+};
+
+/// What `chunk_backward` keeps of a channel from one chunk to the next.
+struct ConvChannel {
+  Taps taps;
+  float double_d_taps[conv_taps];
+};
+
 struct Scratch {
-  Bf16* d_states;
-  MatrixOf<Bf16> d_activated;  ///< [rows, conv_channels]: the gradient of the convolution's SiLU
+  Bf16* d_states;         ///< dS'ᵀ after each whole chunk
+  Bf16* states;           ///< [stretches, value_heads]: the Sᵀ that each has reached
+  MatrixOf<Bf16> seams;   ///< [stretches * conv_history, conv_channels]: gradients for the rows before each
+  ConvChannel* channels;  ///< [stretches, conv_channels]
   Partials conv;
   Partials a_log;
   Partials dt_bias;
@@ -83,6 +104,8 @@ struct Pass {
   DeltaParameters parameters;
   MatrixOf<Bf16> projected;
   MatrixOf<Bf16> out;
+  Index scan_blocks;
+  int stretches;
   Saved saved;
   Scratch scratch;
   MatrixOf<Bf16> d_out;
@@ -96,25 +119,51 @@ struct Pass {
   SHEAF_INLINE Index key_factors_offset(int chunk, int key_head) const {
     return (chunk * shape.key_heads + key_head) * 2 * chunk_size;
   }
+  /// Of the states of `head` in place number `place`.
+  SHEAF_INLINE Index state_offset(int place, int head) const {
+    return (place * shape.value_heads + head) * shape.key_size * shape.value_size;
+  }
+  /// For the whole chunk from `first_row` on. No two share a place, however many documents there are.
+  SHEAF_INLINE Bf16* d_state(int first_row, int head) const {
+    return scratch.d_states + state_offset(first_row / chunk_size, head);
+  }
+};
+
+/// Cuts the chunks in use into equal stretches, whatever their documents. A block of `chunk_backward` goes
+/// down one stretch and forms the states again, so few of them need be saved.
+struct Stretches {
+  int chunks;
+  int length;
+
+  SHEAF_INLINE static Stretches of(int chunks, int count) { return {chunks, (chunks + count - 1) / count}; }
+  SHEAF_INLINE static Stretches of(const Pass& pass) {
+    return of(pass.table.first_chunk[pass.table.slots], pass.stretches);
+  }
+
+  SHEAF_INLINE int begin(int stretch) const { return stretch * length < chunks ? stretch * length : chunks; }
+  SHEAF_INLINE int saved_in_each() const {
+    return (length + chunks_per_saved_state - 1) / chunks_per_saved_state;
+  }
+  /// Where the state before a chunk is saved, or -1 if it is not.
+  SHEAF_INLINE int saved_place(int chunk) const {
+    const int within = chunk % length;
+    if (within % chunks_per_saved_state != 0) return -1;
+    return chunk / length * saved_in_each() + within / chunks_per_saved_state;
+  }
 };
 
 // The stages, in order. Beside each are the kilobytes that it moves for a row, with 16 and 32 heads of 128.
 
 /// Convolves and normalises q and k, and computes the gates, M and P. 21
 void prepare_chunks(const Context& context, const Pass& pass);
-/// Convolves v and runs the rule: the states, U and O. 53
+/// Convolves v, runs the rule, and applies the gated norm to O. 47
 void scan_forward(const Context& context, const Pass& pass);
-/// The gated norm of O. 24
-void norm_forward(const Context& context, const Pass& pass);
 
-/// Turns `d_out` into dO in place, and writes the gradient of z. 40
-void norm_backward(const Context& context, const Pass& pass);
-/// The states' gradients and dV. 45
+/// Turns `d_out` into dO in place, and writes dz, the states' gradients, and dV in the place of dv. 77
 void scan_backward(const Context& context, const Pass& pass);
-/// The gradients of q and k before their norms, and of the gates. 73
+/// The gradients of the gates, and of q, k and v before their convolution. 83
 void chunk_backward(const Context& context, const Pass& pass);
-/// The gradients of the convolution's input and weights. 48
-void conv_backward(const Context& context, const Pass& pass);
-void sum_partials(const Context& context, const Scratch& scratch, const DeltaGrads& grads);
+/// Sums the parameters' gradients, closes the seams between stretches, and clears the unused rows.
+void finish_backward(const Context& context, const Pass& pass, const DeltaGrads& grads);
 
 }  // namespace sheaf::cuda::delta

@@ -108,7 +108,7 @@ class Strip {
     for (unsigned first = 0; first < 2 * Size; first += threads) {
       const unsigned i = first + threadIdx.x;
       const int head = key_head + static_cast<int>(i / Size) * pass.key_heads();
-      staged[i % 8 * taps_stride + i / 8] = Taps::load(pass, head * Size + static_cast<int>(i % Size));
+      staged[i % 8 * taps_stride + i / 8] = load_taps(pass, head * Size + static_cast<int>(i % Size));
     }
   }
 
@@ -129,7 +129,7 @@ class Strip {
         const auto current = shared_at<Packed<8>>(address(first + r));
 #pragma unroll
         for (int c = 0; c < 8; ++c) {
-          y[r][c] = taps[c].activate(window_[0][c], window_[1][c], window_[2][c], current[c]);
+          y[r][c] = activate(taps[c], window_[0][c], window_[1][c], window_[2][c], current[c]).value;
           squares[r] = fmaf(y[r][c], y[r][c], squares[r]);
         }
         window_[0] = window_[1];
@@ -160,7 +160,7 @@ class Strip {
   static constexpr int rows = chunk_size * 2 * lanes / threads;
   static constexpr int taps_stride = 2 * lanes + 1;
   static constexpr int batch = 4;  ///< rows whose sums across lanes overlap
-  static constexpr int history = conv_taps - 1;
+  static constexpr int history = conv_history;
   static_assert(rows == lanes, "each lane keeps one row's factor");
 
   __device__ __forceinline__ int channel() const { return head_ * Size + col_; }
@@ -212,6 +212,7 @@ __global__ void __launch_bounds__(threads, 4) prepare_kernel(const __grid_consta
   const SharedTile<chunk_size, chunk_size> work{k.base + k.bytes};
   Strip<Size>::stage_taps(pass, &shared_at<Taps>(work.base), key_head);
   if (blockIdx.x < pass.table.slots) rank_document(pass, static_cast<int>(blockIdx.x));
+  clear_unused_rows(pass.table, pass.out, blockIdx.x * warps + warp_index(), gridDim.x * warps);
   if (chunk.length == 0) return;
 
   const int group = pass.group();

@@ -1,206 +1,225 @@
 #pragma once
 
 #include "cuda/delta/bulk_copy.cuh"
-#include "cuda/delta/elementwise.cuh"
 #include "cuda/delta/group_product.cuh"
 #include "cuda/delta/launch.cuh"
+#include "cuda/delta/lines.cuh"
 #include "cuda/delta/triangle.cuh"
 
-// What the two scans share. A block walks one document for one value head, and works on transposes: each warp
-// keeps 16 rows of Sᵀ in its accumulators, and every left operand comes from its own registers. So warps meet
-// only once a chunk, when they swap the two stages of inputs and results.
+// What the two scans share. A block walks one document for one value head.
+//
+// Its scanning warps work on transposes: each keeps 16 rows of Sᵀ in its accumulators, and every left operand
+// comes from its own registers, so they never wait for each other. A last warpgroup of assistants does all
+// that goes row by row. While one of the two stages is scanned, it empties the other and fills it again.
 
 namespace sheaf::cuda::delta {
 
-/// A transposed [value, row] quantity of a chunk.
-using Columns = Accumulator<chunk_size>;
-
 enum class Direction : std::uint8_t { forward, backward };
 
-template <int Size>
 struct ScanArguments {
   Pass pass;
   RowMap keys;
-  RowMap values;      ///< raw v, or dO
-  RowMap results[2];  ///< U and O, or dV alone
-  StateMap<Size, 16> states;
+};
+
+/// A document's chunks in the order of a scan's steps.
+template <Direction direction>
+struct Walk {
+  Document document;
+  int steps;
+
+  __device__ __forceinline__ bool has(int step) const { return step >= 0 && step < steps; }
+  __device__ __forceinline__ int index(int step) const {
+    return direction == Direction::forward ? step : steps - 1 - step;
+  }
+  __device__ __forceinline__ int chunk(int step) const { return document.first_chunk + index(step); }
+  __device__ __forceinline__ Span span(int step) const {
+    const int before = index(step) * chunk_size;
+    return {document.first_row + before, min(document.length - before, chunk_size)};
+  }
 };
 
 /// One chunk's inputs and results in shared memory.
 template <int Size>
 struct Stage {
   using Rows = SharedTile<chunk_size, Size>;
-  using Square = SharedTile<chunk_size, chunk_size>;
-  static constexpr int tile_bytes = 5 * Rows::bytes + 2 * Square::bytes;
+  static constexpr int tile_bytes = 4 * Rows::bytes + 2 * TriangleTile::bytes;
   static constexpr int decay_bytes = 2 * chunk_size * sizeof(float);
+  static constexpr int bytes = tile_bytes + 1024;
 
-  std::uint32_t tiles;
-  std::uint32_t decays;
-  Barrier full;
+  std::uint32_t base;
 
-  __device__ __forceinline__ Rows rows(int index) const { return {tiles + index * Rows::bytes}; }
+  __device__ __forceinline__ Rows rows(int index) const { return {base + index * Rows::bytes}; }
   __device__ __forceinline__ Rows q() const { return rows(0); }
   __device__ __forceinline__ Rows k() const { return rows(1); }
+  /// The scan turns V into U, or dO into dV.
   __device__ __forceinline__ Rows values() const { return rows(2); }
-  __device__ __forceinline__ Rows result(int index) const { return rows(3 + index); }
-  __device__ __forceinline__ Square solver() const { return {rows(5).base}; }
-  __device__ __forceinline__ Square scores() const { return {solver().base + Square::bytes}; }
-  __device__ __forceinline__ const float* from_start() const { return &shared_at<float>(decays); }
+  __device__ __forceinline__ Rows out() const { return rows(3); }
+  __device__ __forceinline__ TriangleTile solver() const { return {rows(4).base}; }
+  __device__ __forceinline__ TriangleTile scores() const { return {solver().base + TriangleTile::bytes}; }
+  __device__ __forceinline__ const float* from_start() const { return &shared_at<float>(base + tile_bytes); }
   __device__ __forceinline__ const float* to_end() const { return from_start() + chunk_size; }
 };
 
-/// Takes a block through its documents' chunks, and moves their inputs, results and states.
-template <int Size, Direction direction>
-class Walker {
-  using State = SharedTile<Size, Size>;
-  static constexpr int tile_bytes = 2 * Stage<Size>::tile_bytes + State::bytes;
-  static constexpr int results = direction == Direction::forward ? 2 : 1;
+/// An assistant's part of a chunk: eight channels of some consecutive rows. It also has slots of 16 bytes in
+/// shared memory, where its inputs arrive without taking registers or a barrier.
+template <int Size>
+struct Strip {
+  static constexpr int lanes = Size / 8;  ///< of one row
+  static constexpr int rows = chunk_size * lanes / warpgroup_size;
+  static constexpr int slot_count = 27;  ///< the most that either scan needs
+  static constexpr int slot_stride = warpgroup_size * 16;
 
- public:
-  static constexpr int threads = Size / 16 * warp_size;
-  static constexpr int shared_bytes = tile_bytes + 2 * (Stage<Size>::decay_bytes + Barrier::bytes);
+  int first_row = static_cast<int>(threadIdx.x % warpgroup_size) / lanes * rows;
+  int col = static_cast<int>(threadIdx.x % lanes) * 8;
+  std::uint32_t slots;
 
-  /// Enough blocks for the hardware to balance them, but not one for each of many slots that are often empty.
-  static Grid grid(const Context& context, const Pass& pass) {
-    const Index ranks = ceil_div(8 * context.multiprocessors, pass.shape.value_heads);
-    return {std::min(pass.table.slots, ranks) * pass.shape.value_heads, threads, shared_bytes};
+  __device__ __forceinline__ explicit Strip(std::uint32_t memory)
+      : slots(memory + threadIdx.x % warpgroup_size * 16) {}
+
+  __device__ __forceinline__ Lines of(const MatrixOf<Bf16>& matrix, Span span, int head) const {
+    return Lines::of(matrix, span.first_row + first_row, head * Size + col, span.length - first_row);
   }
 
-  __device__ __forceinline__ explicit Walker(const ScanArguments<Size>& arguments) : arguments_(arguments) {
-    if (threadIdx.x < 2) {
-      stage(threadIdx.x).full.init(3);
+  __device__ __forceinline__ Packed<8>& of(SharedTile<chunk_size, Size> tile, int r) const {
+    return shared_at<Packed<8>>(tile.address(first_row + r, col));
+  }
+
+  /// Rows past the chunk's length arrive as zeros.
+  __device__ __forceinline__ void fetch(int slot, const Lines& lines, int r, bool exists = true) const {
+    copy_async(slots + slot * slot_stride, lines.row(r), exists && r < lines.count);
+  }
+
+  template <class T = Packed<8>>
+  __device__ __forceinline__ T& slot(int index) const {
+    return shared_at<T>(slots + index * slot_stride);
+  }
+
+  __device__ __forceinline__ void copy_out(SharedTile<chunk_size, Size> tile, const Lines& to) const {
+    Packed<8> values[rows];
+#pragma unroll
+    for (int r = 0; r < rows; ++r) values[r] = of(tile, r);
+#pragma unroll
+    for (int r = 0; r < rows; ++r) to.store(r, values[r]);
+  }
+};
+
+/// Takes a block through its documents' chunks.
+template <int Size, Direction direction>
+class Walker {
+  static constexpr int scanning_warps = Size / 16;
+  /// Three warpgroups start with 168 each. The assistants, one to a scheduler, stall unless they have some to
+  /// spare.
+  static constexpr int scanning_registers = direction == Direction::forward ? 192 : 184;
+  static constexpr int slot_bytes = Strip<Size>::slot_count * Strip<Size>::slot_stride;
+
+ public:
+  static constexpr int threads = scanning_warps * warp_size + warpgroup_size;
+
+  static Grid grid(const Pass& pass) {
+    return {pass.scan_blocks, threads, 2 * Stage<Size>::bytes + slot_bytes + Ring<2>::bytes};
+  }
+
+  __device__ __forceinline__ explicit Walker(const ScanArguments& arguments) : arguments_(arguments) {
+    if (threadIdx.x == 0) {
+      // Each assistant arrives for its rows, and one of each warp for the copies.
+      ring().init(warpgroup_size + 4, scanning_warps * warp_size);
       publish_barriers();
     }
+    for (unsigned offset = threadIdx.x * 16; offset < 2 * TriangleTile::bytes; offset += threads * 16) {
+      shared_at<uint4>(stage(0).solver().base + offset) =
+          shared_at<uint4>(stage(1).solver().base + offset) = {};
+    }
+    publish_shared();
     __syncthreads();
   }
 
   __device__ __forceinline__ int head() const { return head_; }
   __device__ __forceinline__ int warp() const { return warp_; }
+  __device__ __forceinline__ bool scans() const { return warp_ < scanning_warps; }
 
-  /// Calls `scan(chunks)` for each document, which calls `enter` for each chunk.
-  template <class Scan>
-  __device__ __forceinline__ void for_each_document(Scan scan) {
-    const Pass& pass = arguments_.pass;
-    for (int rank = static_cast<int>(blockIdx.x) / pass.value_heads(); rank < pass.table.slots;
-         rank += static_cast<int>(gridDim.x) / pass.value_heads()) {
-      document_ = pass.saved.documents[rank];
-      if (document_.length == 0) break;
-      chunks_ = (document_.length + chunk_size - 1) / chunk_size;
-      step_ = 0;
-      if (copies()) start_loading(0, turn_);
-      scan(chunks_);
-      publish_shared();
-      __syncthreads();
-      if (copies()) store_results();
-    }
-    wait_stores();
+  /// Calls `visit(walk, step, stage, state)` for each chunk.
+  template <class Visit>
+  __device__ __forceinline__ void scan(Visit visit) const {
+    if constexpr (scanning_warps > 4) grow_registers<scanning_registers>();
+    for_each_document([&](const Walk<direction>& walk, unsigned turn) {
+      Accumulator<Size> state{};
+      for (int step = 0; step < walk.steps; ++step, ++turn) {
+        ring().wait_full(turn);
+        visit(walk, step, stage(turn), state);
+        ring().empty(turn).arrive();
+      }
+    });
   }
 
-  /// Takes the state that the scan has reached, and returns the next chunk's stage once it is full. It starts
-  /// to store that state and the last results, and to load the chunk after.
-  __device__ __forceinline__ Stage<Size> enter(const Operand<Size>& state) {
-    wait_stores();
-    __syncwarp();
-#pragma unroll
-    for (int b = 0; b < Size / 16; ++b) store_fragment(state_tile(), warp_ * 16, b * 16, state.block[b]);
-    wait_copies();
-    publish_shared();
-    __syncwarp();
-    if (step_ > 0) store_state();
-    __syncthreads();
-    if (copies()) {
-      if (step_ + 1 < chunks_) start_loading(step_ + 1, turn_ + 1);
-      if (step_ > 0) store_results();
-    }
-    __syncwarp();
-    const Stage<Size> current = stage(turn_);
-    current.full.wait(turn_ / 2 % 2);
-    ++step_;
-    ++turn_;
-    return current;
+  /// An `Assistant` is also called for steps just outside the walk, where it only fetches for the next one.
+  template <class Assistant>
+  __device__ __forceinline__ void assist() const {
+    if constexpr (scanning_warps > 4) shrink_registers<3 * 168 - 2 * scanning_registers>();
+    Assistant assistant(arguments_.pass, head_, Strip<Size>(dynamic_shared() + 2 * Stage<Size>::bytes));
+    for_each_document([&](const Walk<direction>& walk, unsigned first_turn) {
+      for (int step = -1; step < walk.steps + 2; ++step) {
+        const unsigned turn = first_turn + step;
+        if (walk.has(step - 2)) ring().wait_empty(turn);
+        if (walk.has(step) && elected()) start_loading(walk, step, turn);
+        __syncwarp();
+        assistant.empty(walk, step - 2, stage(turn));
+        assistant.fill(walk, step, stage(turn));
+        __syncwarp();
+        if (walk.has(step)) ring().full(turn).arrive();
+      }
+    });
+    assistant.finish();
   }
 
  private:
   __device__ __forceinline__ static Stage<Size> stage(unsigned turn) {
-    const std::uint32_t decays = dynamic_shared() + tile_bytes;
-    return {dynamic_shared() + turn % 2 * Stage<Size>::tile_bytes,
-            decays + turn % 2 * Stage<Size>::decay_bytes,
-            Barrier{decays + 2 * Stage<Size>::decay_bytes}[turn % 2]};
+    return {dynamic_shared() + turn % 2 * Stage<Size>::bytes};
   }
 
-  __device__ __forceinline__ static State state_tile() {
-    return {dynamic_shared() + 2 * Stage<Size>::tile_bytes};
+  __device__ __forceinline__ static Ring<2> ring() {
+    return {dynamic_shared() + 2 * Stage<Size>::bytes + slot_bytes};
   }
 
-  __device__ __forceinline__ int index(int step) const {
-    return direction == Direction::forward ? step : chunks_ - 1 - step;
+  /// Calls `visit(walk, chunks before it)`.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_document(Visit visit) const {
+    const Pass& pass = arguments_.pass;
+    unsigned turn = 0;
+    for (int rank = static_cast<int>(blockIdx.x) / pass.value_heads(); rank < pass.table.slots;
+         rank += static_cast<int>(gridDim.x) / pass.value_heads()) {
+      const Document document = pass.saved.documents[rank];
+      if (document.length == 0) break;
+      const Walk<direction> walk{document, (document.length + chunk_size - 1) / chunk_size};
+      visit(walk, turn);
+      turn += walk.steps;
+    }
   }
 
-  __device__ __forceinline__ Span span(int step) const {
-    const int before = index(step) * chunk_size;
-    return {document_.first_row + before, min(document_.length - before, chunk_size)};
-  }
-
-  /// The last warpgroup starts the copies, each of its warps for another tile, while the first has the tensor
-  /// cores to itself.
-  __device__ __forceinline__ bool copies() const { return warp_ >= Size / 16 - 4; }
-  __device__ __forceinline__ int role() const { return warp_ % 4; }
-
-  __device__ __forceinline__ void start_loading(int step, unsigned turn) const {
+  /// The four warps take Q, K, M and P with the decays.
+  __device__ __forceinline__ void start_loading(const Walk<direction>& walk, int step, unsigned turn) const {
     const Pass& pass = arguments_.pass;
     const Stage<Size> to = stage(turn);
-    if (role() < 3 && lane_index() == 0) {
-      const RowMap& map = role() == 2 ? arguments_.values : arguments_.keys;
-      to.full.arrive_expecting(Stage<Size>::Rows::bytes);
-      map.load(to.rows(role()), span(step), role() == 2 ? head_ : key_head_ + role() * pass.key_heads(),
-               to.full);
+    const Barrier full = ring().full(turn);
+    const int role = warp_ % 4;
+    if (role < 2) {
+      full.arrive_expecting(Stage<Size>::Rows::bytes);
+      arguments_.keys.load(to.rows(role), walk.span(step), key_head_ + role * pass.key_heads(), full);
+      return;
     }
-    const Index item = pass.chunk_head(document_.first_chunk + index(step), head_);
-    const unsigned thread = threadIdx.x % warpgroup_size;
-    load_triangle_async<warpgroup_size>(to.solver(), pass.saved.triangles[item].solver, thread);
-    load_triangle_async<warpgroup_size>(to.scores(), pass.saved.triangles[item].scores, thread);
+    const Index item = pass.chunk_head(walk.chunk(step), head_);
+    const Triangles& triangles = pass.saved.triangles[item];
+    full.arrive_expecting(triangle_bytes + (role == 2 ? 0 : to.decay_bytes));
+    load_triangle(role == 2 ? to.solver() : to.scores(), role == 2 ? triangles.solver : triangles.scores,
+                  full);
     static_assert(offsetof(ChunkGates, from_start) == 0 && offsetof(ChunkGates, to_end) == chunk_size * 4);
-    if (thread < Stage<Size>::decay_bytes / 16) {
-      copy_async(to.decays + thread * 16, reinterpret_cast<const float4*>(pass.saved.gates + item) + thread);
-    }
-    commit_copies();
+    if (role == 3) load_bytes(shared_address(to.from_start()), pass.saved.gates + item, to.decay_bytes, full);
   }
 
-  __device__ __forceinline__ void store_results() const {
-    const int result = 3 - role();
-    if (result >= results || lane_index() != 0) return;
-    arguments_.results[result].store(stage(turn_ - 1).result(result), span(step_ - 1), head_);
-    commit_stores();
-  }
-
-  /// Each warp stores its own rows, so the one tile needs no barrier.
-  __device__ __forceinline__ void store_state() const {
-    if (lane_index() != 0) return;
-    const int row = span(direction == Direction::forward ? step_ : step_ - 1).first_row;
-    arguments_.states.store(state_tile(), arguments_.states.place(arguments_.pass, row, head_), warp_ * 16);
-    commit_stores();
-  }
-
-  const ScanArguments<Size>& arguments_;
+  const ScanArguments& arguments_;
   int warp_ = warp_index();
   int head_ = static_cast<int>(blockIdx.x) % arguments_.pass.value_heads();
   int key_head_ = head_ / arguments_.pass.group();
-  Document document_;
-  int chunks_;
-  int step_;           ///< chunks done, of this document
-  unsigned turn_ = 0;  ///< and of all
 };
-
-/// Multiplies column j by `factors[j]`.
-__device__ __forceinline__ Columns scaled(Columns columns, const float* factors) {
-#pragma unroll
-  for (int i = 0; i < Columns::size; i += 2) {
-    const float2 pair = column_pair(factors, i);
-    columns.value[i] *= pair.x;
-    columns.value[i + 1] *= pair.y;
-  }
-  return columns;
-}
 
 template <int Size>
 __device__ __forceinline__ void decay_state(Accumulator<Size>& state, const float* from_start) {

@@ -1,10 +1,9 @@
 #pragma once
 
-#include "cuda/delta/pass.hpp"
-#include "cuda/device/warp_mma.cuh"
+#include "cuda/delta/blocked_tile.cuh"
+#include "cuda/device/hopper_copy.cuh"
 
-// A lower triangle lies in device memory as rows of 8 x 8 blocks. One register across a warp is one such
-// block, so it is written in whole cache lines with no detour through shared memory.
+// A lower triangle lies in device memory as a `BlockedTile` without the blocks above the diagonal.
 
 namespace sheaf::cuda::delta {
 
@@ -19,16 +18,15 @@ __device__ __forceinline__ void store_in_triangle(Bf16* to, int row, int col, co
   }
 }
 
-/// Starts to fill `tile`, with zeros above the triangle.
-template <int Threads>
-__device__ __forceinline__ void load_triangle_async(SharedTile<chunk_size, chunk_size> tile, const Bf16* from,
-                                                    unsigned thread) {
-  const int line = static_cast<int>(thread % 8);
-  const int col = static_cast<int>(thread / 8 % 8);
+using TriangleTile = BlockedTile<chunk_size, chunk_size>;
+inline constexpr int triangle_bytes = triangle_elements * 2;
+
+/// One thread starts to fill `tile`. What lies above the triangle stays as it was.
+__device__ __forceinline__ void load_triangle(TriangleTile tile, const Bf16* from, Barrier full) {
 #pragma unroll
-  for (int first = 0; first < 8; first += Threads / 64) {
-    const int row = first + static_cast<int>(thread / 64);
-    copy_async(tile.address(row * 8, 0, line, col * 8), from + block_offset(row, col) + line * 8, col <= row);
+  for (int row = 0; row < chunk_size / 8; ++row) {
+    load_bytes(tile.address(row * 8, 0, 0, 0), from + block_offset(row, 0), (row + 1) * tile.block_bytes,
+               full);
   }
 }
 
