@@ -70,7 +70,7 @@ TEST_CASE("a projection has the memory of the real GPU's plan") {
 }
 
 TEST_CASE("a projection takes a GPU's pass, as far as the memory goes") {
-  const auto [gpu, packs] = GENERATE(table<std::string, Index>({{"GB300", 8}, {"68GiB", 2}, {"mi250x", 8}}));
+  const auto [gpu, packs] = GENERATE(table<std::string, Index>({{"GB300", 8}, {"66GiB", 2}, {"mi250x", 8}}));
   const Deck deck = input("slice");
   const Target target(deck, gpu);
   const StagePlans stages = stages_on(deck, target.backend());
