@@ -4,11 +4,9 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <map>
 
-#include "backend/registry.hpp"
 #include "delta_reference.hpp"
-#include "support/rig.hpp"
+#include "forms.hpp"
 #ifdef SHEAF_WITH_CUDA
 #include "cuda/backend.hpp"
 #include "cuda/delta/delta.hpp"
@@ -17,22 +15,14 @@
 namespace sheaf::test {
 namespace {
 
-struct Case {
-  DeltaShape shape;
-  std::vector<Piece> pieces;
-  DeltaValues inputs;
-  std::vector<float> d_out;
-};
+using Case = check::DeltaProblem;
+using Run = RunOn<check::DeltaRun>;
+
+constexpr auto tolerance_of = check::delta_bound;
 
 DeltaShape shape_of(DType type, Index key_heads, Index value_heads, Index size) {
   return {
       .type = type, .key_heads = key_heads, .value_heads = value_heads, .key_size = size, .value_size = size};
-}
-
-std::vector<float> around(float mean, Index count, std::uint64_t seed) {
-  std::vector<float> values = normal_values(count, seed, 0.25F);
-  for (float& value : values) value += mean;
-  return values;
 }
 
 /// Calls `visit(value, column)` for the entries of a dense matrix in a piece's rows.
@@ -42,83 +32,12 @@ void for_each_entry(std::vector<float>& values, Index cols, const Piece& piece, 
     visit(values[i], i % cols);
 }
 
-/// A row loses about exp(`a_log`) of the state's logarithm.
-Case make_case(DeltaShape shape, const std::vector<Piece>& pieces, float a_log = -4) {
-  shape.slots = std::ssize(pieces);
-  shape.rows = std::max<Index>(shape.rows, pieces.back().first_row + pieces.back().length + 5);
-  const auto rows_of = [&](Index cols, std::uint64_t seed) {
-    const std::vector<float> all = normal_values(shape.rows * cols, seed);
-    std::vector<float> used(all.size());
-    for (const Piece& piece : pieces) {
-      std::copy_n(all.begin() + piece.first_row * cols, piece.length * cols,
-                  used.begin() + piece.first_row * cols);
-    }
-    return used;
-  };
-  return {
-      shape,
-      pieces,
-      {rows_of(shape.projected_width(), 1), normal_values(shape.conv_channels() * shape.conv_width, 2, 0.5F),
-       around(a_log, shape.value_heads, 3), around(1, shape.value_heads, 4), around(1, shape.value_size, 5)},
-      rows_of(shape.value_width(), 6)};
+Case make_case(const DeltaShape& shape, const std::vector<Piece>& pieces, float a_log = -4) {
+  return {shape, pieces, a_log};
 }
 
 /// Lengths round the convolution's width and the chunk's, an empty slot, and gaps.
 std::vector<Piece> odd_pieces() { return pieces_of({1, 2, 0, 3, 63, 64, 65, 200, 4, 128}, 3); }
-
-/// A mixer and its buffers, all of them NaN until they are written.
-class Run {
- public:
-  Run(DeltaMixer& mixer, const Case& c) : mixer_(mixer), shape_(c.shape) {
-    const auto matrix = [&](Index cols) { return rig_.matrix(shape_.type, shape_.rows, cols); };
-    const auto like = [&](const std::vector<float>& values) {
-      return static_cast<float*>(rig_.poisoned(std::ssize(values) * Index{sizeof(float)}));
-    };
-    const DeltaValues& in = c.inputs;
-    args_ = {rig_.table(c.pieces, shape_.rows),
-             matrix(shape_.projected_width()),
-             {rig_.array(in.conv), rig_.array(in.a_log), rig_.array(in.dt_bias), rig_.array(in.norm)},
-             matrix(shape_.value_width()),
-             {rig_.poisoned(mixer.saved_bytes()), rig_.poisoned(mixer.scratch_bytes())}};
-    grads_ = {matrix(shape_.value_width()),
-              matrix(shape_.projected_width()),
-              {like(in.conv), like(in.a_log), like(in.dt_bias), like(in.norm)}};
-    load(c);
-  }
-
-  void load(const Case& c) const {
-    write(args_.table, c.pieces);
-    write(args_.projected, c.inputs.projected);
-    write(grads_.out, c.d_out);
-  }
-
-  void zero_workspace() const {
-    device().fill(args_.workspace.saved, 0, mixer_.saved_bytes());
-    device().fill(args_.workspace.scratch, 0, mixer_.scratch_bytes());
-  }
-
-  void enqueue(bool accumulate = false) {
-    grads_.accumulate = accumulate;
-    mixer_.forward(args_);
-    device().fill(args_.workspace.scratch, 0xff, mixer_.scratch_bytes());  // as another layer would use it
-    mixer_.backward(args_, grads_);
-  }
-
-  DeltaResult result() const {
-    const DeltaParameters& p = grads_.parameters;
-    return {read(args_.out),
-            {read(grads_.projected), device().download(p.conv, shape_.conv_channels() * shape_.conv_width),
-             device().download(p.a_log, shape_.value_heads), device().download(p.dt_bias, shape_.value_heads),
-             device().download(p.norm, shape_.value_size)}};
-  }
-
- private:
-  DeltaMixer& mixer_;
-  DeltaShape shape_;
-  Rig rig_;
-  DeltaArgs args_;
-  DeltaGrads grads_;
-};
 
 DeltaResult run(DeltaMixer& mixer, const Case& c) {
   Run once(mixer, c);
@@ -153,50 +72,24 @@ void for_each_mixer(const DeltaShape& shape, const std::function<void(Backend&, 
   }
 }
 
-/// The projection's gradient is cut up, or its few gate columns would vanish in the norm of the rest.
-std::map<std::string, std::vector<float>> tensors_of(const DeltaShape& shape, const DeltaResult& result) {
-  const DeltaValues& grads = result.grads;
-  std::map<std::string, std::vector<float>> tensors = {{"out", result.out},
-                                                       {"d_conv", grads.conv},
-                                                       {"d_a_log", grads.a_log},
-                                                       {"d_dt_bias", grads.dt_bias},
-                                                       {"d_norm", grads.norm}};
-  const Index width = shape.projected_width();
-  Index first = 0;
-  for (const auto& [name, end] : {std::pair{"d_q", shape.key_width()},
-                                  {"d_k", 2 * shape.key_width()},
-                                  {"d_v", shape.z_column()},
-                                  {"d_z", shape.b_column()},
-                                  {"d_b", shape.a_column()},
-                                  {"d_a", width}}) {
-    std::vector<float>& part = tensors[name];
-    for (auto row = grads.projected.begin(); row != grads.projected.end(); row += width) {
-      part.insert(part.end(), row + first, row + end);
-    }
-    first = end;
-  }
-  return tensors;
-}
-
 void check_close(const DeltaShape& shape, const DeltaResult& actual, const DeltaResult& expected,
                  double tolerance) {
   const auto wanted = tensors_of(shape, expected);
-  for (const auto& [name, values] : tensors_of(shape, actual)) {
-    INFO(name);
-    CHECK(relative_error(values, wanted.at(name), 1e-6) < tolerance);
+  auto next = wanted.begin();
+  for (const check::Tensor& tensor : tensors_of(shape, actual)) {
+    INFO(tensor.name);
+    CHECK(relative_error(tensor.values, next++->values, 1e-6) < tolerance);
   }
 }
 
 void check_same_bits(const DeltaShape& shape, const DeltaResult& actual, const DeltaResult& expected) {
   const auto wanted = tensors_of(shape, expected);
-  for (const auto& [name, values] : tensors_of(shape, actual)) {
-    INFO(name);
-    CHECK(same_bits(values, wanted.at(name)));
+  auto next = wanted.begin();
+  for (const check::Tensor& tensor : tensors_of(shape, actual)) {
+    INFO(tensor.name);
+    CHECK(same_bits(tensor.values, next++->values));
   }
 }
-
-/// A gradient passes through about ten roundings to bf16, each of up to 0.4%.
-double tolerance_of(DType type) { return type == DType::f32 ? 1e-4 : 2e-2; }
 
 void check_against_reference(const Case& c, double tolerance) {
   const DeltaResult expected = reference_delta(c.shape, c.pieces, c.inputs, c.d_out);
@@ -346,7 +239,7 @@ TEST_CASE("The delta mixer writes zeros to unused rows, even if all are") {
       for_each_entry(result.grads.projected, c.shape.projected_width(), piece,
                      [](float& value, Index) { value = 0; });
     }
-    for (const auto& [name, values] : tensors_of(c.shape, result)) {
+    for (const auto& [name, values, accumulates] : tensors_of(c.shape, result)) {
       const bool by_row = std::ssize(values) % c.shape.rows == 0;
       if (!by_row && c.pieces[0].length > 0) continue;
       INFO(name);
@@ -360,13 +253,14 @@ TEST_CASE("The delta mixer repeats bit for bit, whatever its memory held, and ac
   for_each_mixer(c.shape, [&](Backend&, DeltaMixer& mixer) {
     DeltaResult expected = run(mixer, c);
     Run again(mixer, c);
-    again.zero_workspace();
+    again.clear();
     for (int repeat = 0; repeat < 2; ++repeat) {
       again.enqueue();
       check_same_bits(c.shape, again.result(), expected);
       again.load(c);
     }
-    again.enqueue(true);
+    again.grads.accumulate = true;
+    again.enqueue();
     for (auto* values :
          {&expected.grads.conv, &expected.grads.a_log, &expected.grads.dt_bias, &expected.grads.norm}) {
       for (float& value : *values) value *= 2;
