@@ -102,8 +102,8 @@ void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
            "What becomes of a chat or a prompt with its completion that is longer than a pack.");
   keys.add("data.max_skipped", data.max_skipped, integer(0, 1'000'000), "0",
            "How many records that fail mid-run, such as by a truncated JPEG, the run may leave out.");
-  keys.add_optional("data.cache", data.cache, file_path(), "`sheaf` in `$XDG_CACHE_HOME` or `~/.cache`",
-                    "The folder for tokenized text.");
+  keys.add_optional("data.cache", data.cache, file_path(),
+                    "`sheaf/tokens` in `$XDG_CACHE_HOME` or `~/.cache`", "The folder for tokenized text.");
   keys.add("data.shuffle", data.shuffle, boolean(), "true", "Read the documents in a new order each epoch.");
   keys.add_optional("data.min_pixels", data.min_pixels, integer(1, max_length), "the processor's",
                     "Smaller images are scaled up to this area.");
@@ -249,12 +249,14 @@ KeyTable declare_keys(Deck& deck, SyntheticKeys& synthetic) {
   return keys;
 }
 
+/// Users delete this folder, so it is not `sheaf` itself, where scripts/setup keeps libraries.
 fs::path default_cache() {
-  for (const auto& [variable, folder] : {std::pair{"XDG_CACHE_HOME", "sheaf"}, {"HOME", ".cache/sheaf"}}) {
+  for (const auto& [variable, folder] :
+       {std::pair{"XDG_CACHE_HOME", "sheaf/tokens"}, {"HOME", ".cache/sheaf/tokens"}}) {
     const char* const base = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
     if (base != nullptr && fs::path(base).is_absolute()) return fs::path(base) / folder;
   }
-  return fs::absolute(".cache/sheaf");
+  return fs::absolute(".cache/sheaf/tokens");
 }
 
 void finish_packing(const Value& root, Deck& deck) {

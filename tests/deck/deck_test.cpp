@@ -52,6 +52,7 @@ TEST_CASE_METHOD(DeckFolder, "Absent keys get safe defaults") {
   CHECK(deck.optimizer.lr == 3e-4);
   CHECK((deck.graphs.automatic && deck.data.shuffle && deck.data.tokenizer.empty()));
   CHECK(deck.data.cache.is_absolute());
+  CHECK(deck.data.cache.string().ends_with("/sheaf/tokens"));  // apart from the libraries of scripts/setup
   CHECK(deck.output.dir == fs::current_path() / "runs/deck");
   CHECK(load(small_deck, {"packing.token_budget=32", "packing.alignment=4"}).packing.max_sequences == 8);
   CHECK(load(small_deck, {"packing={max_sequences: 1e6, alignment: 4}"}).packing.max_sequences == 1024);
