@@ -19,6 +19,8 @@ void merge(const Arguments& given, const Shell& shell) {
 }
 
 void measure(Arguments& given, const Shell& shell) {
+  if (given.file.ends_with(".json") && is_bench_file(given.file))
+    reject_input("{} holds results, and is no deck; give --merge to compare such files", given.file);
   const Deck deck = given.load(shell, DeckUse::measure);
   given.deck_name = std::filesystem::path(given.file).stem().string();
   require_hardware();

@@ -3,6 +3,7 @@
 #include "cli/command.hpp"
 #include "core/error.hpp"
 #include "data/verify.hpp"
+#include "report/text.hpp"
 #include "survey/survey.hpp"
 #include "survey/target.hpp"
 #include "survey/token_text.hpp"

@@ -20,7 +20,9 @@ constexpr double flops_right = 678;
 constexpr double parts_left = 706;
 constexpr double parts_width = 350;
 constexpr double width = parts_left + parts_width + margin;
-constexpr double row_height = 52;
+
+constexpr double font_size = 12;
+constexpr double line_height = 14;
 
 constexpr const char* grey = R"(fill="#59636e")";
 constexpr const char* bold = R"(font-weight="bold")";
@@ -57,6 +59,15 @@ Shares shares_of(const BenchRun& run) {
 
 const StepTime& fastest(const BenchRun& run) {
   return *std::ranges::min_element(run.steps, {}, &StepTime::ms);
+}
+
+/// The name ends in what tells layouts apart, so it takes more lines rather than lose a part.
+std::vector<std::string> machine_lines(const Comparison::Entry& entry) {
+  return wrapped(shortened(entry.record.name, 150), (speed_left - margin - 10) / font_size);
+}
+
+double row_height(const Comparison::Entry& entry) {
+  return 38 + line_height * static_cast<double>(machine_lines(entry).size());
 }
 
 /// Three digits, as in 26.4k.
@@ -104,7 +115,8 @@ class Chart {
   void add_panel(const Comparison& comparison) {
     add_heading(comparison);
     const SpeedAxis axis(comparison);
-    const double bottom = y_ + row_height * static_cast<double>(comparison.entries.size());
+    double bottom = y_;
+    for (const Comparison::Entry& entry : comparison.entries) bottom += row_height(entry);
     for (const double tick : axis.ticks()) {
       box(axis.x(tick) - 0.5, y_, 1, bottom - y_, "#dfe3e7");
       text(axis.x(tick), bottom + 15, brief(tick), centred_grey);
@@ -122,10 +134,10 @@ class Chart {
       box(x + 14, y_ - 4, 12, 12, shades.at(i).fill);
       text(x + 31, y_ + 6, part);
     }
-    return fmt::format(R"({0} width="{1}" height="{2}" viewBox="0 0 {1} {2}" font-size="12" fill="#1f2328" )"
+    return fmt::format(R"({0} width="{1}" height="{2}" viewBox="0 0 {1} {2}" font-size="{4}" fill="#1f2328" )"
                        R"(font-family="Helvetica, Arial, sans-serif">)"
                        "\n<rect width=\"100%\" height=\"100%\" fill=\"#fff\"/>\n{3}</svg>\n",
-                       chart_start, width, y_ + 8 + margin, body_);
+                       chart_start, width, y_ + 8 + margin, body_, font_size);
   }
 
  private:
@@ -139,8 +151,14 @@ class Chart {
   }
 
   void add_heading(const Comparison& comparison) {
-    text(margin, y_ += 16, shortened(comparison.title, 90), R"(font-size="17" font-weight="bold")");
-    if (!comparison.distinction.empty()) text(margin, y_ += 18, shortened(comparison.distinction, 150), grey);
+    constexpr double across = width - 2 * margin;
+    y_ -= 4;
+    for (const std::string& line : wrapped(shortened(comparison.title, 150), across / 19))
+      text(margin, y_ += 20, line, R"(font-size="17" font-weight="bold")");
+    if (!comparison.distinction.empty()) {
+      for (const std::string& line : wrapped(shortened(comparison.distinction, 300), across / font_size))
+        text(margin, y_ += 18, line, grey);
+    }
     if (!comparison.disagreements().empty())
       text(margin, y_ += 18, "These runs disagree in their results.", R"(fill="#cf222e" font-weight="bold")");
     y_ += 24;
@@ -154,19 +172,20 @@ class Chart {
   void add_row(const Comparison::Entry& entry, const SpeedAxis& axis) {
     const BenchRun& run = entry.run;
     const StepTime& best = fastest(run);
-    const double middle = y_ + row_height / 2;
+    const double middle = y_ + row_height(entry) / 2;
     box(margin, y_, width - 2 * margin, 1, "#dfe3e7");
-    text(margin, middle - 9, shortened(run.backend + ", " + run.precision, 30),
+    double line_y = y_ + 17;
+    text(margin, line_y, shortened(run.backend + ", " + run.precision, 30),
          R"(font-size="13" font-weight="bold")");
-    text(margin, middle + 5, shortened(entry.record.name, 36));
-    text(margin, middle + 19, shortened(best.name, 42), R"(font-size="11" fill="#59636e")");
+    for (const std::string& line : machine_lines(entry)) text(margin, line_y += line_height, line);
+    text(margin, line_y + line_height, shortened(best.name, 42), R"(font-size="11" fill="#59636e")");
 
     body_ +=
         fmt::format("<circle cx=\"{:.1f}\" cy=\"{:.1f}\" r=\"6\"/>\n", axis.x(best.tokens_per_s), middle);
     text(tokens_right, middle + 4, brief(best.tokens_per_s), right_bold);
     text(flops_right, middle + 4, brief(best.tflops), R"(text-anchor="end")");
     add_parts(shares_of(run), middle);
-    y_ += row_height;
+    y_ += row_height(entry);
   }
 
   void add_parts(const Shares& shares, double middle) {

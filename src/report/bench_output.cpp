@@ -1,5 +1,6 @@
 #include "report/bench_output.hpp"
 
+#include <strings.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,14 +15,6 @@ namespace sheaf {
 namespace {
 
 namespace fs = std::filesystem;
-
-bool is_record(const fs::path& path) {
-  try {
-    return !read_bench_file(path).runs.empty();
-  } catch (const InputError&) {
-    return false;
-  }
-}
 
 bool is_chart(const fs::path& path) {
   std::string start(chart_start.size(), '\0');
@@ -64,7 +57,9 @@ void BenchFiles::prepare() const {
   if (!json.empty() && !chart.empty() &&
       fs::weakly_canonical(fs::absolute(json)) == fs::weakly_canonical(fs::absolute(chart)))
     reject_input("--json and --chart both name {}; give each its own file", json.string());
-  prepare_file("--json", json, is_record);
+  if (chart.has_extension() && ::strcasecmp(chart.extension().c_str(), ".svg") != 0)
+    reject_input("--chart {}: the chart is SVG, so give it a name that ends in .svg", chart.string());
+  prepare_file("--json", json, is_bench_file);
   prepare_file("--chart", chart, is_chart);
 }
 

@@ -13,7 +13,7 @@ struct BenchFiles {
   std::filesystem::path chart;
 
   /// Makes their folders. Throws `InputError` if one exists and is anything but an earlier result of its own
-  /// kind, which no input of the same command can be.
+  /// kind, which no input of the same command can be, or if the chart is named as another format.
   void prepare() const;
 };
 

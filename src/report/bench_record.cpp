@@ -154,4 +154,12 @@ BenchRecord read_bench_file(const std::filesystem::path& path) {
   return record;
 }
 
+bool is_bench_file(const std::filesystem::path& path) {
+  try {
+    return !read_bench_file(path).runs.empty();
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
 }  // namespace sheaf

@@ -70,5 +70,6 @@ std::string bench_json(const BenchRecord& record);
 
 /// Throws `InputError` for a file that `bench_json` did not write.
 BenchRecord read_bench_file(const std::filesystem::path& path);
+bool is_bench_file(const std::filesystem::path& path);
 
 }  // namespace sheaf

@@ -18,7 +18,7 @@ void print_table(std::vector<Cells> rows, std::size_t text_columns, const Log& p
     row.resize(widths.size());
     for (std::size_t i = 0; i < row.size(); ++i) {
       row[i] = table_text(row[i]);
-      widths[i] = std::max(widths[i], character_count(row[i]));
+      widths[i] = std::max(widths[i], terminal_columns(row[i]));
     }
   }
   Cells rule;
@@ -27,7 +27,7 @@ void print_table(std::vector<Cells> rows, std::size_t text_columns, const Log& p
   rows.insert(rows.begin() + 1, rule);
   for (Cells& row : rows) {
     for (std::size_t i = 0; i < row.size(); ++i)
-      row[i].insert(i < text_columns ? row[i].size() : 0, widths[i] - character_count(row[i]), ' ');
+      row[i].insert(i < text_columns ? row[i].size() : 0, widths[i] - terminal_columns(row[i]), ' ');
     print(fmt::format("| {} |", fmt::join(row, " | ")));
   }
 }

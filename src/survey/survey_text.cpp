@@ -2,8 +2,8 @@
 #include <ranges>
 
 #include "core/error.hpp"
+#include "report/text.hpp"
 #include "survey/survey.hpp"
-#include "survey/token_text.hpp"
 
 namespace sheaf {
 namespace {

@@ -3,53 +3,9 @@
 #include <algorithm>
 
 #include "core/error.hpp"
-#include "data/unicode.hpp"
+#include "report/text.hpp"
 
 namespace sheaf {
-namespace {
-
-/// C0, DEL and C1; and what breaks a line or turns its direction.
-bool is_control(char32_t c) {
-  return c < 0x20 || (c >= 0x7F && c < 0xA0) || c == 0x61C || c == 0x200E || c == 0x200F ||
-         (c >= 0x2028 && c <= 0x202E) || (c >= 0x2066 && c <= 0x2069);
-}
-
-void append_valid(std::string& out, std::string_view text) {
-  for (std::size_t at = 0; at < text.size();) {
-    const std::size_t start = at;
-    const char32_t c = next_character(text, at);
-    if (!is_control(c)) {
-      out += text.substr(start, at - start);
-    } else {
-      out += c == '\n'   ? "\\n"
-             : c == '\r' ? "\\r"
-             : c == '\t' ? "\\t"
-                         : fmt::format("\\u{:04x}", std::uint32_t{c});
-    }
-  }
-}
-
-}  // namespace
-
-std::string printable(std::string_view text) {
-  std::string out;
-  while (true) {
-    const std::size_t invalid = find_invalid_utf8(text);
-    append_valid(out, text.substr(0, invalid));
-    if (invalid == std::string_view::npos) return out;
-    out += fmt::format("\\x{:02x}", static_cast<std::uint8_t>(text[invalid]));
-    text.remove_prefix(invalid + 1);
-  }
-}
-
-std::string in_quotes(std::string_view text) {
-  std::string escaped;
-  for (const char c : text) {
-    if (c == '"' || c == '\\') escaped += '\\';
-    escaped += c;
-  }
-  return '"' + printable(escaped) + '"';
-}
 
 TokenText::TokenText(const Deck& deck, const Log& log)
     : image_token_patches_(deck.model.vision ? deck.model.vision->token_patches() : 1) {

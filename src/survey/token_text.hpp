@@ -4,16 +4,9 @@
 #include "data/find_record.hpp"
 #include "data/tokenizer.hpp"
 
-// Shows users' data on a terminal.
-
 namespace sheaf {
 
-/// Escapes what a terminal would act on, such as control characters, and bytes that are not UTF-8.
-std::string printable(std::string_view text);
-
-/// Printable and in quotes, within which a quote or a backslash is escaped too.
-std::string in_quotes(std::string_view text);
-
+/// Shows users' tokens on a terminal.
 class TokenText {
  public:
   /// Records of ids need no tokenizer, so it does without one that cannot be loaded, and says so.

@@ -138,6 +138,27 @@ TEST_CASE("names stay text in the tables and the chart, and files of one machine
                                          ContainsSubstring(">&#60;/text&#62;</text>"));
 }
 
+TEST_CASE("a long name takes more lines of the chart, and a wide one keeps the table's columns") {
+  Merger user;
+  const auto chart_with = [&](const std::string& name) {
+    user.record["name"] = name;
+    REQUIRE(user.merge().status == 0);
+    return user.read("chart.svg");
+  };
+  CHECK_THAT(chart_with("16 × NVIDIA H100 80GB HBM3 (data 4, context 2, pipeline 2)"),
+             ContainsSubstring(">16 × NVIDIA H100 80GB HBM3") &&
+                 ContainsSubstring("4, context 2, pipeline 2)<") && !ContainsSubstring("…"));
+  // Helvetica's W is 0.944 of the font's 12 pixels, and the axis starts after 256.
+  CHECK_THAT(chart_with(std::string(30, 'W')), !ContainsSubstring(std::string(23, 'W')));
+
+  user.record["name"] = "abcdef";
+  std::string narrow = user.merge().out;
+  for (std::size_t at = 0; (at = narrow.find("abcdef")) != std::string::npos;)
+    narrow.replace(at, 6, "計算機");
+  user.record["name"] = "計算機";
+  CHECK(user.merge().out == narrow);
+}
+
 TEST_CASE("bench refuses wrong files and options, and overwrites no input") {
   Merger user;
   fs::create_symlink("a.json", user / "link.svg");
@@ -155,6 +176,8 @@ TEST_CASE("bench refuses wrong files and options, and overwrites no input") {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"--merge a.json --chart a.json", "--chart a.json"},
       {"--merge a.json --chart link.svg", "--chart link.svg"},
+      {"--merge a.json --chart a.png", ".svg"},
+      {"a.json marked.json", "give --merge"},
       {"--merge a.json --json a.json", "--merge"},
       {"--merge a.json absent.json", "absent.json"},
       {"--merge cut.json", "cut.json"},
