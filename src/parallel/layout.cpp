@@ -70,6 +70,10 @@ ParallelKeys nearest_fit(const ModelConfig& model, const ParallelKeys& asked, In
 
 }  // namespace
 
+Index fewest_ranks(const ParallelKeys& keys) {
+  return std::lcm(keys.context, keys.expert) * keys.pipeline * keys.tensor;
+}
+
 bool is_valid_layout(const ModelConfig& model, const ParallelKeys& keys, Index ranks) {
   return misfit(model, keys, ranks).empty();
 }
@@ -78,8 +82,12 @@ void check_layout(const Deck& deck, Index ranks) {
   const std::string reason = misfit(deck.model, deck.parallel, ranks);
   if (reason.empty()) return;
   const ParallelKeys keys = nearest_fit(deck.model, deck.parallel, ranks);
-  reject_input("{}. This would work: parallel: {{context: {}, expert: {}, pipeline: {}, tensor: {}}}", reason,
-               keys.context, keys.expert, keys.pipeline, keys.tensor);
+  const Index fewest = fewest_ranks(deck.parallel);
+  reject_input("{}. This would work: parallel: {{context: {}, expert: {}, pipeline: {}, tensor: {}}}{}",
+               reason, keys.context, keys.expert, keys.pipeline, keys.tensor,
+               is_valid_layout(deck.model, deck.parallel, fewest)
+                   ? fmt::format(". So would a multiple of {} ranks in place of {}", fewest, ranks)
+                   : "");
 }
 
 std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank, Group group) {

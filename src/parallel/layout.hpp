@@ -22,6 +22,9 @@ enum class Group : std::uint8_t {
 };
 inline constexpr std::size_t group_count = 10;
 
+/// A job with these keys has a multiple of so many.
+Index fewest_ranks(const ParallelKeys& keys);
+
 bool is_valid_layout(const ModelConfig& model, const ParallelKeys& keys, Index ranks);
 /// Throws `InputError`, with a layout that would work, unless the deck's fits the ranks and the model.
 void check_layout(const Deck& deck, Index ranks);

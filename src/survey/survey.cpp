@@ -1,7 +1,6 @@
 #include "survey/survey.hpp"
 
 #include <algorithm>
-#include <numeric>
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
@@ -13,10 +12,6 @@
 
 namespace sheaf {
 namespace {
-
-Index fewest_ranks(const ParallelKeys& keys) {
-  return std::lcm(keys.context, keys.expert) * keys.pipeline * keys.tensor;
-}
 
 std::vector<Survey::Source> describe_sources(const Deck& deck, const Log& log) {
   constexpr Index sample_tokens = 48;
@@ -57,10 +52,10 @@ std::string misfit_of(const PlannedJob& job, const StagePlans& stages) {
                           return stage->plan().memory.total();
                         }))->plan();
   if (job.has_room_for(fullest)) return {};
+  const Index room = room_in(job.memory_bytes, job.backend.device());
   return fmt::format("rank {} needs {} besides the runtime, and has room for {}. {}",
                      fullest.mesh.rank(Group::world), format_bytes(fullest.memory.total()),
-                     format_bytes(std::max<Index>(0, room_in(job.memory_bytes, job.backend.device()))),
-                     ways_to_fit(fullest));
+                     format_bytes(std::max<Index>(0, room)), ways_to_fit(fullest, room));
 }
 
 }  // namespace

@@ -43,11 +43,14 @@ Index room_in(Index memory_bytes, const Device& device) {
   return memory_bytes - (Index{is_gpu(device) ? 1792 : 128} << 20);
 }
 
-std::string ways_to_fit(const Plan& plan) {
+std::string ways_to_fit(const Plan& plan, Index room) {
   const Memory& memory = plan.memory;
-  if (4 * (memory.bytes(Owner::activations) + memory.bytes(Owner::scratch)) < memory.total()) {
-    return "Most of that is the model's own state, so it takes more ranks, a larger device or a smaller "
-           "model";
+  const Index of_rows = memory.bytes(Owner::activations) + memory.bytes(Owner::scratch);
+  const Index state = memory.total() - of_rows;
+  if (state > room || 4 * of_rows < memory.total()) {
+    return fmt::format(
+        "The model's own state is {} of that, so it takes more ranks, a larger device or a smaller model",
+        format_bytes(state));
   }
   const bool can_recompute = plan.use == DeckUse::train && !plan.deck.train.recompute;
   return fmt::format("Lower {}{}", plan.shape.packs > 1 ? "train.packs_per_pass" : "packing.token_budget",

@@ -129,7 +129,7 @@ std::unique_ptr<Plan> plan_run(const Deck& deck, DeckUse use, Backend& backend, 
     const std::vector<std::string> problems = mesh.world().gather_text(
         fits ? ""
              : fmt::format("{} needs {}, and {} has room for {}. {}", who, plan->memory.describe(),
-                           hardware.name, format_bytes(available), ways_to_fit(*plan)));
+                           hardware.name, format_bytes(available), ways_to_fit(*plan, available)));
     const auto first = std::ranges::find_if_not(problems, &std::string::empty);
     if (first == problems.end()) return plan;
     problem = *first;

@@ -96,21 +96,31 @@ TEST_CASE("plan --verify lists every bad record") {
 }
 
 TEST_CASE("plan refuses what is wrong, and says what to give") {
-  const auto [arguments, message] =
-      GENERATE(table<std::string, std::string>({{"--gpu h1000", "h100, h200, gb300, mi250x"},
-                                                {"--gpu 80", "such as 40GiB"},
-                                                {"--gpu nanGB", "such as 40GiB"},
-                                                {"--gpu mi250x backend=cuda", "auto, portable"},
-                                                {"--gpu mi250x precision=fp8", "precision: bf16"},
-                                                {"--ranks 0", "--ranks"},
-                                                {"--ranks 3 parallel.context=2", "This would work"},
-                                                {"--record train.jsonl", "train.jsonl:1"},
-                                                {"--record train.jsonl:61", "61"},
-                                                {"data.eval=missing.jsonl", "missing.jsonl"}}));
+  const auto [arguments, message] = GENERATE(table<std::string, std::string>(
+      {{"--gpu h1000", "h100, h200, gb300, mi250x"},
+       {"--gpu 80", "such as 40GiB"},
+       {"--gpu nanGB", "such as 40GiB"},
+       {"--gpu mi250x backend=cuda", "auto, portable"},
+       {"--gpu mi250x precision=fp8", "precision: bf16"},
+       {"--ranks 0", "--ranks"},
+       {"--ranks 3 parallel.context=2", "This would work"},
+       {"--ranks 6 parallel.pipeline=2 parallel.expert=2", "a multiple of 4 ranks"},
+       {"--record train.jsonl", "train.jsonl:1"},
+       {"--record train.jsonl:61", "61"},
+       {"data.eval=missing.jsonl", "missing.jsonl"}}));
   CAPTURE(arguments);
   const Outcome outcome = User().sheaf("plan deck.yaml " + arguments);
   CHECK(outcome.status == 2);
   CHECK_THAT(outcome.err, ContainsSubstring(message));
+}
+
+TEST_CASE("plan advises fewer rows only where the model's own state fits") {
+  const User user;
+  // That state is 38 GiB of the 66 that rank 0 needs.
+  const std::string plan = "plan " + input_deck("qwen3_5_35b_h100.yaml") + " --layouts 0 --gpu ";
+  CHECK_THAT(user.succeed(plan + "48GiB").out, ContainsSubstring("train.recompute"));
+  CHECK_THAT(user.succeed(plan + "32GiB").out,
+             ContainsSubstring("more ranks") && !ContainsSubstring("train.recompute"));
 }
 
 TEST_CASE("each layout that plan lists fits when a deck asks for it") {
