@@ -46,7 +46,8 @@ else()
 endif()
 
 set(share ${CMAKE_INSTALL_DATADIR}/sheaf)
-install(FILES README.md DESTINATION ${share})
+install(FILES README.md CHANGELOG.md DESTINATION ${share})
+install(DIRECTORY perf/results DESTINATION ${share}/perf) # the manual shows its chart
 install(DIRECTORY docs examples inputs DESTINATION ${share} USE_SOURCE_PERMISSIONS
         REGEX "/(examples|inputs)/(build|corpus|runs)$" EXCLUDE)
 # The text that inputs/quickstart.yaml learns.
