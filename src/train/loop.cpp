@@ -9,12 +9,15 @@
 namespace sheaf {
 namespace {
 
-std::optional<Index> epoch_tokens(const Deck& deck, const Corpus& corpus) {
+std::optional<double> tokens_in_epochs(const Deck& deck, const Corpus& corpus) {
   if (!deck.train.epochs || deck.data.synthetic) return std::nullopt;
-  // The epochs of a mix differ in their tokens. Rounding their mean up lets the last one finish.
-  const Index counted = corpus.mix().empty() ? 1 : *deck.train.epochs;
-  return ceil_div(DocumentOrder(corpus, deck.data.shuffle, deck.train.seed, counted).earlier_tokens(corpus),
-                  counted);
+  const auto first = [&](Index epochs) {
+    return static_cast<double>(
+        DocumentOrder(corpus, deck.data.shuffle, deck.train.seed, epochs).earlier_tokens(corpus));
+  };
+  // Only the epochs of a mix differ in their tokens.
+  return corpus.mix().empty() ? static_cast<double>(*deck.train.epochs) * first(1)
+                              : first(*deck.train.epochs);
 }
 
 /// What the host knows of a step before it runs.
@@ -33,7 +36,7 @@ StepMetrics describe(const Plan& plan, const Batch& batch) {
 }  // namespace
 
 RunSchedule schedule_of(const Deck& deck, const Corpus& corpus, const RunState& state) {
-  return {deck.optimizer, deck.train, epoch_tokens(deck, corpus), state.schedule};
+  return {deck.optimizer, deck.train, tokens_in_epochs(deck, corpus), state.schedule};
 }
 
 RunState run_steps(Engine& engine, const Corpus& corpus, const LoopHooks& hooks, const Log& log,

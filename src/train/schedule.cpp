@@ -7,17 +7,15 @@
 namespace sheaf {
 
 RunSchedule::RunSchedule(const OptimizerKeys& optimizer, const TrainKeys& train,
-                         std::optional<Index> epoch_tokens, const ScheduleState& start)
+                         std::optional<double> tokens_in_epochs, const ScheduleState& start)
     : optimizer_(optimizer), step_limit_(train.steps), token_limit_(train.tokens), state_(start) {
   if (const Index steps = std::min(optimizer.warmup_steps, start.steps); steps != start.warmup_steps) {
     // The deck has changed, and only the mean of the past steps' tokens is known.
     state_.warmup_steps = steps;
     state_.warmup_tokens = steps > 0 ? start.tokens / start.steps * steps : 0;
   }
-  if (train.epochs && epoch_tokens) {
-    const double all_epochs = static_cast<double>(*train.epochs) * static_cast<double>(*epoch_tokens);
-    token_limit_ = std::min(token_limit_.value_or(all_epochs), all_epochs);
-  }
+  if (train.epochs && tokens_in_epochs)
+    token_limit_ = std::min(token_limit_.value_or(*tokens_in_epochs), *tokens_in_epochs);
 }
 
 double RunSchedule::progress_at(Index steps, Index tokens) const {

@@ -13,8 +13,8 @@ namespace sheaf {
 /// has to be packed ahead to learn the number of steps.
 class RunSchedule {
  public:
-  /// `epoch_tokens` is needed only if the deck limits the epochs.
-  RunSchedule(const OptimizerKeys& optimizer, const TrainKeys& train, std::optional<Index> epoch_tokens,
+  /// `tokens_in_epochs` are those of all `train.epochs` together, and needed only with that limit.
+  RunSchedule(const OptimizerKeys& optimizer, const TrainKeys& train, std::optional<double> tokens_in_epochs,
               const ScheduleState& start = {});
 
   /// From 0 to 1.

@@ -66,6 +66,25 @@ TEST_CASE("a mix with a held-out share resumes bit for bit, and only with its sh
   CHECK(evaluated.at("loss") == user.records("whole/eval.jsonl").back().at("loss"));
 }
 
+TEST_CASE("a mix whose epochs differ in their tokens has finished with its last step") {
+  const Trainer user;
+  // The second source gives three documents an epoch: 2 + 3 + 2 tokens, and then 3 + 2 + 3.
+  user.write("a.jsonl", "{\"text\": \"aaaaaaa\"}\n");
+  user.write("b.jsonl", "{\"text\": \"b\"}\n{\"text\": \"bb\"}\n");
+  const std::string keys =
+      "'data.train=[{path: a.jsonl, share: 1}, {path: b.jsonl, share: 1}]' data.shuffle=false "
+      "data.eval=a.jsonl train.eval_every=1 output.checkpoint_every=1";
+  user.complete("out", keys);
+  const std::vector<json> steps = user.metrics("out");
+  REQUIRE(steps.size() == 2);
+  CHECK(steps[0].at("tokens") == 8 + 7);
+  CHECK(steps[1].at("tokens") == 8 + 8);
+  CHECK(user.records("out/eval.jsonl").size() == 3);
+  const auto files = user.files("out");
+  CHECK_THAT(user.complete("out", keys), ContainsSubstring("already finished"));
+  CHECK((user.files("out") == files));
+}
+
 TEST_CASE("the packer's pending document is not lost") {
   const Trainer user;
   user.write("train.jsonl",
