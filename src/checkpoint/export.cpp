@@ -185,7 +185,7 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options,
     write_tokenizer(tokenizer, folder);
   }
 
-  if (!origin.chat_template.empty()) write_durably(folder / "chat_template.jinja", origin.chat_template);
+  if (!origin.chat_template.empty()) write_chat_template(origin.chat_template, folder);
 
   for (auto& [file, tensors] : files) {
     make_folders((folder / file).parent_path());

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "data/file.hpp"
+#include "data/tokenizer.hpp"
 #include "deck/vision_config.hpp"
 
 namespace sheaf {
@@ -91,9 +92,21 @@ void declare_fp32(const fs::path& target) {
 void write_tokenizer(const fs::path& tokenizer, const fs::path& target) {
   if (tokenizer.empty()) return write_byte_tokenizer(target);
   write_durably(target / "tokenizer.json", read_file(tokenizer));
-  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"}) {
-    if (const fs::path file = tokenizer.parent_path() / name; fs::exists(file)) copy_content(file, target);
+  // With a config it is a whole tokenizer, which the rest of the source's must not add to or overrule.
+  const bool is_whole = fs::exists(tokenizer_config_of(tokenizer));
+  for (const char* name : {"tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
+                           "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"}) {
+    if (const fs::path file = tokenizer.parent_path() / name; fs::exists(file)) {
+      copy_content(file, target);
+    } else if (is_whole) {
+      fs::remove(target / name);
+    }
   }
+}
+
+void write_chat_template(const std::string& text, const fs::path& target) {
+  write_durably(target / "chat_template.jinja", text);
+  fs::remove(target / "chat_template.json");  // transformers' processors would prefer it
 }
 
 void write_processor(const RunOrigin& origin, const fs::path& target) {

@@ -15,6 +15,9 @@ void declare_fp32(const std::filesystem::path& target);
 /// A copy of a tokenizer.json and of the files that belong to it; for an empty path, the byte tokenizer.
 void write_tokenizer(const std::filesystem::path& tokenizer, const std::filesystem::path& target);
 
+/// In place of the template that the folder has.
+void write_chat_template(const std::string& text, const std::filesystem::path& target);
+
 /// The config.json of a run from fresh weights.
 void write_fresh_config(const RunOrigin& origin, bool has_vision, const std::filesystem::path& target);
 

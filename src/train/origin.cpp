@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "data/file.hpp"
-#include "data/format.hpp"
+#include "data/chat/model_template.hpp"
 #include "train/inputs.hpp"
 
 namespace sheaf {
@@ -66,9 +65,8 @@ RunOrigin origin_of(const Deck& deck, const Corpus* corpus) {
     origin.fixed[tokens_key] = fmt::format("digest {:016x}", content.tokens);
     if (content.images != 0) origin.fixed[images_key] = fmt::format("digest {:016x}", content.images);
   }
-  if (const std::filesystem::path& file = deck.data.chat_template;
-      corpus != nullptr && !file.empty() && file.extension() != ".json")
-    origin.chat_template = without_byte_order_mark(read_file(file));
+  if (corpus != nullptr && !deck.data.chat_template.empty())
+    origin.chat_template = chat::template_text(deck.data);
   return origin;
 }
 

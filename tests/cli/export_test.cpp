@@ -175,6 +175,43 @@ TEST_CASE("a run on chats answers as it has learnt, and its export keeps its tem
   CHECK(user.read("model/chat_template.jinja") == text);
 }
 
+TEST_CASE("an export has the run's template and tokenizer, and nothing of the source's that overrules them") {
+  const Trainer user;
+  fs::copy(source_dir() / "tests/fixtures/models/llama", user / "source");
+  user.write("source/tokenizer.json", "{}");
+  user.write("source/tokenizer_config.json", "{}");
+  user.write("source/added_tokens.json", R"({"<old>": 5})");
+  user.write("source/chat_template.jinja", "old");
+  user.write("source/chat_template.json", R"({"chat_template": "old"})");
+  user.write("other/tokenizer.json", "{ }");
+  user.write("other/tokenizer_config.json", R"({"chat_template": "new"})");
+  user.write("lone.json", "{  }");
+  user.write("deck.yaml",
+             "model: {from: source}\ndata: {train: source/documents.jsonl}\n"
+             "packing: {token_budget: 256}\ntrain: {steps: 1}\noptimizer: {lr: 0}\n");
+  const auto exported = [&](const std::string& keys) {
+    user.complete("out", keys);
+    user.succeed("export out model");
+    return user.files("model");
+  };
+  SECTION("a template in a config") {
+    auto files = exported("data.chat_template=other/tokenizer_config.json");
+    CHECK(files["chat_template.jinja"] == "new");
+    CHECK_FALSE(files.contains("chat_template.json"));
+  }
+  SECTION("another model's tokenizer") {
+    auto files = exported("data.tokenizer=other/tokenizer.json");
+    for (const auto& [name, content] : user.files("other")) CHECK(files[name] == content);
+    for (const char* name : {"added_tokens.json", "chat_template.jinja", "chat_template.json"})
+      CHECK_FALSE(files.contains(name));
+  }
+  SECTION("a lone tokenizer keeps the source's other files") {
+    auto files = exported("data.tokenizer=lone.json");
+    CHECK(files["tokenizer.json"] == "{  }");
+    CHECK(files["chat_template.jinja"] == "old");
+  }
+}
+
 TEST_CASE("a fresh model is exported with its config and its tokenizer") {
   const Trainer user;
   user.write("eval.jsonl", "{\"text\": \"3 is 1+1+1, né?\\n\\u0001\"}\n");

@@ -312,6 +312,8 @@ std::vector<fs::path> template_files(const DataKeys& keys) {
   return files;
 }
 
+std::string template_text(const DataKeys& keys) { return find_source(keys).text; }
+
 ModelTemplate::ModelTemplate(const DataKeys& keys)
     : renderer_(std::make_unique<Renderer>(find_source(keys))) {}
 

@@ -13,6 +13,9 @@ namespace sheaf::chat {
 /// The files that can decide the deck's chat template, the strongest first. They need not exist.
 std::vector<std::filesystem::path> template_files(const DataKeys& keys);
 
+/// The Jinja text that they give. Throws `InputError` if there is none.
+std::string template_text(const DataKeys& keys);
+
 struct RenderedChat {
   std::vector<std::string> pieces;  ///< of the text, by turns context and target; none without a message
   std::vector<std::string> images;  ///< the paths that the record gives outside `images`
