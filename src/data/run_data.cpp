@@ -7,6 +7,7 @@
 #include "core/error.hpp"
 #include "core/random.hpp"
 #include "data/proportion.hpp"
+#include "data/record_error.hpp"
 #include "data/shard.hpp"
 
 namespace sheaf {
@@ -79,7 +80,11 @@ bool has_target(const Corpus& corpus) {
   for (Index document = 0; document < corpus.documents(); ++document) {
     for (Index at = 0; at < corpus.length(document); at += std::ssize(tokens)) {
       const Index count = std::min(corpus.length(document) - at, std::ssize(tokens));
-      corpus.read(document, at, std::span(tokens).first(count), targets);
+      try {
+        corpus.read(document, at, std::span(tokens).first(count), targets);
+      } catch (const RecordError&) {
+        break;  // the step that meets the record reports it, or skips it
+      }
       if (std::ranges::any_of(std::span(targets).first(count), is_target)) return true;
     }
   }

@@ -99,9 +99,8 @@ void Skips::count(Index document, const std::string& fault, std::string_view occ
   if (is_new) documents_.insert(place, document);
   if (std::ssize(documents_) > most) {
     reject_input(
-        "{}\nThat makes {} bad record(s), and data.max_skipped is {}. Mend the file, or raise that key to go "
-        "on "
-        "without the record. `sheaf plan --verify` lists all bad records.",
+        "{}\nThat makes {} bad record(s), and data.max_skipped is {}. Mend the file, or raise that key to "
+        "go on without the record. `sheaf plan --verify` lists all bad records.",
         fault, documents_.size(), most);
   }
   if (!log_) return;

@@ -70,7 +70,8 @@ TEST_CASE("a skipped record counts for nothing, in the router's loss too") {
   user.write("with.jsonl", Photographer::record(1) + Photographer::record(2) + Photographer::record(3));
   user.write("without.jsonl", Photographer::record(1) + Photographer::record(3));
   const std::string keys = "packing.max_sequences=3 optimizer.schedule=constant data.max_skipped=1 ";
-  user.complete("with", keys + "data.train=with.jsonl data.eval=with.jsonl");
+  CHECK_THAT(user.complete("with", keys + "data.train=with.jsonl data.eval=with.jsonl"),
+             ContainsSubstring("evaluation: skipped a record"));
   user.complete("without", keys + "data.train=without.jsonl data.eval=without.jsonl");
   CHECK(user.metrics("with").front().at("aux_loss") > 0);
   CHECK(user.metrics("with") == user.metrics("without"));

@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "data/file.hpp"
+#include "data/run_data.hpp"
 #include "workspace.hpp"
 
 namespace sheaf::test {
@@ -85,6 +86,21 @@ TEST_CASE_METHOD(Workspace, "a Megatron index may carry modes, if they are all t
   CHECK(tokens_of("set.v1.idx", index_of(8, 2) + std::string(3, '\0')) == expected);
   CHECK_THAT(refusal_of("set.v1.idx", index_of(8, 2) + packed<char>({0, 0, 1})),
              ContainsSubstring("not text"));
+}
+
+TEST_CASE_METHOD(Workspace, "a wrong id in a large set is left to its step, also with a held-out share") {
+  // Of 2, 2, 2 and 2^25 ids: too large to be checked at the start.
+  constexpr std::int32_t large = 1 << 25;
+  write("set.idx", std::string("MMIDIDX\0\0", 9) + packed<Index>({1}) + '\x08' + packed<Index>({4, 5}) +
+                       packed<std::int32_t>({2, 2, 2, large}) + packed<Index>({0, 4, 8, 12}) +
+                       packed<Index>({0, 1, 2, 3, 4}));
+  const auto ids = write("set.bin", packed<std::uint16_t>({1, 2, 60000, 4, 5, 6}));
+  std::filesystem::resize_file(ids, 2 * (Index{6} + large));
+  deck.data.train = {ids};
+  deck.data.held_out = 0.5;
+  // The second document is the first of one side.
+  CHECK(open_training_corpus(deck, {})->documents() == 2);
+  CHECK(open_evaluation_corpus(deck, {})->documents() == 2);
 }
 
 TEST_CASE_METHOD(Workspace, "any damage to a Megatron index is refused, at the start or when it is read") {
