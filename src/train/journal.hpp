@@ -3,6 +3,7 @@
 #include "checkpoint/run_folder.hpp"
 #include "report/event_file.hpp"
 #include "report/machine.hpp"
+#include "train/line_file.hpp"
 #include "train/metrics.hpp"
 
 namespace sheaf {

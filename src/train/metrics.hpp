@@ -1,7 +1,5 @@
 #pragma once
 
-#include <filesystem>
-#include <fstream>
 #include <optional>
 #include <string>
 #include <vector>
@@ -46,25 +44,6 @@ struct EvalMetrics {
 std::string to_json(const StepMetrics& metrics);
 std::string to_json(const EvalMetrics& metrics);
 std::string to_json(const EvalMetrics& metrics, Index step);
-
-/// Gives an earlier run's file or folder a numbered name, such as `metrics.1.jsonl`.
-void keep_earlier(const std::filesystem::path& path, const Log& log);
-
-/// A file of JSON lines, each of which is flushed at once.
-class LineFile {
- public:
-  /// A run that continues after `step` keeps the lines up to it. At step 0 the file is an earlier run's,
-  /// and is kept under a numbered name.
-  LineFile(std::filesystem::path path, Index step, const Log& log);
-
-  static bool has_line(const std::filesystem::path& path, Index step);
-
-  void append(const std::string& line);
-
- private:
-  std::filesystem::path path_;
-  std::ofstream stream_;
-};
 
 /// Logs a whole line every few seconds, and more rarely as a run goes on, so that a batch log stays short.
 class ProgressLines {
