@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include "core/error.hpp"
+#include "cuda/context.hpp"
 
 namespace sheaf::cuda {
 namespace {
@@ -33,6 +34,26 @@ std::array<To, Size> scaled(const std::array<Index, Size>& values, Index factor 
   return result;
 }
 
+int driver_version() {
+  int version = 0;
+  check(cudaDriverGetVersion(&version), "asking for the driver's version");
+  return version;
+}
+
+/// From the first element to the end of the last.
+Index spanned_bytes(const BoxedTensor& tensor) {
+  const auto& [cols, rows, groups] = tensor.extents;
+  return (cols + (rows - 1) * tensor.strides[0] + (groups - 1) * tensor.strides[1]) * size_of(tensor.type);
+}
+
+/// Drivers up to CUDA 13.1 leave bit 85 set for a tensor of less than 128 KiB, which upsets how Blackwell
+/// addresses what lies outside it. Hopper ignores the bit.
+void mend_small_tensor(CUtensorMap& map, const BoxedTensor& tensor) {
+  constexpr int bit = 85;
+  static const bool is_faulty = driver_version() <= 13010;
+  if (is_faulty && spanned_bytes(tensor) < (128 << 10)) map.opaque[bit / 64] &= ~(cuuint64_t{1} << bit % 64);
+}
+
 }  // namespace
 
 CUtensorMap tensor_map(const BoxedTensor& tensor) {
@@ -54,6 +75,7 @@ CUtensorMap tensor_map(const BoxedTensor& tensor) {
         static_cast<int>(status), tensor.extents[0], tensor.extents[1], tensor.extents[2], tensor.data,
         tensor.strides[0], tensor.strides[1]);
   }
+  mend_small_tensor(map, tensor);
   return map;
 }
 
