@@ -1,13 +1,12 @@
 #include "cpu/onednn.hpp"
 
 #include <array>
-#include <cstring>
 #include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <optional>
 #include <string_view>
 
-#include "core/kokkos.hpp"
+#include "kernels/rows.hpp"
 
 namespace sheaf::cpu {
 namespace {
@@ -57,12 +56,6 @@ std::optional<Plan> make_plan(const dnnl::engine& engine, const Product& p) {
               static_cast<Index>(choice.scratchpad_desc().get_size())};
 }
 
-void copy_rows(const Device& device, const Matrix& to, const Matrix& from) {
-  Kokkos::parallel_for("Sheaf::Product::copy_addend", Range(exec_of(device), 0, to.rows), [&](Index r) {
-    std::memcpy(to.row_range(r, 1).data, from.row_range(r, 1).data, to.cols * size_of(to.type));
-  });
-}
-
 }  // namespace
 
 struct OneDnn::State {
@@ -103,7 +96,7 @@ bool OneDnn::try_multiply(const Product& product) {
   const std::optional<Plan>& plan = state_->plan_for(product);
   if (!plan) return false;
   if (product.addend && product.addend.data != product.out.data) {
-    copy_rows(state_->device, product.out, product.addend);
+    copy_rows(state_->device, product.addend, product.out);
   }
   plan->arguments.at(DNNL_ARG_SRC).set_data_handle(product.a.data);
   plan->arguments.at(DNNL_ARG_WEIGHTS).set_data_handle(product.b.data);

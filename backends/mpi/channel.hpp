@@ -8,8 +8,7 @@
 
 namespace sheaf::mpi {
 
-/// The job's own copy of a communicator, and the way out of it when a rank fails and the process must live
-/// on.
+/// The job's own copy of a communicator, and the way out of it for a failed rank whose process must live on.
 ///
 /// The failing rank tells all others, who throw from their next wait. First each takes in and drops what is
 /// sent to it until no rank has a message in flight, since an exception frees the messages' buffers.

@@ -20,7 +20,7 @@ class PortableBackend : public Backend {
   Offer<Experts> experts(const ExpertsShape& shape) override;
   Offer<Head> head(const HeadShape& shape) override;
 
-  /// Kokkos has no events, so on a GPU `record` waits for the device.
+  /// Kokkos has no events, so on a GPU `wait` waits for the whole queue.
   std::unique_ptr<Marker> marker() override;
 
  protected:

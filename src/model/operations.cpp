@@ -59,12 +59,12 @@ std::string Operations::describe(const Operation& operation) const {
 }
 
 template <class Op, class Shape>
-std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
-                                       Offer<Op> (Backend::*offer)(const Shape&), const Shape& shape) {
-  Offer<Op> answer = (backend.*offer)(shape);
+std::unique_ptr<Op> Operations::choose(const char* name, Offer<Op> (Backend::*offer)(const Shape&),
+                                       const Shape& shape) {
+  Offer<Op> answer = (backend_.*offer)(shape);
   const std::string declined = answer.reason;
   if (!answer.operation) {
-    if (!portable_) portable_ = make_backend("portable", backend.device());
+    if (!portable_) portable_ = make_backend("portable", backend_.device());
     answer = (*portable_.*offer)(shape);
   }
   if (!answer.operation) fail("no backend has {} for this model: {}", name, answer.reason);
@@ -73,7 +73,7 @@ std::unique_ptr<Op> Operations::choose(Backend& backend, const char* name,
 }
 
 std::unique_ptr<Attention> Operations::make_attention(const char* name, const AttentionShape& shape) {
-  return choose(backend_, name, &Backend::attention, shape);
+  return choose(name, &Backend::attention, shape);
 }
 
 Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& config, DType type, bool fp8,
@@ -87,23 +87,21 @@ Operations::Operations(Backend& backend, const Mesh& mesh, const ModelConfig& co
     return std::ranges::count(layers, kind, &LayerKind::mixer) > 0;
   };
   if (has_mixer(MixerKind::attention)) {
-    attention_ =
-        choose(backend, "attention", &Backend::attention, attention_shape(config.attention, type, shape));
+    attention_ = choose("attention", &Backend::attention, attention_shape(config.attention, type, shape));
   }
   if (const Index heads = delta_heads(config, mesh, mesh.rank(Group::context)).count;
       heads > 0 && has_mixer(MixerKind::delta)) {
-    delta_mixer_ =
-        choose(backend, "delta mixer", &Backend::delta_mixer, delta_shape(config, heads, type, shape));
+    delta_mixer_ = choose("delta mixer", &Backend::delta_mixer, delta_shape(config, heads, type, shape));
   }
   if (std::ranges::any_of(layers, &LayerKind::routed)) {
     ExpertsShape experts = experts_shape(config, mesh, type, shape);
     experts.fp8 = fp8;
-    experts_ = choose(backend, "experts", &Backend::experts, experts);
+    experts_ = choose("experts", &Backend::experts, experts);
   }
   if (!mesh.is_last_stage()) return;
   const HeadShape head{type, config.vocabulary, config.hidden, shape.own_rows(), fp8};
   if (shape.tensor == 1) {
-    head_ = choose(backend, "head", &Backend::head, head);
+    head_ = choose("head", &Backend::head, head);
   } else {
     head_ = make_chunked_head(backend, head, &mesh[Group::tensor]);
     choices_.push_back({"head", describe(*head_) + ", over a part of the vocabulary"});

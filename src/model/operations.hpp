@@ -50,8 +50,7 @@ class Operations {
  private:
   std::string describe(const Operation& operation) const;
   template <class Op, class Shape>
-  std::unique_ptr<Op> choose(Backend& backend, const char* name, Offer<Op> (Backend::*offer)(const Shape&),
-                             const Shape& shape);
+  std::unique_ptr<Op> choose(const char* name, Offer<Op> (Backend::*offer)(const Shape&), const Shape& shape);
 
   Backend& backend_;
   bool fp8_;
