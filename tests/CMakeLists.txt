@@ -72,7 +72,7 @@ if(TARGET sheaf_cuda)
   target_compile_definitions(test_backend PRIVATE SHEAF_WITH_CUDA)
   target_link_libraries(test_backend PRIVATE sheaf_cuda CUDA::cudart)
 else()
-  set_property(SOURCE backend/paths_test.cpp PROPERTY INCLUDE_DIRECTORIES
+  set_property(SOURCE backend/footprint_test.cpp backend/paths_test.cpp PROPERTY INCLUDE_DIRECTORIES
                ${PROJECT_SOURCE_DIR}/backends/projected/stand_ins)
 endif()
 sheaf_tests(check sheaf_portable sheaf_test_support)

@@ -12,19 +12,20 @@ namespace sheaf::cuda::attention {
 /// No tables within the shape's bounds have more pairs of blocks that meet.
 inline Index most_pairs(const AttentionShape& shape, bool whole_documents) {
   const Index widest = ceil_div(std::min(shape.longest, shape.key_rows), block_rows);
-  if (!whole_documents) return block_slots(shape.query_rows, shape.query_slots) * widest;
+  const Index for_any = block_slots(shape.query_rows, shape.query_slots) * widest;
+  if (!whole_documents) return for_any;
   // A document of n blocks has n (n + 1) / 2 pairs if causal, and n² otherwise: one for its last block, and
   // at most this many for each full one.
   const Index for_each_full = shape.causal ? ceil_div(widest + 2, 2) : widest + 1;
-  return shape.query_slots + shape.query_rows / block_rows * for_each_full;
+  // The scratch memory is sized by `for_any`, so a call must never count more.
+  return std::min(for_any, shape.query_slots + shape.query_rows / block_rows * for_each_full);
 }
 
 /// Documents up to this length give many short tasks; longer ones give a round only a few long ones.
 constexpr Index short_document = 8192;
 
-/// Each round ends with idle multiprocessors, so a round should be long. Its memory grows with the rows, but
-/// not with their square: it holds a number of scores for each row and head, or a fixed amount if that is
-/// more.
+/// Each round ends with idle multiprocessors, so a round should be long. Its memory holds a number of scores
+/// for each row and head, or a fixed amount if that is more, and so never grows with the rows' square.
 inline Index default_score_bytes(const AttentionShape& shape) {
   constexpr Index least = Index{5} << 28;
   const Index scores = shape.longest > short_document ? 2048 : 1024;
