@@ -47,7 +47,7 @@ class CudaBackend final : public Backend {
   Offer<Experts> experts(const ExpertsShape& shape) override {
     const ExpertsPath path = path_for(platform_, shape);
     if (path == ExpertsPath::grouped) return blackwell::make_experts(device(), context_, shape);
-    return make_experts(context_, shape, {gemm::best_instruction(context_), path == ExpertsPath::fused_fp8});
+    return make_experts(context_, shape, {best_instruction(context_), path == ExpertsPath::fused_fp8});
   }
 
   Offer<Head> head(const HeadShape& shape) override {
@@ -55,7 +55,7 @@ class CudaBackend final : public Backend {
     if (path == HeadPath::chunked) return {make_chunked_head(*this, shape), {}};
     if (path == HeadPath::chunked_fp8) return blackwell::make_fp8_head(device(), context_, products_, shape);
     const auto make = path == HeadPath::fused_fp8 ? fp8::make_head : make_head;
-    return make(context_, products_, shape, {gemm::best_instruction(context_)});
+    return make(context_, products_, shape, {best_instruction(context_)});
   }
 
   Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {

@@ -17,8 +17,7 @@ inline Footprint footprint(const Context& context, const Platform& platform, con
 inline Footprint footprint(const Context& context, const Platform& platform, const ExpertsShape& shape) {
   const ExpertsPath path = path_for(platform, shape);
   if (path == ExpertsPath::grouped) return blackwell::footprint(context, shape);
-  return experts::footprint(context, shape,
-                            {gemm::best_instruction(context), path == ExpertsPath::fused_fp8});
+  return experts::footprint(context, shape, {best_instruction(context), path == ExpertsPath::fused_fp8});
 }
 
 /// None for the chunked head, which any backend can make.

@@ -54,7 +54,7 @@ inline ExpertsPath path_for(const Platform& platform, const ExpertsShape& shape)
 
 inline HeadPath path_for(const Platform& platform, const HeadShape& shape) {
   const Context gpu{.compute_capability = platform.compute_capability};
-  if (!head::objection(gpu, shape, {gemm::best_instruction(gpu)}).empty()) return HeadPath::chunked;
+  if (!head::objection(gpu, shape, {best_instruction(gpu)}).empty()) return HeadPath::chunked;
   const auto gains = [&](Index break_even) {
     return shape.fp8 && fp8::gains(shape.rows, shape.hidden, shape.vocabulary, break_even);
   };

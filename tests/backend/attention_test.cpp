@@ -42,24 +42,19 @@ Offer<Attention> all_by_cudnn(const AttentionShape& shape) {
 
 /// `portable` comes last.
 std::vector<Form> forms() {
-  std::vector<Form> all;
-  for (const std::string& name : backend_names()) {
-    const std::shared_ptr backend = make_backend(name, device());
+  std::vector<Form> all = backend_forms(&Backend::attention);
 #ifdef SHEAF_WITH_CUDA
-    const auto add = [&](const char* label, const cuda::AttentionChoices& choices) {
-      if (name != "cuda") return;
-      all.push_back({label, backend, [choices](const AttentionShape& shape) {
-                       return cuda::make_attention(cuda::context_of(device()), shape, choices);
-                     }});
-    };
-    add("cuda with mma.sync", {.cores = cuda::TensorCores::warp, .cudnn_forward = false});
-    add("cuda in many rounds", {.cudnn_forward = false, .score_bytes = 300'000});
-    add("cuda with cuDNN", {.cudnn_forward = true});
-    if (name == "cuda") all.push_back({"cuda with cuDNN's backward pass", backend, all_by_cudnn});
+  const auto add = [&](const char* label, const cuda::AttentionChoices& choices) {
+    all.insert(all.begin() + 1, Form{label, all.front().backend, [choices](const AttentionShape& shape) {
+                                       return cuda::make_attention(cuda::context_of(device()), shape,
+                                                                   choices);
+                                     }});
+  };
+  add("cuda with mma.sync", {.instruction = cuda::Instruction::mma_sync, .cudnn_forward = false});
+  add("cuda in many rounds", {.cudnn_forward = false, .score_bytes = 300'000});
+  add("cuda with cuDNN", {.cudnn_forward = true});
+  all.insert(all.begin() + 1, Form{"cuda with cuDNN's backward pass", all.front().backend, all_by_cudnn});
 #endif
-    all.push_back(
-        {name, backend, [backend](const AttentionShape& shape) { return backend->attention(shape); }});
-  }
   return all;
 }
 

@@ -15,15 +15,15 @@ namespace {
 std::vector<Form> forms() {
   std::vector<Form> all = backend_forms(&Backend::experts);
 #ifdef SHEAF_WITH_CUDA
-  const auto add = [&](const char* label, const cuda::Context& context, cuda::gemm::Instruction instruction) {
+  const auto add = [&](const char* label, const cuda::Context& context, cuda::Instruction instruction) {
     all.insert(all.begin() + 1, Form{label, all.front().backend, [=](const ExpertsShape& shape) {
                                        return cuda::make_experts(context, shape, {instruction});
                                      }});
   };
   cuda::Context few = cuda::context_of(device());
   few.multiprocessors = 2;  // each block then takes many tiles, even of a small problem
-  add("cuda on two multiprocessors", few, cuda::gemm::best_instruction(few));
-  add("cuda with mma.sync", few, cuda::gemm::Instruction::mma_sync);
+  add("cuda on two multiprocessors", few, cuda::best_instruction(few));
+  add("cuda with mma.sync", few, cuda::Instruction::mma_sync);
   for (const cuda::Context& context : {few, cuda::context_of(device())}) {
     if (!cuda::blackwell::has_grouped_kernels(context.compute_capability)) break;
     all.insert(all.begin() + 1,

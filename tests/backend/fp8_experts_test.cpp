@@ -18,7 +18,7 @@ std::vector<Form> forms() {
 #ifdef SHEAF_WITH_CUDA
   cuda::Context few = cuda::context_of(device());
   few.multiprocessors = 4;
-  for (const auto instruction : {cuda::gemm::best_instruction(few), cuda::gemm::Instruction::mma_sync}) {
+  for (const auto instruction : {cuda::best_instruction(few), cuda::Instruction::mma_sync}) {
     all.push_back({name_of(instruction), backend, [=](const ExpertsShape& shape) {
                      return cuda::make_experts(few, shape, {.instruction = instruction, .fp8 = true});
                    }});

@@ -24,9 +24,9 @@ std::vector<Form> fused_forms() {
                      return cuda::fp8::make_head(context, *products, shape, options);
                    }});
   };
-  add("fp8", {cuda::gemm::best_instruction(context)});
-  add("fp8 with mma.sync", {cuda::gemm::Instruction::mma_sync});
-  add("fp8 in small chunks", {cuda::gemm::best_instruction(context), 1});
+  add("fp8", {cuda::best_instruction(context)});
+  add("fp8 with mma.sync", {cuda::Instruction::mma_sync});
+  add("fp8 in small chunks", {cuda::best_instruction(context), 1});
 #endif
   return all;
 }

@@ -26,10 +26,10 @@ std::vector<Form> forms() {
                                        return cuda::make_head(context, *products, shape, options);
                                      }});
   };
-  add("cuda in one chunk", {cuda::gemm::best_instruction(context), Index{1} << 40});
-  add("cuda with mma.sync", {cuda::gemm::Instruction::mma_sync});
+  add("cuda in one chunk", {cuda::best_instruction(context), Index{1} << 40});
+  add("cuda with mma.sync", {cuda::Instruction::mma_sync});
   context.multiprocessors = 8;  // each block then takes many tiles, even of a small problem
-  add("cuda in small chunks", {cuda::gemm::best_instruction(context), 1});
+  add("cuda in small chunks", {cuda::best_instruction(context), 1});
 #endif
   return all;
 }

@@ -22,14 +22,14 @@ void check_matrix(const char* name, const Matrix& matrix, const PieceTable& tabl
 
 class FlashAttention final : public Attention {
  public:
-  FlashAttention(const Context& context, const AttentionShape& shape, TensorCores cores, bool cudnn,
+  FlashAttention(const Context& context, const AttentionShape& shape, Instruction instruction, bool cudnn,
                  Index score_bytes)
-      : context_(context), shape_(shape), cores_(cores), layout_(context, shape, score_bytes) {
+      : context_(context), shape_(shape), instruction_(instruction), layout_(context, shape, score_bytes) {
     if (cudnn) cudnn_ = std::make_unique<Cudnn>(context, shape);
   }
 
   std::string name() const override {
-    const char* own = cores_ == TensorCores::warpgroup ? "wgmma" : "mma.sync";
+    const char* own = name_of(instruction_);
     return cudnn_ ? fmt::format("cuda (cuDNN forward, {} backward)", own) : fmt::format("cuda ({})", own);
   }
 
@@ -47,7 +47,7 @@ class FlashAttention final : public Attention {
       cudnn_->forward(args, {arena, shape_});
     } else {
       const Schedule schedule = layout_.lay_out_queries(arena, bounds, 1);
-      const Call call{context_, shape_, cores_, args, schedule, log_sums(args)};
+      const Call call{context_, shape_, instruction_, args, schedule, log_sums(args)};
       build_schedule(context_.stream, call.schedule, args.queries, args.keys, shape_.causal);
       attend(call);
     }
@@ -69,7 +69,7 @@ class FlashAttention final : public Attention {
     Arena arena(args.workspace.scratch);
     const auto [schedule, buffers] = layout_.lay_out_backward(
         arena, bounds, layout_.rounds_for(bounds, args.queries.pieces == args.keys.pieces));
-    const Call call{context_, shape_, cores_, args, schedule, log_sums(args)};
+    const Call call{context_, shape_, instruction_, args, schedule, log_sums(args)};
     build_schedule(context_.stream, schedule, args.queries, args.keys, shape_.causal);
     gather_statistics(call, grads.out, buffers);
     check(cudaMemsetAsync(buffers.tickets, 0, layout_.counters(schedule) * sizeof(std::int32_t),
@@ -106,8 +106,7 @@ class FlashAttention final : public Attention {
         bounds.longest > shape_.longest) {
       fail(
           "attention was made for {} query rows in {} slots, {} key rows in {} slots and documents of {} "
-          "rows, "
-          "but got {} in {}, {} in {} and {}",
+          "rows, but got {} in {}, {} in {} and {}",
           shape_.query_rows, shape_.query_slots, shape_.key_rows, shape_.key_slots, shape_.longest,
           bounds.query_rows, bounds.query_slots, bounds.key_rows, bounds.key_slots, bounds.longest);
     }
@@ -120,7 +119,7 @@ class FlashAttention final : public Attention {
 
   Context context_;
   AttentionShape shape_;
-  TensorCores cores_;
+  Instruction instruction_;
   Layout layout_;
   std::unique_ptr<Cudnn> cudnn_;
 };
@@ -130,13 +129,13 @@ class FlashAttention final : public Attention {
 
 Offer<Attention> make_attention(const Context& context, const AttentionShape& shape,
                                 const AttentionChoices& choices) {
-  const TensorCores cores = choices.cores.value_or(attention::best_cores(context));
-  if (std::string reason = attention::objection(context, shape, cores); !reason.empty()) {
+  const Instruction instruction = choices.instruction.value_or(best_instruction(context));
+  if (std::string reason = attention::objection(context, shape, instruction); !reason.empty()) {
     return {nullptr, std::move(reason)};
   }
   const bool cudnn = choices.cudnn_forward.value_or(false);
   const Index score_bytes = choices.score_bytes.value_or(attention::default_score_bytes(shape));
-  return {std::make_unique<attention::FlashAttention>(context, shape, cores, cudnn, score_bytes), {}};
+  return {std::make_unique<attention::FlashAttention>(context, shape, instruction, cudnn, score_bytes), {}};
 }
 
 }  // namespace sheaf::cuda

@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "cuda/attention/products.cuh"
 
 // Flash attention (Dao et al., arXiv 2205.14135), with the overlaps of FlashAttention-3 (arXiv 2407.08608):
@@ -205,9 +207,9 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
   if (worker == 0) turns.take();
 }
 
-template <int Width, TensorCores cores>
+template <int Width, Instruction instruction>
 __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_constant__ Parameters p) {
-  if constexpr (Products<cores>::available) {
+  if constexpr (Products<instruction>::available) {
     const Shared<Width> shared;
     run_roles(
         [&] {
@@ -215,14 +217,14 @@ __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_c
           shared.k_ring.init(1, worker_warps);
           shared.v_ring.init(1, worker_warps);
         },
-        [&] { load(p, shared); }, [&](int worker) { work<Products<cores>>(p, shared, worker); });
+        [&] { load(p, shared); }, [&](int worker) { work<Products<instruction>>(p, shared, worker); });
   }
 }
 
 }  // namespace
 
 void attend(const Call& call) {
-  with_variant(call, [&](auto width, auto cores) {
+  with_variant(call, [&](auto width, auto instruction) {
     using Memory = Shared<width>;
     const AttentionArgs& args = call.args;
     const Index head_size = call.shape.head_size;
@@ -233,7 +235,7 @@ void attend(const Call& call) {
                                 .out = HeadMatrix::of(args.out, call.shape),
                                 .log_sums = call.log_sums,
                                 .log2_scale = score_scale(call.shape) * log2_e};
-    launch(call, attend_kernel<width, cores>, Memory::bytes, parameters, "attention's forward pass");
+    launch(call, attend_kernel<width, instruction>, Memory::bytes, parameters, "attention's forward pass");
   });
 }
 

@@ -24,7 +24,7 @@ namespace sheaf::cuda::attention {
 struct Call {
   const Context& context;
   const AttentionShape& shape;
-  TensorCores cores;
+  Instruction instruction;
   const AttentionArgs& args;
   Schedule schedule;
   float* log_sums;  ///< [query rows][query heads] ln Σ exp S, saved by the forward pass

@@ -208,10 +208,10 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
   }
 }
 
-template <int Width, TensorCores cores>
+template <int Width, Instruction instruction>
 __global__ void __launch_bounds__(block_threads, 1)
     key_gradients_kernel(const __grid_constant__ Parameters p) {
-  using Cores = Products<cores>;
+  using Cores = Products<instruction>;
   if constexpr (Cores::available) {
     const Shared<Width> shared;
     run_roles(
@@ -255,8 +255,8 @@ void key_gradients(const Call& call, const AttentionGrads& grads, const Backward
                                     .log2_scale = score_scale(shape) * log2_e
 
   };
-  with_variant(call, [&](auto width, auto cores) {
-    launch(call, keys::key_gradients_kernel<width, cores>, keys::Shared<width>::bytes, parameters,
+  with_variant(call, [&](auto width, auto instruction) {
+    launch(call, keys::key_gradients_kernel<width, instruction>, keys::Shared<width>::bytes, parameters,
            "attention's key gradients");
   });
 }

@@ -111,11 +111,7 @@ class Layout {
   Index round_pairs_ = 0;
 };
 
-inline TensorCores best_cores(const Context& context) {
-  return context.compute_capability == 90 ? TensorCores::warpgroup : TensorCores::warp;
-}
-
-inline std::string objection(const Context& context, const AttentionShape& shape, TensorCores cores) {
+inline std::string objection(const Context& context, const AttentionShape& shape, Instruction instruction) {
   if (shape.type != DType::bf16) return fmt::format("its attention needs bf16, not {}", name_of(shape.type));
   if (shape.head_size < 8 || shape.head_size > 256 || shape.head_size % 8 != 0) {
     return fmt::format("its attention needs a head size that is a multiple of 8 up to 256, not {}",
@@ -128,13 +124,13 @@ inline std::string objection(const Context& context, const AttentionShape& shape
     return fmt::format("its attention needs compute capability 9.0 or later, not {}.{}",
                        context.compute_capability / 10, context.compute_capability % 10);
   }
-  if (cores == TensorCores::warpgroup && context.compute_capability != 90) return "only Hopper has wgmma";
+  if (instruction == Instruction::wgmma && context.compute_capability != 90) return "only Hopper has wgmma";
   return {};
 }
 
 /// Leaves out cuDNN's forward pass, whose megabyte or two lie in the backward pass's scratch.
 inline Footprint footprint(const Context& context, const AttentionShape& shape) {
-  if (std::string reason = objection(context, shape, best_cores(context)); !reason.empty())
+  if (std::string reason = objection(context, shape, best_instruction(context)); !reason.empty())
     return {std::move(reason)};
   const Layout layout(context, shape, default_score_bytes(shape));
   return {{}, layout.saved_bytes(), layout.scratch_bytes()};

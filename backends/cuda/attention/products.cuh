@@ -14,9 +14,9 @@ namespace sheaf::cuda::attention {
 
 /// The two products that the kernels are made of, by a warpgroup on 64 rows. This is all that differs between
 /// the forms for Hopper and for Blackwell. Each call is one group for `wait`.
-template <TensorCores cores>
+template <Instruction instruction>
 struct Products {
-  static constexpr bool asynchronous = cores == TensorCores::warpgroup;
+  static constexpr bool asynchronous = instruction == Instruction::wgmma;
   static constexpr bool available = !asynchronous || has_wgmma;
 
   /// sum = a · bᵀ

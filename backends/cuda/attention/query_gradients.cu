@@ -80,13 +80,13 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
   });
 }
 
-template <int Width, TensorCores cores>
+template <int Width, Instruction instruction>
 __global__ void __launch_bounds__(block_threads, 1)
     query_gradients_kernel(const __grid_constant__ Parameters p) {
-  if constexpr (Products<cores>::available) {
+  if constexpr (Products<instruction>::available) {
     const Shared<Width> shared;
     run_roles([&] { shared.ring.init(1, worker_warps); }, [&] { load(p, shared); },
-              [&](int worker) { work<Products<cores>>(p, shared, worker); });
+              [&](int worker) { work<Products<instruction>>(p, shared, worker); });
   }
 }
 
@@ -100,8 +100,8 @@ void query_gradients(const Call& call, const AttentionGrads& grads, const Backwa
                               .scores = buffers.scores,
                               .first_pair = round * call.schedule.round_pairs,
                               .scale = score_scale(call.shape)};
-  with_variant(call, [&](auto width, auto cores) {
-    launch(call, query_gradients_kernel<width, cores>, Shared<width>::bytes, parameters,
+  with_variant(call, [&](auto width, auto instruction) {
+    launch(call, query_gradients_kernel<width, instruction>, Shared<width>::bytes, parameters,
            "attention's query gradients");
   });
 }

@@ -55,8 +55,7 @@ struct Sight {
     return min(key_length, diagonal + min(length, (block + 1) * block_rows));
   }
 
-  /// Pairs of the first `count` blocks. Each full block meets one more than the last, up to the document's
-  /// end.
+  /// Pairs of the first `count` blocks. Each full one meets one more than the last, to the document's end.
   __device__ Index pairs(int count) const {
     if (count == 0) return 0;
     const Index start = blocks_in(diagonal);

@@ -1,10 +1,10 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 #include <type_traits>
 
 #include "cuda/attention/kernels.hpp"
+#include "cuda/device/fast_exp.cuh"
 #include "cuda/device/hopper_copy.cuh"
 #include "cuda/device/hopper_map.hpp"
 
@@ -16,8 +16,6 @@ namespace sheaf::cuda::attention {
 inline constexpr int block_threads = 3 * warpgroup_size;
 inline constexpr int loader_registers = 24;
 inline constexpr int worker_registers = 240;
-
-inline constexpr float log2_e = std::numbers::log2e_v<float>;
 
 inline float score_scale(const AttentionShape& shape) {
   return 1.0F / std::sqrt(static_cast<float>(shape.head_size));
@@ -32,18 +30,18 @@ inline CUtensorMap head_map(const Matrix& matrix, const PieceTable& table, Index
                      .box = {64, 1, box_rows}});
 }
 
-/// Calls `function(width, cores)` with compile-time constants.
+/// Calls `function(width, instruction)` with compile-time constants.
 template <class Function>
 void with_variant(const Call& call, Function function) {
-  const auto with_width = [&](auto cores) {
+  const auto with_width = [&](auto instruction) {
     const int width = padded_head_size(call.shape.head_size);
-    if (width == 64) return function(std::integral_constant<int, 64>{}, cores);
-    if (width == 128) return function(std::integral_constant<int, 128>{}, cores);
-    return function(std::integral_constant<int, 256>{}, cores);
+    if (width == 64) return function(std::integral_constant<int, 64>{}, instruction);
+    if (width == 128) return function(std::integral_constant<int, 128>{}, instruction);
+    return function(std::integral_constant<int, 256>{}, instruction);
   };
-  if (call.cores == TensorCores::warp)
-    return with_width(std::integral_constant<TensorCores, TensorCores::warp>{});
-  return with_width(std::integral_constant<TensorCores, TensorCores::warpgroup>{});
+  if (call.instruction == Instruction::mma_sync)
+    return with_width(std::integral_constant<Instruction, Instruction::mma_sync>{});
+  return with_width(std::integral_constant<Instruction, Instruction::wgmma>{});
 }
 
 /// One thread block stays on each multiprocessor.
@@ -100,12 +98,6 @@ __device__ __forceinline__ int warp_row() {
 /// The row to which `Accumulator::value[i]` belongs.
 __device__ __forceinline__ int tile_row(int i) { return warp_row() + Accumulator<16>::row(i); }
 
-__device__ __forceinline__ float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 template <class Tile>
 __device__ __forceinline__ void load_head(Tile tile, const CUtensorMap& map, int head, int row,
                                           Barrier full) {
@@ -138,8 +130,7 @@ struct HeadMatrix {
     return {static_cast<Bf16*>(matrix.data), matrix.stride, static_cast<int>(shape.head_size)};
   }
 
-  /// Writes the first `rows` rows of a warpgroup's sums. `scale` holds a factor for each of a lane's two
-  /// rows.
+  /// Writes the first `rows` rows of a warpgroup's sums. `scale` has a factor for each of a lane's two rows.
   template <int Width>
   __device__ __forceinline__ void store(int head, int first_row, int rows, const Accumulator<Width>& sum,
                                         float2 scale) const {

@@ -63,8 +63,8 @@ inline Footprint footprint(const Context& context, const ExpertsShape& shape) {
   Arena saved;
   Arena scratch;
   const ExpertsBuffers buffers(saved, scratch, context, shape, slots_for(shape));
-  return {experts::footprint(context, shape, {gemm::Instruction::mma_sync}).objection, saved.peak(),
-          scratch.peak(), false, slot_alignment};
+  return {experts::footprint(context, shape, {Instruction::mma_sync}).objection, saved.peak(), scratch.peak(),
+          false, slot_alignment};
 }
 
 struct HeadScratch {

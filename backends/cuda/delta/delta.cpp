@@ -4,6 +4,7 @@
 
 #include "core/error.hpp"
 #include "cuda/delta/layout.hpp"
+#include "cuda/instruction.hpp"
 
 namespace sheaf::cuda {
 namespace delta {
@@ -20,9 +21,7 @@ class Mixer final : public DeltaMixer {
  public:
   Mixer(const Context& context, const DeltaShape& shape) : context_(context), shape_(shape) {}
 
-  std::string name() const override {
-    return context_.compute_capability == 90 ? "cuda (wgmma)" : "cuda (mma.sync)";
-  }
+  std::string name() const override { return fmt::format("cuda ({})", name_of(best_instruction(context_))); }
 
   Index saved_bytes() const override { return footprint(context_, shape_).saved_bytes; }
   Index scratch_bytes() const override { return footprint(context_, shape_).scratch_bytes; }

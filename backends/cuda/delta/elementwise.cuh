@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/delta/pass.hpp"
+#include "cuda/device/fast_exp.cuh"
 #include "cuda/device/warp_mma.cuh"
 
 namespace sheaf::cuda::delta {
@@ -27,11 +28,6 @@ struct alignas(Count * 2) Packed {
     return i % 2 == 0 ? pair.x : pair.y;
   }
 };
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 __device__ __forceinline__ float fast_rsqrt(float x) {
   asm("rsqrt.approx.ftz.f32 %0, %0;" : "+f"(x));

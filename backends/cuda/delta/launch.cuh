@@ -5,6 +5,7 @@
 
 #include "cuda/delta/pass.hpp"
 #include "cuda/device/warp_mma.cuh"
+#include "cuda/instruction.hpp"
 
 namespace sheaf::cuda::delta {
 
@@ -40,7 +41,7 @@ void with_size(const Pass& pass, Function function) {
 template <class Function>
 void with_form(const Context& context, const Pass& pass, Function function) {
   with_size(pass, [&](auto size) {
-    if (context.compute_capability == 90) return function(size, std::true_type{});
+    if (best_instruction(context) == Instruction::wgmma) return function(size, std::true_type{});
     function(size, std::false_type{});
   });
 }

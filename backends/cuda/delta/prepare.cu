@@ -10,7 +10,6 @@ namespace {
 constexpr int warps = blocks_per_chunk;
 constexpr int threads = warps * warp_size;
 constexpr float l2_eps = 1e-6F;
-constexpr float log2_e = 1.4426950408889634F;
 
 /// exp(-33) is 5e-15, far below what fp32 keeps beside the row's own update. Without a floor, one huge g
 /// would swamp the small ones after it in the running sum.

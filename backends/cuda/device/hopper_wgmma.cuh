@@ -61,12 +61,8 @@ struct Wgmma;
     using Registers = cute::SM90::GMMA::MMA_64x##Cols##x16_F32BF16BF16_RS<major<Order::k_major>, major<b>>; \
   }
 
-SHEAF_WGMMA_WIDTH(16);
-SHEAF_WGMMA_WIDTH(32);
 SHEAF_WGMMA_WIDTH(64);
-SHEAF_WGMMA_WIDTH(96);
 SHEAF_WGMMA_WIDTH(128);
-SHEAF_WGMMA_WIDTH(192);
 SHEAF_WGMMA_WIDTH(256);
 
 template <class Instruction, int Cols, int... I, class... Operands>

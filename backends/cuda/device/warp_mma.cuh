@@ -184,18 +184,6 @@ __device__ __forceinline__ void multiply_step(Accumulator<Cols>& sum, const Frag
   for (int col = 0; col < Cols; col += 16) mma(sum, col, a, load_fragment<b_order>(b, n + col, k));
 }
 
-/// The same for `Blocks` row blocks, which share each load of the right operand.
-template <Order b_order, int Blocks, int Cols, class Tile>
-__device__ __forceinline__ void multiply_step(Accumulator<Cols> (&sums)[Blocks], const Fragment (&a)[Blocks],
-                                              Tile b, int n, int k) {
-#pragma unroll
-  for (int col = 0; col < Cols; col += 16) {
-    const Fragment right = load_fragment<b_order>(b, n + col, k);
-#pragma unroll
-    for (int block = 0; block < Blocks; ++block) mma(sums[block], col, a[block], right);
-  }
-}
-
 /// sum += (rows `m` to `m + 15` of a) times (columns from `n` on of b), over the whole depth of `a`.
 template <Order a_order, Order b_order, int Cols, class TileA, class TileB>
 __device__ __forceinline__ void multiply_tiles(Accumulator<Cols>& sum, TileA a, int m, TileB b, int n) {

@@ -14,7 +14,7 @@ class CudaExperts final : public Experts {
       : context_(context), shape_(shape), options_(options) {}
 
   std::string name() const override {
-    return fmt::format("cuda (fused grouped products, {}{})", gemm::name_of(options_.instruction),
+    return fmt::format("cuda (fused grouped products, {}{})", name_of(options_.instruction),
                        options_.fp8 ? ", three of six in fp8" : "");
   }
 
@@ -45,8 +45,7 @@ class CudaExperts final : public Experts {
     if (options_.fp8) mark_slots(context_, args.dispatch, scratch.marks);
     const SlotFactors back =
         factors(scratch.projection_grads, args.gate_up, scratch.gate_up_back, scratch.marks);
-    // The weights' tiles are long and uneven. The short ones of the last product fill the gaps that they
-    // leave.
+    // The weights' tiles are long and uneven. The short ones of the last product fill their gaps.
     gate_up_grad(launch(plan, 1), plan, args.dispatch,
                  {args.x, scratch.projection_grads, grads.gate_up, grads.accumulate});
     down_grad(launch(plan, 2, true), plan, args.dispatch,

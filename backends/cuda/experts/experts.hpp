@@ -7,7 +7,7 @@
 namespace sheaf::cuda {
 
 struct ExpertsOptions {
-  gemm::Instruction instruction = gemm::Instruction::wgmma;
+  Instruction instruction = Instruction::wgmma;
   /// The two products with gate and up, and the backward one with down, run in fp8. Widths come in sixteens.
   bool fp8 = false;
 };

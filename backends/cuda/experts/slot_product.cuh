@@ -21,8 +21,8 @@ struct SlotProduct {
   static constexpr Factors in_fp8 = InFp8;
 };
 
-// Two blocks share the weights that they load, but skip padding only 128 slots at a time. That pays in the
-// last.
+// Two blocks share the weights that they load, but skip padding only 128 slots at a time. That pays only for
+// the last of these.
 using GateUpProduct = SlotProduct<1, true, Order::k_major, Halves::side_by_side, Factors::e4m3>;
 using DownProduct = SlotProduct<1, false, Order::k_major, Halves::none, Factors::bf16>;
 using DownBackProduct = SlotProduct<1, true, Order::k_minor, Halves::none, Factors::e5m2_by_e4m3>;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/device/fast_exp.cuh"
 #include "cuda/experts/slot_product.cuh"
 
 // What the epilogues of SwiGLU and of its derivative share.
@@ -46,7 +47,7 @@ inline CUtensorMap box_map(const Matrix& matrix, Index groups) {
 
 __device__ __forceinline__ float sigmoid(float value) {
   float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + gemm::quick_exp(-value)));
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + fast_exp(-value)));
   return result;
 }
 

@@ -3,13 +3,15 @@
 #include "cuda/gemm/consumers.cuh"
 #include "cuda/gemm/producers.cuh"
 
-// A persistent bf16 product whose sizes may be known on the device alone, with a fused epilogue.
+// A persistent product whose sizes may be known on the device alone, with a fused epilogue.
 //
 // `Operands` says what to multiply:
-//   cluster                     blocks, 1 or 2, that take tiles one above the other and share the right
-//   operand left_order, right_order     how the operands lie gathers, left, right        tensor maps of
-//   panels; with `gathers`, `left` is `GatheredRows` tile(index, rank)           the work of one block; an
-//   empty `Tile` from some index on left_corner, right_corner   (tile, step, index): where each panel starts
+//   cluster                     blocks, 1 or 2: their tiles lie one above the other, on one right operand
+//   left_order, right_order     how the operands lie
+//   factors                     optional: their types, if not bf16
+//   gathers, left, right        tensor maps of panels; with `gathers`, `left` is `GatheredRows`
+//   tile(index, rank)           the work of one block; an empty `Tile` from some index on
+//   left_corner, right_corner   (tile, step, index): where each panel starts
 //
 // `Epilogue` says what becomes of the sums, in three stages. Tensor cores idle during `hold` alone:
 //   prepare(held, place, outbox)         starts the loads that it needs, before the tile's last steps

@@ -5,6 +5,7 @@
 #include "core/matrix.hpp"
 #include "cuda/context.hpp"
 #include "cuda/device/hopper_map.hpp"
+#include "cuda/instruction.hpp"
 
 // What host code needs to know of the persistent product kernel in "cuda/gemm/kernel.cuh".
 
@@ -16,16 +17,6 @@ inline constexpr int tile_rows = 2 * panel;
 inline constexpr int tile_cols = 4 * panel;
 /// Each warp that multiplies owns this many whole rows of the tile.
 inline constexpr int warp_rows = 16;
-
-enum class Instruction : std::uint8_t { wgmma, mma_sync };
-
-inline Instruction best_instruction(const Context& context) {
-  return context.compute_capability == 90 ? Instruction::wgmma : Instruction::mma_sync;
-}
-
-constexpr const char* name_of(Instruction instruction) {
-  return instruction == Instruction::wgmma ? "wgmma" : "mma.sync";
-}
 
 /// Why the kernel cannot run for this type on this GPU; null if it can.
 inline const char* obstacle(const Context& context, DType type, Instruction instruction) {

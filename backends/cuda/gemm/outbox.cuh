@@ -28,12 +28,6 @@ struct Rounded {
   }
 };
 
-__device__ __forceinline__ float quick_exp(float value) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(value * 1.4426950409F));
-  return power;
-}
-
 /// A warp's shared memory for boxes on their way to device memory.
 struct Outbox {
   /// Two boxes of this size can be under way at once.

@@ -7,13 +7,10 @@
 namespace sheaf::cuda {
 
 struct HeadOptions {
-  gemm::Instruction instruction = gemm::Instruction::wgmma;
+  Instruction instruction = Instruction::wgmma;
   /// Bounds the memory for a chunk's logits, and so its rows.
   Index chunk_bytes = Index{2} << 30;
 };
-
-/// Checks the gradients' alignment, and clears the weight's if no chunk is going to write it.
-void prepare_head_grads(const Context& context, const HeadArgs& args, const HeadGrads& grads);
 
 /// A head whose first product exponentiates the logits as it writes them, so that no kernel but the three
 /// products touches them. For bf16 and a hidden size in eights. `products` must outlive it.

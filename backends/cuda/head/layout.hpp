@@ -55,7 +55,7 @@ inline std::string objection(const Context& context, const HeadShape& shape, con
 /// `Buffers` is this head's `Scratch`, or that of the head in fp8.
 template <class Buffers = Scratch>
 Footprint footprint(const Context& context, const HeadShape& shape) {
-  const HeadOptions options{gemm::best_instruction(context)};
+  const HeadOptions options{best_instruction(context)};
   return {objection(context, shape, options), 0,
           bytes_of_chunk<Buffers>(shape, chunk_rows_for(shape, options.chunk_bytes))};
 }

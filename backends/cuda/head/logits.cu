@@ -1,3 +1,4 @@
+#include "cuda/device/fast_exp.cuh"
 #include "cuda/gemm/dense.cuh"
 #include "cuda/head/kernels.hpp"
 #include "cuda/head/logit_tile.cuh"
@@ -75,8 +76,8 @@ struct Exponentiate {
 #pragma unroll
     for (int i = piece * count; i < (piece + 1) * count; i += 2) {
       const float2 shifted = __half22float2(held.tile.pair(i));
-      const float low = gemm::quick_exp(shifted.x);
-      const float high = gemm::quick_exp(shifted.y);
+      const float low = fast_exp(shifted.x);
+      const float high = fast_exp(shifted.y);
       held.sum[i / 2 % 2] += low + high;
       held.tile.word(i) = pack_bf16(low, high);
     }

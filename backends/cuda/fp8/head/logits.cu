@@ -1,3 +1,4 @@
+#include "cuda/device/fast_exp.cuh"
 #include "cuda/fp8/convert.cuh"
 #include "cuda/fp8/head/kernels.hpp"
 #include "cuda/gemm/dense.cuh"
@@ -15,7 +16,6 @@ struct Exponentiate {
   static constexpr int box_pieces = 4;
   /// The first finds the peaks.
   static constexpr int pieces = 1 + span / box_cols * box_pieces;
-  static constexpr float log2_e = 1.4426950409F;
 
   struct Held {
     cuda::head::LogitTile logits;
@@ -95,9 +95,7 @@ struct Exponentiate {
       const int half = i / 2 % 2;
       const float shift = log2_largest - held.peak[half] * log2_e;
       const float2 logits = __half22float2(held.logits.pair(i));
-      float2 pair;
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(pair.x) : "f"(fmaf(logits.x, log2_e, shift)));
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(pair.y) : "f"(fmaf(logits.y, log2_e, shift)));
+      const float2 pair{fast_exp2(fmaf(logits.x, log2_e, shift)), fast_exp2(fmaf(logits.y, log2_e, shift))};
       held.sum[half] += pair.x + pair.y;
       shared_at<std::uint16_t>((own ^ (i / 4 * 8 % box_cols)) + half * 8 * box_cols) =
           __nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3);
