@@ -1,6 +1,7 @@
 #include "api/layout.hpp"
 
 #include "core/error.hpp"
+#include "deck/deck_keys.hpp"
 
 namespace sheaf {
 
@@ -39,7 +40,7 @@ void check_layout(const PackLayout& pack) {
 
 Index max_documents_of(Index given, Index rows) {
   check_range("max_documents", given, 0);
-  return given > 0 ? given : std::max<Index>(rows / 16, 64);
+  return given > 0 ? given : default_max_sequences(rows);
 }
 
 }  // namespace sheaf

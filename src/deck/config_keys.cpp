@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "deck/choices.hpp"
+
 namespace sheaf {
 namespace {
 
@@ -158,9 +160,8 @@ void declare_experts(const Declarer& keys, ConfigKeys& config) {
            "The balance loss's coefficient.");
   keys.add("router_z_loss_coef", moe.z_coefficient, number(closed, 0), routed("0"),
            "The z-loss's coefficient.");
-  keys.add("router_balance_loss", moe.balance,
-           enumeration<BalanceLoss>({"aux_loss", "seq_aux_loss", "global_aux_loss"}), routed("aux_loss"),
-           "Balance each pack, each document, or the whole step.");
+  keys.add("router_balance_loss", moe.balance, enumeration<BalanceLoss>(balance_loss_names),
+           routed("aux_loss"), "Balance each pack, each document, or the whole step.");
 }
 
 void declare_unsupported(KeyTable& keys, Family family) {

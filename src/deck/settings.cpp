@@ -7,6 +7,7 @@
 #include <numeric>
 #include <optional>
 
+#include "deck/choices.hpp"
 #include "deck/deck.hpp"
 #include "deck/types.hpp"
 
@@ -105,7 +106,7 @@ Settings fixed_settings(const Deck& deck) {
   Settings settings;
   add_model(deck.model, settings);
   const auto add = [&](const char* key, const auto& value) { settings[key] = fmt::format("{}", value); };
-  add("packing.policy", deck.packing.policy == PackingPolicy::greedy ? "greedy" : "best_fit");
+  add("packing.policy", name_among(packing_policy_names, deck.packing.policy));
   add("packing.token_budget", deck.packing.token_budget);
   add("packing.max_sequences", deck.packing.max_sequences);
   add("packing.alignment", deck.packing.alignment);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <filesystem>
 #include <functional>
 #include <limits>
@@ -45,6 +46,11 @@ template <class Enum>
 Type<Enum> enumeration(const std::vector<std::string>& names) {
   return {one_of(names).name,
           [names](const Value& value) { return static_cast<Enum>(read_choice(value, names)); }};
+}
+
+template <class Enum, std::size_t count>
+Type<Enum> enumeration(const std::array<const char*, count>& names) {
+  return enumeration<Enum>(std::vector<std::string>(names.begin(), names.end()));
 }
 
 /// One value stands for a list of one.

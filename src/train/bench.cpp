@@ -4,6 +4,7 @@
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
+#include "deck/choices.hpp"
 #include "deck/types.hpp"
 #include "deck/yaml.hpp"
 #include "report/bench_tables.hpp"
@@ -19,14 +20,8 @@ std::vector<Precision> precisions_of(const Deck& deck, const BenchOptions& optio
   if (options.precisions.empty()) return {deck.precision};
   std::vector<Precision> precisions;
   for (const std::string& name : options.precisions)
-    precisions.push_back(
-        enumeration<Precision>({"auto", "fp32", "bf16", "fp8"}).read(parse_value(name, "--precisions")));
+    precisions.push_back(enumeration<Precision>(precision_names).read(parse_value(name, "--precisions")));
   return precisions;
-}
-
-template <class Enum>
-const char* name_among(const std::vector<const char*>& names, Enum value) {
-  return names.at(static_cast<std::size_t>(value));
 }
 
 /// What a checkpoint fixes, and what else decides the losses. Saved files hold these, so a key's text must
@@ -39,7 +34,7 @@ Settings identity_of(const Deck& deck, const Corpus& corpus) {
   const MoeConfig& moe = deck.model.moe;
   const OptimizerKeys& optimizer = deck.optimizer;
   add("model.initializer_range", deck.model.init_std);
-  add("model.router_balance_loss", name_among({"aux_loss", "seq_aux_loss", "global_aux_loss"}, moe.balance));
+  add("model.router_balance_loss", name_among(balance_loss_names, moe.balance));
   add("model.router_aux_loss_coef", moe.balance_coefficient);
   add("model.router_z_loss_coef", moe.z_coefficient);
   add("optimizer.lr", optimizer.lr);
@@ -47,7 +42,7 @@ Settings identity_of(const Deck& deck, const Corpus& corpus) {
   add("optimizer.eps", optimizer.eps);
   add("optimizer.weight_decay", optimizer.weight_decay);
   add("optimizer.clip", optimizer.clip);
-  add("optimizer.schedule", name_among({"cosine", "constant", "linear"}, optimizer.schedule));
+  add("optimizer.schedule", name_among(schedule_names, optimizer.schedule));
   add("optimizer.warmup_steps", optimizer.warmup_steps);
   add("optimizer.min_lr", optimizer.min_lr);
   add("train.mtp_weight", deck.train.mtp_weight);

@@ -2,12 +2,11 @@
 
 #include "core/absent_gpu.hpp"
 #include "core/error.hpp"
+#include "deck/choices.hpp"
 #include "train/pass_size.hpp"
 
 namespace sheaf {
 namespace {
-
-constexpr std::array balance_names{"aux_loss", "seq_aux_loss", "global_aux_loss"};
 
 DType compute_type(const Deck& deck, const Backend& backend) {
   if (deck.precision == Precision::fp8 && !backend.hardware().fp8) {
@@ -102,8 +101,8 @@ void Plan::describe(const Log& log) const {
   }
   if (use == DeckUse::train && std::ranges::any_of(model.layers, &LayerKind::routed)) {
     log(fmt::format("router: {} with coefficient {} (from {}), z-loss coefficient {}",
-                    balance_names.at(static_cast<std::size_t>(model.moe.balance)),
-                    model.moe.balance_coefficient, model.moe.coefficient_origin, model.moe.z_coefficient));
+                    name_among(balance_loss_names, model.moe.balance), model.moe.balance_coefficient,
+                    model.moe.coefficient_origin, model.moe.z_coefficient));
   }
   log(fmt::format("packs: {} rows each, {} in a pass, {} in a step", shape.pack_rows, shape.packs,
                   deck.train.packs_per_step));
