@@ -35,14 +35,15 @@ __device__ float dot(const uint4& a, const uint4& b) {
   return (pair(a.x, b.x) + pair(a.y, b.y)) + (pair(a.z, b.z) + pair(a.w, b.w));
 }
 
+constexpr int lanes_per_row = 8;
+constexpr int rows_at_once = threads / lanes_per_row;
+constexpr int parts = block_rows / rows_at_once;
+
 /// A block takes one head of some rows at a time. With short documents most of the schedule's slots are
 /// empty, so the grid does not follow them.
-template <int lanes_per_row>
 __global__ void statistics_kernel(Schedule schedule, MatrixOf<Bf16> out, MatrixOf<Bf16> dout,
                                   const float* log_sums, int heads, int head_size,
                                   TileStatistics* statistics) {
-  constexpr int rows_at_once = threads / lanes_per_row;
-  constexpr int parts = block_rows / rows_at_once;
   const int items = schedule.round_begin[schedule.rounds] * parts * heads;
   const int lane = threadIdx.x % lanes_per_row;
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
@@ -88,9 +89,8 @@ void zero_unused_rows(cudaStream_t stream, std::initializer_list<TableRows> matr
 void gather_statistics(const Call& call, const Matrix& dout, const BackwardBuffers& buffers) {
   const auto heads = static_cast<int>(call.shape.query_heads);
   const auto blocks = static_cast<unsigned>(
-      std::min(Index{4} * call.schedule.query_slots * heads, Index{128} * call.context.multiprocessors));
-  const auto kernel = call.shape.head_size <= 64 ? statistics_kernel<4> : statistics_kernel<8>;
-  kernel<<<blocks, threads, 0, call.context.stream>>>(
+      std::min(Index{parts} * call.schedule.query_slots * heads, Index{128} * call.context.multiprocessors));
+  statistics_kernel<<<blocks, threads, 0, call.context.stream>>>(
       call.schedule, call.args.out.as<Bf16>(), dout.as<Bf16>(), call.log_sums, heads,
       static_cast<int>(call.shape.head_size), buffers.statistics);
   check(cudaGetLastError(), "attention's row statistics");
