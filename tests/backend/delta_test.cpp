@@ -68,6 +68,7 @@ void for_each_mixer(const DeltaShape& shape, const std::function<void(Backend&, 
     take(*backend, cuda::make_delta_mixer({stream, 1, 103}, shape));
     take(*backend, cuda::make_delta_mixer({stream, 1, 90}, shape));
     take(*backend, cuda::make_delta_mixer({stream, 6, 90}, shape));
+    take(*backend, cuda::make_delta_mixer({stream, 10, 90}, shape));
 #endif
   }
 }
@@ -138,6 +139,24 @@ TEST_CASE("The delta mixer takes other head counts, sizes and convolutions") {
 TEST_CASE("The delta mixer keeps its precision through a long document that forgets little") {
   const DeltaShape shape = shape_of(DType::bf16, GENERATE(4, 2), 4, 64);
   check_against_reference(make_case(shape, pieces_of({1250, 70}), -7), tolerance_of(DType::bf16));
+}
+
+TEST_CASE("The delta mixer takes one long document among many short ones") {
+  std::vector<Index> lengths(46, 3);
+  lengths[20] = 1990;
+  check_against_reference(make_case(shape_of(DType::bf16, 1, 2, 64), pieces_of(lengths)),
+                          tolerance_of(DType::bf16));
+}
+
+TEST_CASE(
+    "The delta mixer keeps its precision where all gates are nearly shut and the norm's weights small") {
+  Case c = make_case(shape_of(DType::bf16, 2, 4, 64), pieces_of({200}));
+  for (float& weight : c.inputs.norm) weight /= 16;
+  for_each_entry(c.inputs.projected, c.shape.projected_width(), c.pieces[0], [&](float& value, Index col) {
+    if (col >= c.shape.z_column() && col < c.shape.b_column())
+      value = static_cast<float>(Bf16(value / 2 - 9));
+  });
+  check_against_reference(c, tolerance_of(DType::bf16));
 }
 
 TEST_CASE("The delta mixer has gradients where its gate or its norm's weight is zero") {

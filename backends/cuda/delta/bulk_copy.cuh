@@ -19,6 +19,12 @@ __device__ __forceinline__ bool elected() {
   return is_one != 0;
 }
 
+/// The reverse of `load_bytes`, as part of the thread's current group of stores.
+__device__ __forceinline__ void store_bytes(void* to, std::uint32_t from, int count) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(to), "r"(from), "r"(count)
+               : "memory");
+}
+
 /// Loads a chunk's rows of a matrix, 64 columns at a time, and touches none of the rows after them.
 ///
 /// Its second and third dimensions both step by one row, from 64 rows before the matrix. A box that starts at

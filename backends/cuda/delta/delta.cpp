@@ -17,6 +17,12 @@ MatrixOf<Bf16> aligned(const Matrix& matrix, const char* name) {
   return matrix.as<Bf16>();
 }
 
+/// The lone documents' heads take at most a fifth of the multiprocessors. From about a third on, the extra
+/// passes over their rows would cost all that the shorter steps save.
+int lone_ranks(const Context& context, const DeltaShape& shape) {
+  return static_cast<int>(context.multiprocessors / (5 * shape.value_heads));
+}
+
 class Mixer final : public DeltaMixer {
  public:
   Mixer(const Context& context, const DeltaShape& shape) : context_(context), shape_(shape) {}
@@ -30,6 +36,7 @@ class Mixer final : public DeltaMixer {
     const Pass pass = bind(args);
     prepare_chunks(context_, pass);
     scan_forward(context_, pass);
+    lone_forward(context_, pass);
   }
 
   void backward(const DeltaArgs& args, const DeltaGrads& grads) override {
@@ -38,6 +45,7 @@ class Mixer final : public DeltaMixer {
     pass.scratch = lay_out_scratch(scratch, context_, shape_);
     pass.d_out = aligned(grads.out, "grads.out");
     pass.d_projected = aligned(grads.projected, "grads.projected");
+    lone_backward(context_, pass);
     scan_backward(context_, pass);
     chunk_backward(context_, pass);
     finish_backward(context_, pass, grads);
@@ -58,6 +66,8 @@ class Mixer final : public DeltaMixer {
     pass.out = aligned(args.out, "out");
     pass.scan_blocks = scan_blocks(context_, shape_);
     pass.stretches = count_stretches(context_, shape_);
+    pass.multiprocessors = context_.multiprocessors;
+    pass.lone_ranks = lone_ranks(context_, shape_);
     pass.saved = lay_out_saved(saved, context_, shape_);
     return pass;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
-#include "cuda/delta/elementwise.cuh"
+#include "cuda/delta/strip.cuh"
+#include "cuda/device/hopper_barrier.cuh"
 
 // out = O / rms(O) * w * silu(z), for each head of each row.
 //
@@ -9,14 +10,18 @@
 
 namespace sheaf::cuda::delta {
 
+__device__ __forceinline__ float4 load_norm_weights(const Pass& pass, int col) {
+  const float* from = pass.parameters.norm + col;
+  return {__ldg(from), __ldg(from + 1), __ldg(from + 2), __ldg(from + 3)};
+}
+
 /// A thread's eight channels of one head. `Size / 8` neighbouring lanes have the whole of it.
 template <int Size>
 class OutputNorm {
  public:
-  __device__ __forceinline__ OutputNorm(const Pass& pass, int col) {
-#pragma unroll
-    for (int c = 0; c < 8; ++c) weights_[c] = __ldg(pass.parameters.norm + col + c);
-  }
+  /// The weights of the first four channels, and of the others.
+  __device__ __forceinline__ OutputNorm(float4 low, float4 high)
+      : weights_{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w} {}
 
   __device__ __forceinline__ static float inverse_rms(const Packed<8>& raw, float eps) {
     float squares = 0.0F;
@@ -73,6 +78,121 @@ class OutputNorm {
   }
 
   float weights_[8];
+};
+
+/// What normalised the strip's rows.
+template <int Size>
+__device__ __forceinline__ float* saved_factors(const Pass& pass, const Place& place, Strip<Size> strip) {
+  return pass.saved.out_factors + pass.chunk_head(place.chunk, place.head) * chunk_size + strip.first_row;
+}
+
+/// Takes a thread's strips through the norm.
+template <int Size>
+class NormForward {
+  static constexpr int rows = Strip<Size>::rows;
+
+ public:
+  static constexpr int slots = rows + 2;  ///< the strip's first: z, then the weights, for want of registers
+
+  __device__ __forceinline__ NormForward(const Pass& pass, Strip<Size> strip) : pass_(pass), strip_(strip) {
+    for (int half = 0; half < 2; ++half)
+      strip.template slot<float4>(rows + half) = load_norm_weights(pass, strip.col + 4 * half);
+  }
+
+  /// Starts the copies that must be in before `run`.
+  __device__ __forceinline__ void fetch(const Place& place) const {
+    const Lines z = strip_.of(pass_.projected, place.span, pass_.z_head(place.head));
+#pragma unroll
+    for (int r = 0; r < rows; ++r) strip_.fetch(r, z, r);
+  }
+
+  /// `read(r)` gives a row of O.
+  template <class Read>
+  __device__ __forceinline__ void run(const Place& place, Read read) const {
+    const Lines out = strip_.of(pass_.out, place.span, place.head);
+    const OutputNorm<Size> norm(strip_.template slot<float4>(rows), strip_.template slot<float4>(rows + 1));
+    Packed<8> raw[rows];
+    float factors[rows];
+#pragma unroll
+    for (int r = 0; r < rows; ++r) raw[r] = read(r);
+#pragma unroll
+    for (int r = 0; r < rows; ++r) factors[r] = norm.inverse_rms(raw[r], pass_.shape.norm_eps);
+#pragma unroll
+    for (int r = 0; r < rows; ++r) out.store(r, norm.forward(raw[r], factors[r], strip_.slot(r)));
+    if (strip_.col == 0)
+      *reinterpret_cast<float4*>(saved_factors(pass_, place, strip_)) = {factors[0], factors[1], factors[2],
+                                                                         factors[3]};
+  }
+
+ private:
+  const Pass& pass_;
+  Strip<Size> strip_;
+};
+
+/// Takes a thread's strips back through the norm.
+template <int Size>
+class NormBackward {
+ public:
+  __device__ __forceinline__ NormBackward(const Pass& pass, Strip<Size> strip)
+      : pass_(pass),
+        strip_(strip),
+        norm_(load_norm_weights(pass, strip.col), load_norm_weights(pass, strip.col + 4)) {}
+
+  /// Writes dO and dz of `own`, which was `next` in the call before, and calls `keep(r, row of dO)`. A row's
+  /// slots are filled again as soon as they are read, by a group of copies of their own.
+  template <class Keep>
+  __device__ __forceinline__ void advance(const Place& own, const Place& next, Keep keep) {
+    const Lines inputs[3] = {strip_.of(pass_.out, next.span, next.head),
+                             strip_.of(pass_.projected, next.span, pass_.z_head(next.head)),
+                             strip_.of(pass_.d_out, next.span, next.head)};
+    const Lines d_raw = strip_.of(pass_.d_out, own.span, own.head);
+    const Lines d_z = strip_.of(pass_.d_projected, own.span, pass_.z_head(own.head));
+    const float own_factor = next_factor_;
+    const int own_row = strip_.col / 8 % rows;
+    next_factor_ = own_row < inputs[0].count ? saved_factors(pass_, next, strip_)[own_row] : 0.0F;
+#pragma unroll
+    for (int r = 0; r < rows; ++r) {
+      wait_copies<rows - 1>();
+      Packed<8> in[3];
+#pragma unroll
+      for (int i = 0; i < 3; ++i) in[i] = strip_.slot(3 * r + i);
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        if (next.exists()) strip_.fetch(3 * r + i, inputs[i], r);
+      }
+      commit_copies();
+      if (!own.exists()) continue;
+
+      const float factor = __shfl_sync(all_lanes, own_factor, r, Strip<Size>::lanes);
+      const auto gradients = norm_.backward(in[0], factor, in[1], in[2], d_weights_);
+      keep(r, gradients.raw);
+      d_raw.store(r, gradients.raw);
+      d_z.store(r, gradients.z);
+    }
+  }
+
+  /// A chunk's threads all call this last. Number c gets their share of the gradient of weight c.
+  __device__ __forceinline__ float sum_weight_gradients() const {
+    constexpr int lanes = Strip<Size>::lanes;
+#pragma unroll
+    for (int c = 0; c < 8; ++c) strip_.template slot<float>(c) = d_weights_[c];
+    sync_named(1, Strip<Size>::count);
+    float sum = 0.0F;
+    if (strip_.number >= Size) return sum;
+    for (int other = strip_.number / 8; other < Strip<Size>::count; other += lanes)
+      sum += strip_.template slot_of<float>(other, strip_.number % 8);
+    return sum;
+  }
+
+ private:
+  static constexpr int rows = Strip<Size>::rows;
+  static_assert(3 * rows <= Strip<Size>::slot_count);
+
+  const Pass& pass_;
+  Strip<Size> strip_;
+  OutputNorm<Size> norm_;
+  float d_weights_[8]{};
+  float next_factor_ = 0.0F;  ///< each of a row's lanes has that of another row of the strip
 };
 
 }  // namespace sheaf::cuda::delta

@@ -55,6 +55,12 @@ struct alignas(16) Document {
   std::int32_t first_row;
   std::int32_t length;
   std::int32_t first_chunk;
+
+  SHEAF_INLINE int chunks() const { return (length + chunk_size - 1) / chunk_size; }
+  SHEAF_INLINE Span span(int index) const {
+    const int rest = length - index * chunk_size;
+    return {first_row + index * chunk_size, rest < chunk_size ? rest : chunk_size};
+  }
 };
 
 struct Saved {
@@ -106,6 +112,8 @@ struct Pass {
   MatrixOf<Bf16> out;
   Index scan_blocks;
   int stretches;
+  int multiprocessors;
+  int lone_ranks;  ///< the most documents that can be lone; see "lone.cuh"
   Saved saved;
   Scratch scratch;
   MatrixOf<Bf16> d_out;
@@ -115,6 +123,9 @@ struct Pass {
   SHEAF_INLINE int value_heads() const { return static_cast<int>(shape.value_heads); }
   /// Value heads for each key head.
   SHEAF_INLINE int group() const { return value_heads() / key_heads(); }
+  /// Among the heads of the projection.
+  SHEAF_INLINE int v_head(int head) const { return 2 * key_heads() + head; }
+  SHEAF_INLINE int z_head(int head) const { return v_head(head) + value_heads(); }
   SHEAF_INLINE Index chunk_head(int chunk, int head) const { return chunk * shape.value_heads + head; }
   SHEAF_INLINE Index key_factors_offset(int chunk, int key_head) const {
     return (chunk * shape.key_heads + key_head) * 2 * chunk_size;
@@ -158,7 +169,11 @@ struct Stretches {
 void prepare_chunks(const Context& context, const Pass& pass);
 /// Convolves v, runs the rule, and applies the gated norm to O. 47
 void scan_forward(const Context& context, const Pass& pass);
+/// The gated norm of lone documents, which `scan_forward` leaves out.
+void lone_forward(const Context& context, const Pass& pass);
 
+/// Their dO and dz, which `scan_backward` leaves out.
+void lone_backward(const Context& context, const Pass& pass);
 /// Turns `d_out` into dO in place, and writes dz, the states' gradients, and dV in the place of dv. 77
 void scan_backward(const Context& context, const Pass& pass);
 /// The gradients of the gates, and of q, k and v before their convolution. 83

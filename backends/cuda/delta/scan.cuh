@@ -3,14 +3,15 @@
 #include "cuda/delta/bulk_copy.cuh"
 #include "cuda/delta/group_product.cuh"
 #include "cuda/delta/launch.cuh"
-#include "cuda/delta/lines.cuh"
+#include "cuda/delta/lone.cuh"
+#include "cuda/delta/strip.cuh"
 #include "cuda/delta/triangle.cuh"
 
 // What the two scans share. A block walks one document for one value head.
 //
 // Its scanning warps work on transposes: each keeps 16 rows of Sᵀ in its accumulators, and every left operand
-// comes from its own registers, so they never wait for each other. A last warpgroup of assistants does all
-// that goes row by row. While one of the two stages is scanned, it empties the other and fills it again.
+// comes from its own registers, so they never wait for each other. As many assistants do all that goes row
+// by row. While one of the two stages is scanned, they empty the other and fill it again.
 
 namespace sheaf::cuda::delta {
 
@@ -26,15 +27,16 @@ template <Direction direction>
 struct Walk {
   Document document;
   int steps;
+  bool lone;  ///< see "lone.cuh"
 
   __device__ __forceinline__ bool has(int step) const { return step >= 0 && step < steps; }
   __device__ __forceinline__ int index(int step) const {
     return direction == Direction::forward ? step : steps - 1 - step;
   }
   __device__ __forceinline__ int chunk(int step) const { return document.first_chunk + index(step); }
-  __device__ __forceinline__ Span span(int step) const {
-    const int before = index(step) * chunk_size;
-    return {document.first_row + before, min(document.length - before, chunk_size)};
+  __device__ __forceinline__ Span span(int step) const { return document.span(index(step)); }
+  __device__ __forceinline__ Place place(int step, int head) const {
+    return {chunk(step), has(step) ? span(step) : Span{}, head};
   }
 };
 
@@ -60,60 +62,17 @@ struct Stage {
   __device__ __forceinline__ const float* to_end() const { return from_start() + chunk_size; }
 };
 
-/// An assistant's part of a chunk: eight channels of some consecutive rows. It also has slots of 16 bytes in
-/// shared memory, where its inputs arrive without taking registers or a barrier.
-template <int Size>
-struct Strip {
-  static constexpr int lanes = Size / 8;  ///< of one row
-  static constexpr int rows = chunk_size * lanes / warpgroup_size;
-  static constexpr int slot_count = 27;  ///< the most that either scan needs
-  static constexpr int slot_stride = warpgroup_size * 16;
-
-  int first_row = static_cast<int>(threadIdx.x % warpgroup_size) / lanes * rows;
-  int col = static_cast<int>(threadIdx.x % lanes) * 8;
-  std::uint32_t slots;
-
-  __device__ __forceinline__ explicit Strip(std::uint32_t memory)
-      : slots(memory + threadIdx.x % warpgroup_size * 16) {}
-
-  __device__ __forceinline__ Lines of(const MatrixOf<Bf16>& matrix, Span span, int head) const {
-    return Lines::of(matrix, span.first_row + first_row, head * Size + col, span.length - first_row);
-  }
-
-  __device__ __forceinline__ Packed<8>& of(SharedTile<chunk_size, Size> tile, int r) const {
-    return shared_at<Packed<8>>(tile.address(first_row + r, col));
-  }
-
-  /// Rows past the chunk's length arrive as zeros.
-  __device__ __forceinline__ void fetch(int slot, const Lines& lines, int r, bool exists = true) const {
-    copy_async(slots + slot * slot_stride, lines.row(r), exists && r < lines.count);
-  }
-
-  template <class T = Packed<8>>
-  __device__ __forceinline__ T& slot(int index) const {
-    return shared_at<T>(slots + index * slot_stride);
-  }
-
-  __device__ __forceinline__ void copy_out(SharedTile<chunk_size, Size> tile, const Lines& to) const {
-    Packed<8> values[rows];
-#pragma unroll
-    for (int r = 0; r < rows; ++r) values[r] = of(tile, r);
-#pragma unroll
-    for (int r = 0; r < rows; ++r) to.store(r, values[r]);
-  }
-};
-
 /// Takes a block through its documents' chunks.
 template <int Size, Direction direction>
 class Walker {
   static constexpr int scanning_warps = Size / 16;
-  /// Three warpgroups start with 168 each. The assistants, one to a scheduler, stall unless they have some to
-  /// spare.
-  static constexpr int scanning_registers = direction == Direction::forward ? 192 : 184;
-  static constexpr int slot_bytes = Strip<Size>::slot_count * Strip<Size>::slot_stride;
+  static constexpr int assistants = Strip<Size>::count;
+  /// Four warpgroups start with 128 each.
+  static constexpr int scanning_registers = direction == Direction::forward ? 192 : 160;
+  static constexpr int slot_bytes = Strip<Size>::slot_bytes;
 
  public:
-  static constexpr int threads = scanning_warps * warp_size + warpgroup_size;
+  static constexpr int threads = scanning_warps * warp_size + assistants;
 
   static Grid grid(const Pass& pass) {
     return {pass.scan_blocks, threads, 2 * Stage<Size>::bytes + slot_bytes + Ring<2>::bytes};
@@ -121,8 +80,8 @@ class Walker {
 
   __device__ __forceinline__ explicit Walker(const ScanArguments& arguments) : arguments_(arguments) {
     if (threadIdx.x == 0) {
-      // Each assistant arrives for its rows, and one of each warp for the copies.
-      ring().init(warpgroup_size + 4, scanning_warps * warp_size);
+      // Each assistant arrives for its rows, and four of them for the copies.
+      ring().init(assistants + 4, scanning_warps * warp_size);
       publish_barriers();
     }
     for (unsigned offset = threadIdx.x * 16; offset < 2 * TriangleTile::bytes; offset += threads * 16) {
@@ -131,6 +90,10 @@ class Walker {
     }
     publish_shared();
     __syncthreads();
+  }
+
+  __device__ __forceinline__ static Stage<Size> stage(unsigned turn) {
+    return {dynamic_shared() + turn % 2 * Stage<Size>::bytes};
   }
 
   __device__ __forceinline__ int head() const { return head_; }
@@ -154,13 +117,13 @@ class Walker {
   /// An `Assistant` is also called for steps just outside the walk, where it only fetches for the next one.
   template <class Assistant>
   __device__ __forceinline__ void assist() const {
-    if constexpr (scanning_warps > 4) shrink_registers<3 * 168 - 2 * scanning_registers>();
+    if constexpr (scanning_warps > 4) shrink_registers<2 * 128 - scanning_registers>();
     Assistant assistant(arguments_.pass, head_, Strip<Size>(dynamic_shared() + 2 * Stage<Size>::bytes));
     for_each_document([&](const Walk<direction>& walk, unsigned first_turn) {
       for (int step = -1; step < walk.steps + 2; ++step) {
         const unsigned turn = first_turn + step;
         if (walk.has(step - 2)) ring().wait_empty(turn);
-        if (walk.has(step) && elected()) start_loading(walk, step, turn);
+        if (walk.has(step) && warp_ < scanning_warps + 4 && elected()) start_loading(walk, step, turn);
         __syncwarp();
         assistant.empty(walk, step - 2, stage(turn));
         assistant.fill(walk, step, stage(turn));
@@ -172,10 +135,6 @@ class Walker {
   }
 
  private:
-  __device__ __forceinline__ static Stage<Size> stage(unsigned turn) {
-    return {dynamic_shared() + turn % 2 * Stage<Size>::bytes};
-  }
-
   __device__ __forceinline__ static Ring<2> ring() {
     return {dynamic_shared() + 2 * Stage<Size>::bytes + slot_bytes};
   }
@@ -189,13 +148,13 @@ class Walker {
          rank += static_cast<int>(gridDim.x) / pass.value_heads()) {
       const Document document = pass.saved.documents[rank];
       if (document.length == 0) break;
-      const Walk<direction> walk{document, (document.length + chunk_size - 1) / chunk_size};
+      const Walk<direction> walk{document, document.chunks(), is_lone(pass, rank)};
       visit(walk, turn);
       turn += walk.steps;
     }
   }
 
-  /// The four warps take Q, K, M and P with the decays.
+  /// Four warps take Q, K, M and P with the decays.
   __device__ __forceinline__ void start_loading(const Walk<direction>& walk, int step, unsigned turn) const {
     const Pass& pass = arguments_.pass;
     const Stage<Size> to = stage(turn);

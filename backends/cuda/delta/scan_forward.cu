@@ -15,17 +15,19 @@ template <int Size>
 class Assistant {
  public:
   __device__ __forceinline__ Assistant(const Pass& pass, int head, Strip<Size> strip)
-      : pass_(pass), head_(head), strip_(strip), norm_(pass, strip.col) {
-#pragma unroll
-    for (int c = 0; c < 8; ++c)
-      strip.template slot<Taps>(tap_slots + c) = load_taps(pass, value_head() * Size + strip.col + c);
+      : pass_(pass), head_(head), strip_(strip), norm_(pass, strip) {
+    if (strip.number < Size) {
+      const int channel = pass_.v_head(head_) * Size + strip.col + strip.number / lanes;
+      strip.template slot<Taps>(tap_slot) = load_taps(pass, channel);
+    }
+    sync_named(1, Strip<Size>::count);
   }
 
   __device__ __forceinline__ void fill(const ForwardWalk& walk, int step, Stage<Size> stage) const {
     wait_copies<1>();
     if (walk.has(step)) convolve(stage);
     if (walk.has(step + 1)) {
-      const auto v = strip_.of(pass_.projected, walk.span(step + 1), value_head());
+      const auto v = strip_.of(pass_.projected, walk.span(step + 1), pass_.v_head(head_));
       const bool has_history = step >= 0 || strip_.first_row > 0;
 #pragma unroll
       for (int r = -conv_history; r < rows; ++r) strip_.fetch(v_slots + r, v, r, r >= 0 || has_history);
@@ -37,13 +39,13 @@ class Assistant {
     wait_copies<1>();
     if (walk.has(step)) {
       strip_.copy_out(stage.values(), strip_.of(pass_.saved.updates, walk.span(step), head_));
-      normalise(walk, step, stage);
+      if (walk.lone) {
+        strip_.copy_out(stage.out(), strip_.of(pass_.out, walk.span(step), head_));
+      } else {
+        norm_.run(walk.place(step, head_), [&](int r) { return strip_.of(stage.out(), r); });
+      }
     }
-    if (walk.has(step + 1)) {
-      const auto z = strip_.of(pass_.projected, walk.span(step + 1), value_head() + pass_.value_heads());
-#pragma unroll
-      for (int r = 0; r < rows; ++r) strip_.fetch(r, z, r);
-    }
+    if (walk.has(step + 1) && !walk.lone) norm_.fetch(walk.place(step + 1, head_));
     commit_copies();
   }
 
@@ -51,80 +53,55 @@ class Assistant {
 
  private:
   static constexpr int rows = Strip<Size>::rows;
-  static constexpr int batch = 4;                      ///< rows whose sums across lanes overlap
-  static constexpr int v_slots = rows + conv_history;  ///< after those of z and of v's history
-  static constexpr int tap_slots = v_slots + rows;
-  static_assert(tap_slots + 8 <= Strip<Size>::slot_count);
+  static constexpr int lanes = Strip<Size>::lanes;
+  static constexpr int v_slots = NormForward<Size>::slots + conv_history;  ///< after those of v's history
+  static constexpr int tap_slot = v_slots + rows;  ///< the first `Size` strips have one channel's each
+  static_assert(tap_slot < Strip<Size>::slot_count);
 
-  /// Among the heads of the projection.
-  __device__ __forceinline__ int value_head() const { return 2 * pass_.key_heads() + head_; }
-
-  __device__ __forceinline__ void convolve(Stage<Size> stage) const {
-    Taps taps[8];
-#pragma unroll
-    for (int c = 0; c < 8; ++c) taps[c] = strip_.template slot<Taps>(tap_slots + c);
-    Packed<8> v[conv_history + rows];
-#pragma unroll
-    for (int r = 0; r <= conv_history; ++r) v[r] = strip_.slot(v_slots - conv_history + r);
-#pragma unroll
-    for (int r = 0; r < rows; ++r) {
-      if (r + 1 < rows) v[r + conv_taps] = strip_.slot(v_slots + r + 1);
-      float values[8] = {};
-#pragma unroll
-      for (int j = conv_history; j >= 0; --j) {
-#pragma unroll
-        for (int c = 0; c < 8; ++c) values[c] = fmaf(taps[c].half[j], v[r + conv_history - j][c], values[c]);
-      }
-#pragma unroll
-      for (int c = 0; c < 8; ++c) values[c] = Silu(values[c]).value;
-      strip_.of(stage.values(), r) = Packed<8>::round(values);
-    }
+  /// Of the strip's channel `c`.
+  __device__ __forceinline__ Taps taps(int c) const {
+    return strip_.template slot_of<Taps>(c * lanes + strip_.col / 8, tap_slot);
   }
 
-  __device__ __forceinline__ void normalise(const ForwardWalk& walk, int step, Stage<Size> stage) const {
-    const auto out = strip_.of(pass_.out, walk.span(step), head_);
-    float* saved = pass_.saved.out_factors + pass_.chunk_head(walk.chunk(step), head_) * chunk_size;
-#pragma unroll 1
-    for (int first = 0; first < rows; first += batch) {
-      const Lines to = out.from(first);
-      Packed<8> raw[batch];
-      Packed<8> z[batch];
-      float factors[batch];
+  /// Two channels at a time, for want of registers.
+  __device__ __forceinline__ void convolve(Stage<Size> stage) const {
+    Packed<8> v[conv_history + rows];
 #pragma unroll
-      for (int r = 0; r < batch; ++r) {
-        raw[r] = strip_.of(stage.out(), first + r);
-        z[r] = strip_.slot(first + r);
-      }
+    for (int r = 0; r < conv_history + rows; ++r) v[r] = strip_.slot(v_slots - conv_history + r);
+    Packed<8> results[rows];
 #pragma unroll
-      for (int r = 0; r < batch; ++r) factors[r] = norm_.inverse_rms(raw[r], pass_.shape.norm_eps);
+    for (int c = 0; c < 8; c += 2) {
+      const Taps pair[2] = {taps(c), taps(c + 1)};
 #pragma unroll
-      for (int r = 0; r < batch; ++r) to.store(r, norm_.forward(raw[r], factors[r], z[r]));
-      if (strip_.col == 0) {
-        *reinterpret_cast<float4*>(saved + strip_.first_row + first) = {factors[0], factors[1], factors[2],
-                                                                        factors[3]};
+      for (int r = 0; r < rows; ++r) {
+        const auto value = [&](int i) {
+          return activate(pair[i], v[r][c + i], v[r + 1][c + i], v[r + 2][c + i], v[r + 3][c + i]).value;
+        };
+        results[r].word[c / 2] = pack_bf16(value(0), value(1));
       }
     }
+#pragma unroll
+    for (int r = 0; r < rows; ++r) strip_.of(stage.values(), r) = results[r];
   }
 
   const Pass& pass_;
   int head_;
   Strip<Size> strip_;
-  OutputNorm<Size> norm_;
+  NormForward<Size> norm_;
 };
 
-/// Also writes the state before the chunk to `saved`, unless that is null.
-template <int Size, bool Wgmma>
-__device__ __forceinline__ void scan_chunk(Stage<Size> stage, int warp, Accumulator<Size>& state,
-                                           Bf16* saved) {
+/// Calls `save(state before the chunk)` while the first products run.
+template <int Size, bool Wgmma, class Save>
+__device__ __forceinline__ void scan_chunk(Stage<Size> stage, int warp, Accumulator<Size>& state, Save save) {
   using Group = GroupProduct<Wgmma>;
   const Operand<Size> before(state);
-  if (saved != nullptr) store_state(saved, warp * 16, before);
 
   Columns residual;
   Columns out;
   Group::template set<Order::k_major>(residual, before, stage.k());
   Group::template set<Order::k_major>(out, before, stage.q());
   Group::commit();
+  save(before);
   Group::wait(residual, out);
   const Columns values = widened(Operand<chunk_size>::load<Order::k_minor>(stage.values(), warp * 16));
 
@@ -160,9 +137,11 @@ __global__ void __launch_bounds__(ForwardWalker<Size>::threads, 1)
   const Pass& pass = arguments.pass;
   const Stretches stretches = Stretches::of(pass);
   walker.scan([&](const ForwardWalk& walk, int step, Stage<Size> stage, Accumulator<Size>& state) {
-    const int place = step > 0 ? stretches.saved_place(walk.chunk(step)) : -1;
-    Bf16* saved = place < 0 ? nullptr : pass.saved.states + pass.state_offset(place, walker.head());
-    scan_chunk<Size, Wgmma>(stage, walker.warp(), state, saved);
+    scan_chunk<Size, Wgmma>(stage, walker.warp(), state, [&](const Operand<Size>& before) {
+      const int place = step > 0 ? stretches.saved_place(walk.chunk(step)) : -1;
+      if (place < 0) return;
+      store_state(pass.saved.states + pass.state_offset(place, walker.head()), walker.warp() * 16, before);
+    });
   });
 }
 
