@@ -182,10 +182,11 @@ TEST_CASE("the expert load is that of the saved counts, on any ranks") {
 
 TEST_CASE("each invocation records a deck that gives the same run from elsewhere, and the versions") {
   const Trainer user;
-  const std::string keys = "train.steps=4 optimizer.lr=0.02 ";
-  user.complete("out", keys + "train.stop_after=2");
-  user.complete("out", keys);
-  user.complete("out", keys);  // finished, so not recorded
+  // Not through `complete`, whose one thread gives other bits than the recorded deck's run below.
+  const std::string command = "train deck.yaml output.dir=out train.steps=4 optimizer.lr=0.02 ";
+  user.succeed(command + "train.stop_after=2");
+  user.succeed(command);
+  user.succeed(command);  // finished, so not recorded
   CHECK(user.files("out/invocations").size() == 4);
   CHECK_THAT(user.read("out/invocations/0001/deck.yaml"),
              ContainsSubstring("stop_after: 2") && ContainsSubstring("weight_decay: 0.1"));

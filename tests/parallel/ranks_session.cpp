@@ -50,6 +50,7 @@ model:
   router_aux_loss_coef: 0.3
   router_z_loss_coef: 0.05
   initializer_range: 0.12
+  rms_norm_eps: 1.0e-3  # heads this small often give almost zero, whose rounding their norm would amplify
 data: {{shuffle: false}}
 packing: {{policy: greedy, token_budget: 151, max_sequences: 6}}
 precision: fp32
