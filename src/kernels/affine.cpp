@@ -8,7 +8,7 @@ namespace sheaf {
 namespace {
 
 /// A thread sums this many rows of its columns.
-constexpr Index strip_rows = 32;
+constexpr Index strip_rows = 16;
 
 /// out += Σ d_out over the rows, each value times the normalised `norm.x` if that is present.
 template <class T, class V>
@@ -23,12 +23,16 @@ void add_columns(T, V, const Device& device, const Matrix& grad, const LayerNorm
       device, "Sheaf::Affine::sum_columns", sums.rows, sums.cols, KOKKOS_LAMBDA(Index strip, Index col) {
         const Index end = Kokkos::min((strip + 1) * strip_rows, d_out.rows);
         V sum{};
-        SHEAF_UNROLL(4)
-        for (Index row = strip * strip_rows; row < end; ++row) {
-          V term = load<V>(&d_out(row, col));
-          if (x.data != nullptr)
-            term *= (load<V>(&x(row, col)) - statistics[row].mean) * statistics[row].scale;
-          sum += term;
+        // A branch inside the loop would keep its loads apart.
+        if (x.data == nullptr) {
+          SHEAF_UNROLL(8)
+          for (Index row = strip * strip_rows; row < end; ++row) sum += load<V>(&d_out(row, col));
+        } else {
+          SHEAF_UNROLL(4)
+          for (Index row = strip * strip_rows; row < end; ++row) {
+            const RowStatistics own = statistics[row];
+            sum += load<V>(&d_out(row, col)) * ((load<V>(&x(row, col)) - own.mean) * own.scale);
+          }
         }
         store(&sums(strip, col), sum);
       });
