@@ -147,6 +147,9 @@ template <class Cores, int Width>
 __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& shared, int worker) {
   constexpr int step_keys = Shared<Width>::step_keys;
   const Turns<Cores::asynchronous> turns{worker};
+  const auto release = [](auto ring, unsigned use) {
+    Cores::asynchronous ? ring.release(use) : ring.release_by_lane(use);
+  };
   const int offset = worker * tile_rows;
   if (worker == 1) turns.pass();
   unsigned task = 0;
@@ -163,8 +166,8 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
         Cores::dot_rows(scores, shared.q(worker), shared.k(n));
       };
       const auto absorb_scores = [&](int key) {
-        shared.k_ring.release(n);
-        if (key + step_keys >= block.keys) shared.q_ring.release(task);
+        release(shared.k_ring, n);
+        if (key + step_keys >= block.keys) release(shared.q_ring, task);
         mask(scores, block.diagonal + offset - key, block.keys - key);
         softmax.absorb(scores, p.log2_scale);
       };
@@ -179,7 +182,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       };
       const auto finish_values = [&] {
         Cores::template wait<0>(sum);
-        shared.v_ring.release(n - 1);
+        release(shared.v_ring, n - 1);
       };
 
       shared.q_ring.wait_full(task);
@@ -211,11 +214,12 @@ template <int Width, Instruction instruction>
 __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_constant__ Parameters p) {
   if constexpr (Products<instruction>::available) {
     const Shared<Width> shared;
+    constexpr int releases = worker_warps * (Products<instruction>::asynchronous ? 1 : warp_size);
     run_roles(
         [&] {
-          shared.q_ring.init(1, worker_warps);
-          shared.k_ring.init(1, worker_warps);
-          shared.v_ring.init(1, worker_warps);
+          shared.q_ring.init(1, releases);
+          shared.k_ring.init(1, releases);
+          shared.v_ring.init(1, releases);
         },
         [&] { load(p, shared); }, [&](int worker) { work<Products<instruction>>(p, shared, worker); });
   }

@@ -157,7 +157,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
     if (uniformly(shared.job(j).task.rows == 0)) return;
     Fragment held[Shared<Width>::held_cols / 16];
     take_keys(shared, n, worker, held);
-    shared.ring.release(n++);
+    shared.ring.release_by_lane(n++);
 
     Accumulator<Width> sum{};
     bool last = uniformly(shared.job(j).idle());
@@ -165,7 +165,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
     const auto start_sum = [&](unsigned use) { Cores::add_rows(sum, weights, shared.tile(use, 1 - worker)); };
     const auto finish_sum = [&](unsigned use) {
       Cores::template wait<0>(sum);
-      shared.ring.release(use);
+      shared.ring.release_by_lane(use);
     };
     // Finds the weights of step `n`. With `overlap`, the sum of the step before runs meanwhile.
     const auto weigh = [&](auto overlap) {
@@ -191,7 +191,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
         round_and_store(scores, weights, [&](int offset, uint4 vector) {
           __stcs(reinterpret_cast<uint4*>(stored + offset), vector);
         });
-        shared.weights_ring.release(m);
+        shared.weights_ring.release_by_lane(m);
       }
       ++n;
     };
@@ -216,8 +216,8 @@ __global__ void __launch_bounds__(block_threads, 1)
     const Shared<Width> shared;
     run_roles(
         [&] {
-          shared.ring.init(1, worker_warps);
-          shared.weights_ring.init(warpgroup_size, worker_warps / 2);
+          shared.ring.init(1, worker_warps * warp_size);
+          shared.weights_ring.init(warpgroup_size, warpgroup_size);
         },
         [&] { load(p, shared); },
         [&](int worker) {

@@ -74,7 +74,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
         Cores::add_rows(sum, weights, shared.k(n));
         Cores::template wait<0>(sum);
       }
-      shared.ring.release(n);
+      shared.ring.release_by_lane(n);
     }
     p.dq.store(head, block.first_row + offset, block.rows - offset, sum, {p.scale, p.scale});
   });
@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(block_threads, 1)
     query_gradients_kernel(const __grid_constant__ Parameters p) {
   if constexpr (Products<instruction>::available) {
     const Shared<Width> shared;
-    run_roles([&] { shared.ring.init(1, worker_warps); }, [&] { load(p, shared); },
+    run_roles([&] { shared.ring.init(1, worker_warps * warp_size); }, [&] { load(p, shared); },
               [&](int worker) { work<Products<instruction>>(p, shared, worker); });
   }
 }

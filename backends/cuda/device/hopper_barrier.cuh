@@ -78,6 +78,10 @@ struct Ring {
   __device__ __forceinline__ void wait_full(unsigned n) const { full(n).wait(n / Stages % 2); }
   __device__ __forceinline__ void wait_empty(unsigned n) const { empty(n).wait((n / Stages + 1) % 2); }
 
+  /// One arrival for each lane. Lanes that read the stage themselves need this for compute-sanitizer's
+  /// racecheck, which does not see that one can speak for its warp.
+  __device__ __forceinline__ void release_by_lane(unsigned n) const { empty(n).arrive(); }
+
   /// One arrival for the whole warp, in each block of the cluster.
   template <int Cluster = 1>
   __device__ __forceinline__ void release(unsigned n) const {
