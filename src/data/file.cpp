@@ -33,7 +33,9 @@ static_assert(std::endian::native == std::endian::little, "the binary formats ar
 File File::to_read(const std::filesystem::path& path) {
   const int descriptor = ::open(path.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) cannot_read(path);
-  return {path, descriptor};
+  File file(path, descriptor);
+  if (std::filesystem::is_directory(path)) reject_input("cannot read {}: it is a folder", path.string());
+  return file;
 }
 
 File File::to_write(const std::filesystem::path& path) {
@@ -120,7 +122,6 @@ void Mapping::release() const {
 
 std::string read_file(const std::filesystem::path& path) {
   const File file = File::to_read(path);
-  if (std::filesystem::is_directory(path)) reject_input("cannot read {}: it is a folder", path.string());
   std::string content(file.size(), '\0');
   content.resize(file.read(0, content));
   return content;

@@ -171,6 +171,8 @@ TEST_CASE("A folder holds one file, or shards and their index") {
   CHECK(read(tensors.at("a"), 1) == Floats{1});
   CHECK(tensors.at("b").file == dir / "2.st");
 
+  write_index(R"("a":".")");
+  refuses({"it is a folder"});
   write_index(R"("a":"1.st","b":"1.st")");
   refuses({"1.st", "lacks tensor 'b'"});
   write_index(R"("a":"1.st","b":"4.st")");

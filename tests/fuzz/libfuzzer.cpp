@@ -1,6 +1,7 @@
 // libFuzzer's entry for one target. Only scripts/fuzz defines SHEAF_FUZZ_TARGET.
 #ifdef SHEAF_FUZZ_TARGET
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstdint>
@@ -39,8 +40,9 @@ int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
 void* heap_mmap(void* /*address*/, std::size_t size, int /*protection*/, int /*flags*/, int file,
                 off_t offset) {
   void* const copy = std::malloc(size);
-  if (::pread(file, copy, size, offset) < 0) std::abort();
-  return copy;
+  if (::pread(file, copy, size, offset) >= 0) return copy;
+  std::free(copy);
+  return MAP_FAILED;  // as for a folder
 }
 
 int heap_munmap(void* copy, std::size_t /*size*/) {
