@@ -30,7 +30,11 @@ class CudaBackend final : public Planner<CudaBackend> {
   bool can_capture() const override { return true; }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
-    return cuda::capture(runtime_.context, enqueue);
+    device().finish_messages();
+    return cuda::capture(runtime_.context, [&] {
+      enqueue();
+      device().finish_messages();
+    });
   }
 
  private:

@@ -32,7 +32,9 @@ class EventMarker final : public Marker {
 class StreamGraph final : public Graph {
  public:
   StreamGraph(cudaStream_t stream, cudaGraph_t graph) : stream_(stream) {
-    check(cudaGraphInstantiate(&executable_, graph), "instantiating a graph");
+    // Messages keep their queue's priority.
+    check(cudaGraphInstantiateWithFlags(&executable_, graph, cudaGraphInstantiateFlagUseNodePriority),
+          "instantiating a graph");
     check(cudaGraphUpload(executable_, stream), "uploading a graph");
   }
   ~StreamGraph() override { cudaGraphExecDestroy(executable_); }

@@ -98,12 +98,6 @@ class HostGroup final : public Communicator {
     messages_.complete();
   }
 
-  // Blocking: there is no idle core on which it could overlap the backward pass.
-  void start_reduce_scatter(float* all, Index count) override {
-    reduce_scatter(all, all + rank_ * count, count, Element::f32);
-  }
-  void finish() override {}
-
  private:
   void sum_own_part(const Parts& parts, char* sum, Element element) {
     const Index slot = std::min(parts.stride, round_bytes);

@@ -51,11 +51,6 @@ class StagedGroup final : public Communicator {
     for (std::size_t i = 0; i < in.size(); ++i) copy(receives[i].data, in[i].data, in[i].bytes);
   }
 
-  void start_reduce_scatter(float* all, Index count) override {
-    reduce_scatter(all, all + rank() * count, count, Element::f32);
-  }
-  void finish() override {}
-
  private:
   char* reserve(Index bytes) {
     if (std::ssize(host_) < bytes) host_.resize(bytes);

@@ -29,9 +29,6 @@ class SingleGroup final : public Communicator {
     deliver_own(0, 1, sends, receives, std::bind_front(&Device::copy_staged, &device_));
   }
 
-  void start_reduce_scatter(float* /*all*/, Index /*count*/) override {}
-  void finish() override {}
-
  private:
   const Device& device_;
 };

@@ -25,7 +25,8 @@ struct Transfer {
   Index bytes = 0;
 };
 
-/// Collectives among a group of ranks, on device memory and in the order of the device's queue.
+/// Collectives among a group of ranks, on device memory and in the order of the device's queue in use. So a
+/// call runs beside compute if it is made within `Device::start_messages`.
 ///
 /// All ranks of a group make the same calls in the same order. Sums repeat bit for bit, and all ranks of
 /// an all-reduce get the same bits. A group of one rank only copies, and nothing at all when in place.
@@ -44,10 +45,6 @@ class Communicator {
   virtual void reduce_scatter(void* all, void* own, Index count, Element element) = 0;
   /// All at once, so that no order can deadlock. Only the ranks named take part.
   virtual void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) = 0;
-
-  /// An fp32 `reduce_scatter` in place that runs beside later work, until `finish`.
-  virtual void start_reduce_scatter(float* all, Index count) = 0;
-  virtual void finish() = 0;
 };
 
 /// All ranks of a job. It is made before the `Device`, which takes its GPU from the rank's place in its node.

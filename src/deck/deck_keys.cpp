@@ -206,6 +206,8 @@ void declare_parallel(KeyTable& keys, ParallelKeys& parallel) {
   keys.add(
       "parallel.expert_capacity", parallel.expert_capacity, number(open, 0, 65536, closed), "1.5",
       "The buffers between the experts' ranks, over an even load. A step that overflows them is redone.");
+  keys.add("parallel.overlap", parallel.overlap, boolean(), "true",
+           "Whether messages run beside compute. Turn it off to measure what that gains.");
   keys.add(
       "parallel.timeout", parallel.timeout, number(closed, 1), "600",
       "Seconds that a rank waits for others before it ends the job. Tokenizing and loading do not count.");

@@ -88,14 +88,18 @@ void Sharding::zero_gradients(ParameterGroup group) const {
 
 void Sharding::start_reduce(Index layer) const {
   for (const Bucket* bucket : trainable_) {
-    if (bucket->layer == layer && !is_reduced_late(*bucket))
-      mesh_[bucket->holders].start_reduce_scatter(bucket->grad, bucket->shard().count);
+    if (bucket->layer != layer || is_reduced_late(*bucket)) continue;
+    mesh_.start([this, bucket] {
+      const IndexRange shard = bucket->shard();
+      mesh_[bucket->holders].reduce_scatter(bucket->grad, bucket->grad + shard.first, shard.count,
+                                            Element::f32);
+    });
   }
 }
 
 void Sharding::finish_reduce() const {
   const PartScope part(Part::exchange);
-  for (const Group holders : reduced_in_backward) mesh_[holders].finish();
+  mesh_.device().finish_messages();
 }
 
 void Sharding::reduce_late() const {

@@ -16,6 +16,7 @@ struct ParallelKeys {
   Index tensor = 1;
   std::vector<Index> stage_layers;  ///< empty for an even split
   double expert_capacity = 1.5;
+  bool overlap = true;   ///< whether messages run beside compute
   double timeout = 600;  ///< seconds
 };
 

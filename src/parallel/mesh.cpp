@@ -1,5 +1,7 @@
 #include "parallel/mesh.hpp"
 
+#include "backend/profiling.hpp"
+
 namespace sheaf {
 
 Mesh::Mesh(World& world, const Device& device, const ParallelKeys& keys, const LayoutNeeds& model)
@@ -10,6 +12,18 @@ Mesh::Mesh(World& world, const Device& device, const ParallelKeys& keys, const L
         group_members(keys_, world.size(), world.rank(), static_cast<Group>(group));
     if (!members.empty()) groups_.at(group) = world.group(device, members);
   }
+}
+
+Event Mesh::start(const std::function<void()>& calls) const {
+  const PartScope part(Part::exchange);
+  if (keys_.overlap && world_.size() > 1) return device_.start_messages(calls);
+  calls();
+  return {};
+}
+
+void Mesh::wait(Event event) const {
+  const PartScope part(Part::exchange);
+  device_.wait_for(event);
 }
 
 void all_to_all(Communicator& ranks, void* from, void* to, Index part_bytes) {

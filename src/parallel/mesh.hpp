@@ -26,6 +26,11 @@ class Mesh {
     return split_evenly(items, size(group), rank(group));
   }
 
+  /// `Device::start_messages`, unless overlap is off.
+  Event start(const std::function<void()>& calls) const;
+  /// `Device::wait_for`. A profile counts the wait as exchange.
+  void wait(Event event) const;
+
   /// Those of a model's `layers` that this pipeline stage has.
   IndexRange own_layers(Index layers) const { return layers_of_stage(keys_, layers, rank(Group::pipeline)); }
   bool is_first_stage() const { return rank(Group::pipeline) == 0; }

@@ -158,7 +158,7 @@ TEST_CASE("an exchange involves only the ranks that it names") {
   });
 }
 
-TEST_CASE("started sums are there after finish, also from a graph") {
+TEST_CASE("sums beside compute are there after the wait, also from a graph") {
   const std::unique_ptr<Backend> backend = make_backend("auto", device());
   for_each_group([&](Communicator& group) {
     constexpr Index count = 1001;
@@ -171,14 +171,18 @@ TEST_CASE("started sums are there after finish, also from a graph") {
     float* passed_on = floats(whole);
     const Transfer send[] = {{(group.rank() + 1) % size, input, 4 * whole}};
     const Transfer receive[] = {{(group.rank() + size - 1) % size, passed_on, 4 * whole}};
+    const auto sum = [&](int b) {
+      group.reduce_scatter(buckets[b], buckets[b] + count * group.rank(), count, Element::f32);
+    };
     const auto enqueue = [&] {
       for (float* bucket : buckets) device().copy_staged(bucket, input, 4 * whole);
-      group.finish();  // with nothing started
-      group.start_reduce_scatter(buckets[0], count);
+      device().finish_messages();  // with nothing started
+      const Event first = device().start_messages([&] { sum(0); });
       group.all_reduce(buckets[2], whole, Element::f32);
-      group.start_reduce_scatter(buckets[1], count);
-      group.reduce_scatter(buckets[3], buckets[3] + count * group.rank(), count, Element::f32);
-      group.finish();
+      device().start_messages([&] { sum(1); });
+      device().wait_for(first);
+      sum(3);
+      device().finish_messages();
       for (const int b : {0, 1, 3})
         group.all_gather(buckets[b] + count * group.rank(), buckets[b], 4 * count);
       group.exchange(send, receive);

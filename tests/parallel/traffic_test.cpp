@@ -37,17 +37,10 @@ class CountedGroup final : public Communicator {
     ranks_->reduce_scatter(all, own, count, element);
   }
 
-  void start_reduce_scatter(float* all, Index count) override {
-    add(Traffic::gradients, count * 4 * (size() - 1));
-    ranks_->start_reduce_scatter(all, count);
-  }
-
   void exchange(std::span<const Transfer> sends, std::span<const Transfer> receives) override {
     for (const Transfer& send : sends) add(Traffic::images, send.peer == rank() ? 0 : send.bytes);
     ranks_->exchange(sends, receives);
   }
-
-  void finish() override { ranks_->finish(); }
 
  private:
   /// The groups that pass activations name the kind, and for the others the call does.

@@ -36,10 +36,6 @@ class AbsentGroup final : public Communicator {
   void exchange(std::span<const Transfer> sends, std::span<const Transfer>) override {
     for (const Transfer& send : sends) sent.exchange += send.peer == rank_ ? 0 : send.bytes;
   }
-  void start_reduce_scatter(float* all, Index count) override {
-    reduce_scatter(all, all, count, Element::f32);
-  }
-  void finish() override {}
 
   Sent sent;
 
