@@ -22,6 +22,7 @@ struct Plan {
   std::string name;
   Index saved_bytes = 0;
   Index scratch_bytes = 0;
+  Index pooled_bytes = 0;  ///< of the experts
 };
 
 /// The part of an `Operation` that its plan answers.

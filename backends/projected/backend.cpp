@@ -33,6 +33,7 @@ struct SizedMixer final : Planned<DeltaMixer> {
 struct SizedExperts final : Planned<Experts> {
   using Planned::Planned;
   Index slot_alignment() const override { return cuda::experts::slot_alignment(plan_.path); }
+  Index pooled_bytes() const override { return plan_.pooled_bytes; }
   void forward(const ExpertsArgs&) override { cannot_run(); }
   void backward(const ExpertsArgs&, const ExpertsGrads&) override { cannot_run(); }
 };

@@ -13,8 +13,23 @@ struct ExpertsShape {
   Index width = 0;   ///< of one expert
   Index rows = 0;    ///< upper bound for a call
   bool fp8 = false;  ///< the GEMMs may round their bf16 operands to fp8
+  /// If not 0, the rows have arrived from other ranks: at most so many of their choices have a slot.
+  Index choices = 0;
+  Index even_choices = 0;        ///< and so many if the ranks' loads are even
+  bool beside_messages = false;  ///< the GEMMs leave `message_multiprocessors` free
 
+  Index most_choices() const { return choices > 0 ? choices : rows * top_k; }
+  Index usual_choices() const { return choices > 0 ? even_choices : rows * top_k; }
+  Index slots(Index alignment) const { return Dispatch::capacity(most_choices(), 1, experts, alignment); }
   bool operator==(const ExpertsShape&) const = default;
+};
+
+/// Memory for saved activations that many calls share out on the device.
+struct SlotPool {
+  void* data = nullptr;
+  Index slots = 0;
+  const std::int32_t* first =
+      nullptr;  ///< on the device: the place of this call's slot 0, aligned as slots are
 };
 
 struct ExpertsArgs {
@@ -24,15 +39,22 @@ struct ExpertsArgs {
   Matrix down;     ///< [experts × hidden, width]
   Matrix out;      ///< [rows, hidden]; `forward` adds to it, and `backward` does not read it
   Workspace workspace;
+  SlotPool pool;    ///< if the operation has `pooled_bytes`
+  bool add = true;  ///< if not, `forward` overwrites `out`
 };
 
 struct ExpertsGrads {
+  /// A backward call may come in two parts, so that the rows' gradients can leave early. `rows` writes `x`
+  /// and `prob`. `weights` does what is left, with the same arguments and the workspace as `rows` left it.
+  enum class Parts : std::uint8_t { both, rows, weights };
+
   Matrix out;               ///< the input of `backward`, which leaves it as it is
   Matrix x;                 ///< overwritten
   float* prob = nullptr;    ///< [slots]; overwritten for the slots that hold a row
   Matrix gate_up;           ///< fp32, or absent; an idle expert's gradient is zero
   Matrix down;              ///< fp32, or absent
   bool accumulate = false;  ///< add to the weights' gradients instead of overwriting them
+  Parts parts = Parts::both;
 };
 
 /// out += Σ prob · down · (SiLU(gate · x) ⊙ up · x), over each row's experts.
@@ -40,6 +62,8 @@ class Experts : public Operation {
  public:
   /// What the dispatch must pad each expert's slots to.
   virtual Index slot_alignment() const = 0;
+  /// What it saves for each slot in a `SlotPool`, besides `saved_bytes`. 0 unless the shape has `choices`.
+  virtual Index pooled_bytes() const { return 0; }
   virtual void forward(const ExpertsArgs& args) = 0;
   virtual void backward(const ExpertsArgs& args, const ExpertsGrads& grads) = 0;
 };

@@ -7,6 +7,9 @@
 
 namespace sheaf {
 
+/// What a collective takes of a GPU at most, and what GEMMs that run beside one leave free.
+inline constexpr int message_multiprocessors = 16;
+
 /// What all fused operations of a backend have in common.
 ///
 /// An operation is made once for a shape, and serves every layer of that shape. Its calls only enqueue

@@ -20,7 +20,7 @@ struct Dispatch {
   std::int32_t* count = nullptr;        ///< [experts]
   std::int32_t* row_of_slot = nullptr;  ///< [slots]; -1 for padding
   float* prob = nullptr;                ///< [slots] the routing weight; 0 for padding
-  std::int32_t* slot_of = nullptr;      ///< [rows, top_k]; -1 for an unused row
+  std::int32_t* slot_of = nullptr;      ///< [rows, top_k]; -1 for a choice without a slot
 
   /// Enough slots for any routing: no token is dropped (Gale et al., "MegaBlocks", arXiv:2211.15841).
   static constexpr Index capacity(Index rows, Index top_k, Index experts, Index alignment) {

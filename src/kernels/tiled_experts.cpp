@@ -47,6 +47,11 @@ struct Call {
   ExpertsArgs args;
   DispatchView dispatch;
   Buffers buffers;
+  UnmanagedView<const std::int32_t> first_pooled;
+
+  SHEAF_INLINE Matrix saved_of(const Run& run) const {
+    return row_block(buffers.gate_up, run.first + (first_pooled.data() ? first_pooled() : 0), run.count);
+  }
 
   SHEAF_INLINE View1<const std::int32_t> rows_in(const Run& run) const {
     return Kokkos::subview(dispatch.row_of_slot, Kokkos::pair(run.first, run.first + run.count));
@@ -87,7 +92,7 @@ struct Forward : Call {
 
     team.copy(x, args.x, rows_in(run));
     team.multiply(gate_up, x, transposed(gate_up_of(args.gate_up, run.expert)));
-    team.copy(run.of(buffers.gate_up), gate_up);
+    team.copy(saved_of(run), gate_up);
     team.each(run.count, cols_of(active), [&](Index r, Index c) {
       active(r, c) = silu(gate_up(r, c)) * gate_up(r, cols_of(active) + c);
     });
@@ -112,7 +117,7 @@ struct Backward : GradCall {
 
     if (grads.gate_up) team.copy(run.of(buffers.x), args.x, rows_in(run));
     team.copy(run.of(buffers.d_out), grads.out, rows_in(run));
-    team.copy(gate_up, run.of(buffers.gate_up));
+    team.copy(gate_up, saved_of(run));
     team.multiply(active, run.of(buffers.d_out), down_of(args.down, run.expert));
     team.each_row(run.count, [&](Index r) {
       const float prob = dispatch.prob(run.first + r);
@@ -176,7 +181,7 @@ struct Combine : Call {
     const View1<float> sum = Tiles(arena, shape).row_sum;
     const Index cols = cols_of(out);
     for (Index r = task * rows_each; r < Kokkos::min((task + 1) * rows_each, rows_of(out)); ++r) {
-      team.each(cols, [&](Index c) { sum(c) = forward ? static_cast<float>(out(r, c)) : 0.0F; });
+      team.each(cols, [&](Index c) { sum(c) = forward && args.add ? static_cast<float>(out(r, c)) : 0.0F; });
       for (Index choice = 0; choice < shape.top_k; ++choice) {
         const Index slot = dispatch.slot_of(r, choice);
         if (slot < 0) continue;
@@ -205,6 +210,9 @@ class TiledExperts final : public Experts {
   Index saved_bytes() const override { return saved_bytes_; }
   Index scratch_bytes() const override { return scratch_bytes_; }
   Index slot_alignment() const override { return 1; }
+  Index pooled_bytes() const override {
+    return shape_.choices > 0 ? 2 * shape_.width * size_of(shape_.type) : 0;
+  }
 
   void forward(const ExpertsArgs& args) override {
     Arena saved(args.workspace.saved);
@@ -220,29 +228,34 @@ class TiledExperts final : public Experts {
     Arena scratch(args.workspace.scratch);
     const Tile tiles = pool_.take_tiles(scratch);
     const GradCall call{bind(args, saved, scratch), grads, view_of(grads.prob, args.dispatch.slots)};
-    pool_.run("Sheaf::Experts::backward", most_runs(args), tiles, Backward{call});
+    if (grads.parts != ExpertsGrads::Parts::weights) {
+      pool_.run("Sheaf::Experts::backward", most_runs(args), tiles, Backward{call});
+      combine(call, tiles, grads.x, false);
+    }
+    if (grads.parts == ExpertsGrads::Parts::rows) return;
     const WeightGrads weight_grads{call};
     pool_.run("Sheaf::Experts::weight_grads", shape_.experts * weight_grads.blocks(), tiles, weight_grads);
-    combine(call, tiles, grads.x, false);
   }
 
  private:
   Index most_runs(const ExpertsArgs& args) const {
-    return args.x.rows * shape_.top_k / block_rows + shape_.experts;
+    return std::min(args.x.rows * shape_.top_k, shape_.most_choices()) / block_rows + shape_.experts;
   }
 
   Call bind(const ExpertsArgs& args, Arena& saved, Arena& scratch) const {
-    const Index slots = Dispatch::capacity(shape_.rows, shape_.top_k, shape_.experts, slot_alignment());
+    const Index slots = shape_.slots(slot_alignment());
+    const Matrix pooled{args.pool.data, shape_.type, args.pool.slots, 2 * shape_.width, 2 * shape_.width};
     const auto by_slot = [&](Arena& arena, Index cols) { return arena.matrix(shape_.type, slots, cols); };
     return {shape_,
             args,
             {args.dispatch, args.x.rows},
-            {.gate_up = by_slot(saved, 2 * shape_.width),
+            {.gate_up = pooled_bytes() > 0 ? pooled : by_slot(saved, 2 * shape_.width),
              .results = by_slot(scratch, shape_.hidden),
              .x = by_slot(scratch, shape_.hidden),
              .d_gate_up = by_slot(scratch, 2 * shape_.width),
              .d_out = by_slot(scratch, shape_.hidden),
-             .weighted_active = by_slot(scratch, shape_.width)}};
+             .weighted_active = by_slot(scratch, shape_.width)},
+            view_of(args.pool.first)};
   }
 
   void combine(const Call& call, const Tile& tiles, const Matrix& out, bool forward) const {

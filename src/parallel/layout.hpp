@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <set>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,7 @@ struct ParallelKeys {
   Index tensor = 1;
   std::vector<Index> stage_layers;  ///< empty for an even split
   double expert_capacity = 1.5;
+  std::optional<Index> expert_waves;
   bool overlap = true;   ///< whether messages run beside compute
   double timeout = 600;  ///< seconds
 };

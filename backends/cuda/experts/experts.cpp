@@ -13,8 +13,16 @@ class CudaExperts : public CudaOperation<Experts, ExpertsShape> {
   using CudaOperation::CudaOperation;
 
   Index slot_alignment() const final { return cuda::experts::slot_alignment(plan_.path); }
+  Index pooled_bytes() const final { return plan_.pooled_bytes; }
 
  protected:
+  Context gemm_context() const {
+    Context context = context_;
+    if (shape_.beside_messages && context.multiprocessors > 2 * message_multiprocessors)
+      context.multiprocessors -= message_multiprocessors;
+    return context;
+  }
+
   void check_call(const ExpertsArgs& args) const {
     if (args.dispatch.alignment != slot_alignment() || args.x.rows > shape_.rows) {
       fail("cuda experts: expected at most {} rows in slots aligned to {}, but got {} rows aligned to {}",
@@ -37,7 +45,7 @@ class FusedExperts final : public CudaExperts {
     activate(launch(schedule, 0), schedule, args.dispatch,
              {inputs(args.x, args.gate_up, scratch.gate_up), projections(args), scratch.activations});
     project_down(launch(schedule, 1), schedule, {scratch.activations, args.down}, scratch.results);
-    combine(context_, args.dispatch, {.of_slots = scratch.results, .out = args.out, .add = true});
+    combine(context_, args.dispatch, {.of_slots = scratch.results, .out = args.out, .add = args.add});
   }
 
   void backward(const ExpertsArgs& args, const ExpertsGrads& grads) override {
@@ -45,6 +53,10 @@ class FusedExperts final : public CudaExperts {
     require_aligned(grads.x, "the gradient of the experts' input");
     const Scratch scratch = prepare(args);
     const Schedule& schedule = scratch.schedule;
+    if (grads.parts == ExpertsGrads::Parts::weights) {
+      weight_grads(args, grads, scratch);
+      return;
+    }
     activate_backward(launch(schedule, 0), schedule, args.dispatch,
                       {inputs(grads.out, args.down, scratch.down_dgrad), projections(args),
                        scratch.activations, scratch.projection_grads, scratch.prob_parts});
@@ -53,15 +65,8 @@ class FusedExperts final : public CudaExperts {
         inputs(scratch.projection_grads, args.gate_up, scratch.gate_up_dgrad, scratch.marks);
     // The weight gradients' tiles are long and uneven, and the short ones of the last GEMM fill their gaps.
     // Whichever of the three comes first must wait for the kernels above.
-    if (grads.gate_up) {
-      gate_up_wgrad(launch(schedule, 1), schedule, args.dispatch,
-                    {args.x, scratch.projection_grads, grads.gate_up, grads.accumulate});
-    }
-    if (grads.down) {
-      down_wgrad(launch(schedule, 2, static_cast<bool>(grads.gate_up)), schedule, args.dispatch,
-                 {grads.out, scratch.activations, grads.down, grads.accumulate});
-    }
-    gate_up_dgrad(launch(schedule, 3, grads.gate_up || grads.down), schedule, back, scratch.results);
+    const bool follows = grads.parts == ExpertsGrads::Parts::both && weight_grads(args, grads, scratch);
+    gate_up_dgrad(launch(schedule, 3, follows), schedule, back, scratch.results);
     combine(context_, args.dispatch,
             {.of_slots = scratch.results,
              .out = grads.x,
@@ -70,6 +75,20 @@ class FusedExperts final : public CudaExperts {
   }
 
  private:
+  /// Returns whether there were any.
+  bool weight_grads(const ExpertsArgs& args, const ExpertsGrads& grads, const Scratch& scratch) const {
+    const Schedule& schedule = scratch.schedule;
+    if (grads.gate_up) {
+      gate_up_wgrad(launch(schedule, 1), schedule, args.dispatch,
+                    {args.x, scratch.projection_grads, grads.gate_up, grads.accumulate});
+    }
+    if (grads.down) {
+      down_wgrad(launch(schedule, 2, static_cast<bool>(grads.gate_up)), schedule, args.dispatch,
+                 {grads.out, scratch.activations, grads.down, grads.accumulate});
+    }
+    return grads.gate_up || grads.down;
+  }
+
   Scratch prepare(const ExpertsArgs& args) const {
     check_call(args);
     require_aligned(args.x, "the experts' input");
@@ -89,11 +108,12 @@ class FusedExperts final : public CudaExperts {
   }
 
   Projections projections(const ExpertsArgs& args) const {
-    return {args.workspace.saved, static_cast<int>(round_up(shape_.width, Projections::block_cols))};
+    return {pooled_bytes() > 0 ? args.pool.data : args.workspace.saved,
+            static_cast<int>(round_up(shape_.width, Projections::block_cols)), args.pool.first};
   }
 
   gemm::Launch launch(const Schedule& schedule, int counter, bool independent = false) const {
-    return {context_, schedule.totals->counters + counter, independent};
+    return {gemm_context(), schedule.totals->counters + counter, independent};
   }
 };
 
@@ -110,11 +130,12 @@ class GroupedExperts final : public CudaExperts {
     multiply(args, b, linear(b.wide, args.gate_up, b.projections));
     swiglu(device_, {b.projections, args.dispatch.prob}, b.narrow);
     multiply(args, b, linear(b.narrow, args.down, b.wide));
-    combine(context_, args.dispatch, {.of_slots = b.wide, .out = args.out, .add = true});
+    combine(context_, args.dispatch, {.of_slots = b.wide, .out = args.out, .add = args.add});
   }
 
   void backward(const ExpertsArgs& args, const ExpertsGrads& grads) override {
     require_aligned(grads.x, "the gradient of the experts' input");
+    if (grads.parts == ExpertsGrads::Parts::weights) return;  // the first part has done it all
     const GroupedBuffers b = bind(args);
     const SwigluArgs activation{b.projections, args.dispatch.prob};
     gather_slots(context_, args.dispatch, grads.out, b.wide);
@@ -142,7 +163,7 @@ class GroupedExperts final : public CudaExperts {
   }
 
   void multiply(const ExpertsArgs& args, const GroupedBuffers& buffers, const Gemm& product) const {
-    multiply_grouped(context_, {product, args.dispatch.first_slot, shape_.experts, buffers.workspace});
+    multiply_grouped(gemm_context(), {product, args.dispatch.first_slot, shape_.experts, buffers.workspace});
   }
 };
 

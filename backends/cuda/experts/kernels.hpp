@@ -39,7 +39,8 @@ struct Projections {
   static constexpr int block_cols = gemm::panel;
 
   void* data = nullptr;
-  int cols = 0;  ///< the width, in whole blocks
+  int cols = 0;                         ///< the width, in whole blocks
+  const std::int32_t* first = nullptr;  ///< optional; see `SlotPool`
 
   static Index bytes(Index slots, Index width) { return slots * round_up(width, block_cols) * 2 * 2; }
 };

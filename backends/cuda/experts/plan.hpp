@@ -13,9 +13,7 @@ namespace experts {
 /// In CUTLASS, a weight's gradient sums over whole groups of 16 bytes.
 constexpr Index slot_alignment(Path path) { return path == Path::own ? gemm::panel : 8; }
 
-inline Index slots_for(const ExpertsShape& shape, Path path) {
-  return Dispatch::capacity(shape.rows, shape.top_k, shape.experts, slot_alignment(path));
-}
+inline Index slots_for(const ExpertsShape& shape, Path path) { return shape.slots(slot_alignment(path)); }
 
 /// The fp8 copies of one GEMM's operands.
 struct Casts {
@@ -94,7 +92,7 @@ struct GroupedBuffers {
 /// saving that go to the casts of the weights, of the rows and of the projections' gradients.
 inline bool gains_from_fp8(const ExpertsShape& shape) {
   const auto share = [](double cost, Index uses) { return cost / static_cast<double>(uses); };
-  return share(1000 * static_cast<double>(shape.experts), shape.rows * shape.top_k) +
+  return share(1000 * static_cast<double>(shape.experts), shape.usual_choices()) +
              share(400, shape.top_k * shape.width) + share(400, shape.hidden) <
          0.75;
 }
@@ -124,7 +122,9 @@ inline Plan plan_for(const Gpu& gpu, const ExpertsShape& shape) {
   const Scratch counted(scratch, shape, shape.rows, fp8);
   const std::string name = fmt::format("cuda (fused grouped products, {}{})", gpu.instruction_name(),
                                        fp8 ? ", three of six in fp8" : "");
-  return {{}, Path::own, fp8, name, Projections::bytes(slots, shape.width), scratch.peak()};
+  const Index per_slot = Projections::bytes(1, shape.width);
+  const bool pools = shape.choices > 0;
+  return {{}, Path::own, fp8, name, pools ? 0 : slots * per_slot, scratch.peak(), pools ? per_slot : 0};
 }
 
 }  // namespace sheaf::cuda

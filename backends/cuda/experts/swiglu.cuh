@@ -36,8 +36,8 @@ struct Strip {
 
 /// This lane's strip of the gate's projection. That of up lies a warp's width further on.
 __device__ __forceinline__ uint4* saved_at(const Projections& projections, gemm::Place place, int piece) {
-  const Index before =
-      Index{place.row} * projections.cols + Index{place.col} * gemm::warp_rows;  // values of each
+  const int slot = place.row + (projections.first != nullptr ? __ldg(projections.first) : 0);
+  const Index before = Index{slot} * projections.cols + Index{place.col} * gemm::warp_rows;  // values of each
   return static_cast<uint4*>(projections.data) + before / 4 + piece * 2 * warp_size + lane_index();
 }
 
