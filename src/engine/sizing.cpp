@@ -97,11 +97,7 @@ Sizer::Sizer(const Deck& deck, DeckUse use, const Backend& backend, Index larges
       largest_image_(largest_image),
       tuning_(deck.lora.rank > 0 || !deck.train.frozen.empty()
                   ? choose_targets(deck, survey().parameters(), largest_image > 0)
-                  : Tuning{.trains_encoder = !deck.vision.freeze}) {
-  if (trains_ && deck.optimizer.name == OptimizerName::muon && is_gpu(backend.device()))
-    reject_input(
-        "optimizer.name: Muon has been checked only on CPUs, so it does not train on a GPU; use adamw");
-}
+                  : Tuning{.trains_encoder = !deck.vision.freeze}) {}
 
 Sizer::~Sizer() = default;
 

@@ -190,7 +190,6 @@ TEST_CASE("what an adapter or a pattern cannot do is refused by name") {
     user.check_refused("plan deck.yaml " + keys, cause);
   }
   user.check_refused("bench deck.yaml lora.rank=4 --precisions fp8", "LoRA has no fp8");
-  user.check_refused("plan deck.yaml optimizer.name=muon --gpu h100", "only on CPUs");
 
   fs::copy(source_dir() / "tests/fixtures/adapters/qwen3_5_vl", user / "adapter");
   const nlohmann::json config = nlohmann::json::parse(user.read("adapter/adapter_config.json"));

@@ -123,7 +123,6 @@ TEST_CASE("a checkpoint of every format version continues") {
     if (fs::exists(user / "out/deck.yaml")) user.write("deck.yaml", user.read("out/deck.yaml"));
     CHECK(read_manifest(user / "out/checkpoints/step-00000004").state.step() == 4);
     const Outcome outcome = user.train("out");
-    if (outcome.err.find("does not train on a GPU") != std::string::npos) SKIP("Muon is refused on GPUs");
     CAPTURE(outcome.err);
     REQUIRE(outcome.status == 0);
     CHECK_THAT(outcome.out, ContainsSubstring("continuing after step 4"));

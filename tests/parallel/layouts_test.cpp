@@ -207,7 +207,6 @@ TEST_CASE("a whole run, with a short last step and evaluation, equals one rank's
 }
 
 TEST_CASE("Muon's steps equal one rank's, with matrices that span shards and tensor ranks") {
-  if (is_gpu(device())) SKIP("Muon is refused on GPUs");
   const auto [model, layout] =
       GENERATE(table<std::string, Layout>({{"llama", {.data = 7}},
                                            {"qwen2", {.data = 2, .pipeline = 2, .tensor = 2}},

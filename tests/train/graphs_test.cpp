@@ -84,7 +84,8 @@ TEST_CASE("a backend without capture gets one line, and trains") {
 TEST_CASE("with trained weights and packs that differ, every scope gives eager's bits") {
   if (!make_backend("auto", device())->can_capture()) SKIP("no backend of this build captures graphs");
   const bool routed = GENERATE(true, false);
-  const std::string recompute = GENERATE("false", "true");
+  const std::string variant =
+      GENERATE("train.recompute=false", "train.recompute=true", "optimizer.name=muon");
   constexpr Index steps = 80;
   const std::vector<Document> documents = learnable_documents(4 * steps, 120, 2);
   struct Trace {
@@ -95,7 +96,7 @@ TEST_CASE("with trained weights and packs that differ, every scope gives eager's
   };
   const auto train = [&](const std::string& graphs) {
     Session session(hybrid_deck(routed),
-                    {"graphs=" + graphs, "train.recompute=" + recompute, "train.packs_per_step=2",
+                    {"graphs=" + graphs, variant, "train.packs_per_step=2",
                      "train.packs_per_pass=1"},
                     documents);
     for (const Operations::Choice& choice : session.engine().rank().model.operations.choices())
@@ -128,7 +129,7 @@ TEST_CASE("with trained weights and packs that differ, every scope gives eager's
                                         "[attn,moe_router,moe_preprocess,mlp]"}
              : std::vector<std::string>{"step", "mlp", "[attn,mlp]"};
   for (const std::string& graphs : scopes) {
-    CAPTURE(routed, recompute, graphs);
+    CAPTURE(routed, variant, graphs);
     const Trace graphed = train(graphs);
     CHECK(graphed.replays >= steps);
     CHECK(std::ranges::equal(graphed.token_losses, eager.token_losses, same_bits));

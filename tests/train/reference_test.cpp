@@ -125,7 +125,6 @@ TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
 }
 
 TEST_CASE("three Muon steps match torch's") {
-  if (is_gpu(device())) SKIP("Muon is refused on GPUs");
   const std::string model = GENERATE("llama", "qwen3_5_vl");
   const std::string backend = GENERATE(from_range(backend_names()));
   const std::string precision = GENERATE("fp32", "bf16");
