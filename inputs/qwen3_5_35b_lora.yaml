@@ -1,5 +1,5 @@
-# LoRA on the whole Qwen3.5-35B-A3B, on one H100. It is planned, and has not run.
-#   sheaf plan inputs/qwen3_5_35b_lora.yaml --gpu h100
+# LoRA on the whole Qwen3.5-35B-A3B, on one H100.
+#   sheaf bench inputs/qwen3_5_35b_lora.yaml --deck-only
 # Fresh weights and random tokens stand in for a download. To fine-tune, make `model`
 # {from: Qwen/Qwen3.5-35B-A3B} and `data` {train: FILES}.
 model:

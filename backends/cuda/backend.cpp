@@ -1,5 +1,6 @@
 #include "cuda/backend.hpp"
 
+#include "cuda/linear/adapted.hpp"
 #include "cuda/operation.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/stream.hpp"
@@ -11,7 +12,9 @@ namespace {
 class CudaBackend final : public Planner<CudaBackend> {
  public:
   CudaBackend(const Device& device, const Context& context)
-      : Planner(device, context), runtime_{device, context} {}
+      : Planner(device, context),
+        runtime_{device, context},
+        counter_(device.allocate("Cuda::tile_counter", sizeof(std::int32_t))) {}
 
   auto make(const auto& shape, const Plan& plan) { return make_operation(runtime_, shape, plan); }
 
@@ -24,6 +27,14 @@ class CudaBackend final : public Planner<CudaBackend> {
   }
 
   void multiply(const Gemm& product) override { runtime_.cublas.multiply(product); }
+
+  bool multiply_both(const Gemm& wide, const Gemm& thin) override {
+    return cuda::multiply_both(runtime_.context, wide, thin, static_cast<std::int32_t*>(counter_.get()));
+  }
+
+  void hold_in_fp8(const Matrix& weight, void* codes) override {
+    fp8::quantize(runtime_.context, weight, {fp8::held(weight, codes)});
+  }
 
   std::unique_ptr<Marker> marker() override { return make_marker(runtime_.context); }
 
@@ -39,6 +50,7 @@ class CudaBackend final : public Planner<CudaBackend> {
 
  private:
   Runtime runtime_;
+  Device::Block counter_;
 };
 
 }  // namespace

@@ -20,9 +20,13 @@ inline void check(cudaError_t status, const char* what) {
 }
 
 /// For kernels with 16-byte accesses.
+inline bool is_aligned(const Matrix& matrix) {
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
+         matrix.stride * size_of(matrix.type) % 16 == 0;
+}
+
 inline void require_aligned(const Matrix& matrix, const char* name) {
-  if (reinterpret_cast<std::uintptr_t>(matrix.data) % 16 != 0 ||
-      matrix.stride * size_of(matrix.type) % 16 != 0) {
+  if (!is_aligned(matrix)) {
     throw Error(std::string(name) + ": the cuda backend needs rows that start on 16-byte boundaries");
   }
 }

@@ -22,6 +22,12 @@ class Planner : public Backend {
   Offer<Experts> experts(const ExpertsShape& shape) final { return offer<Experts>(shape); }
   Offer<Fp8Linear> fp8_linear(const LinearShape& shape) final { return offer<Fp8Linear>(shape); }
 
+  Index fp8_bytes(Index rows, Index cols) const final {
+    Arena counter;
+    fp8::Copies::lay_out(fp8::Format::e4m3, rows, cols, &counter, nullptr);
+    return counter.peak();
+  }
+
   /// Takes any shape: the head that every backend has runs its GEMMs through `multiply`.
   Offer<Head> head(const HeadShape& shape) final {
     Offer<Head> own = offer<Head>(shape);

@@ -55,6 +55,9 @@ class Backend {
 
   /// Follows the rules of an `Operation` once it has seen a GEMM of the same sizes.
   virtual void multiply(const Gemm& gemm) = 0;
+  /// Runs `wide` with the product of `thin`'s two operands, which lie as its own do, added before the one
+  /// rounding. Returns false, and does nothing, if the backend has no such GEMM.
+  virtual bool multiply_both(const Gemm& /*wide*/, const Gemm& /*thin*/) { return false; }
 
   // Making an operation is cheap and takes no large memory, so that a run can be planned first.
   virtual Offer<Attention> attention(const AttentionShape& shape) = 0;
@@ -63,6 +66,10 @@ class Backend {
   virtual Offer<Head> head(const HeadShape& shape) = 0;
   /// Also declines a shape that would run no faster than through `multiply`.
   virtual Offer<Fp8Linear> fp8_linear(const LinearShape& /*shape*/) { return {nullptr, "it has no fp8"}; }
+
+  // A frozen weight whose operation runs in fp8 is cast once, to codes in the backend's own layout.
+  virtual Index fp8_bytes(Index /*rows*/, Index /*cols*/) const { return 0; }
+  virtual void hold_in_fp8(const Matrix& /*weight*/, void* /*codes*/) {}
 
   virtual std::unique_ptr<Marker> marker() = 0;
 

@@ -17,6 +17,8 @@ struct ExpertsShape {
   Index choices = 0;
   Index even_choices = 0;        ///< and so many if the ranks' loads are even
   bool beside_messages = false;  ///< the GEMMs leave `message_multiprocessors` free
+  Index rank = 0;                ///< of the adapters; 0 without any
+  bool frozen = false;  ///< neither weight trains. If the operation then runs in fp8, it takes them as codes
 
   Index most_choices() const { return choices > 0 ? choices : rows * top_k; }
   Index usual_choices() const { return choices > 0 ? even_choices : rows * top_k; }
@@ -32,6 +34,17 @@ struct SlotPool {
       nullptr;  ///< on the device: the place of this call's slot 0, aligned as slots are
 };
 
+/// LoRA on one matrix of every expert, whose outputs gain scale × x · a · bᵀ. Both are absent without it.
+struct ExpertAdapter {
+  Matrix a;  ///< [experts × inputs, rank]
+  Matrix b;  ///< [experts × outputs, rank]
+};
+
+struct ExpertAdapters {
+  ExpertAdapter gate_up;
+  ExpertAdapter down;
+};
+
 struct ExpertsArgs {
   Dispatch dispatch;
   Matrix x;        ///< [rows, hidden]
@@ -41,6 +54,11 @@ struct ExpertsArgs {
   Workspace workspace;
   SlotPool pool;    ///< if the operation has `pooled_bytes`
   bool add = true;  ///< if not, `forward` overwrites `out`
+  ExpertAdapters adapters;
+  float adapter_scale = 0;
+  // From `Backend::hold_in_fp8`, in place of the weights' data.
+  void* gate_up_codes = nullptr;
+  void* down_codes = nullptr;
 };
 
 struct ExpertsGrads {
@@ -54,6 +72,7 @@ struct ExpertsGrads {
   Matrix gate_up;           ///< fp32, or absent; an idle expert's gradient is zero
   Matrix down;              ///< fp32, or absent
   bool accumulate = false;  ///< add to the weights' gradients instead of overwriting them
+  ExpertAdapters adapters;  ///< fp32; present where the arguments' are
   Parts parts = Parts::both;
 };
 
@@ -64,6 +83,7 @@ class Experts : public Operation {
   virtual Index slot_alignment() const = 0;
   /// What it saves for each slot in a `SlotPool`, besides `saved_bytes`. 0 unless the shape has `choices`.
   virtual Index pooled_bytes() const { return 0; }
+  /// Without `args.out`, it only saves what `backward` needs.
   virtual void forward(const ExpertsArgs& args) = 0;
   virtual void backward(const ExpertsArgs& args, const ExpertsGrads& grads) = 0;
 };

@@ -9,7 +9,8 @@ namespace sheaf {
 struct LinearShape {
   Index inputs = 0;
   Index outputs = 0;
-  Index rows = 0;  ///< upper bound for a call
+  Index rows = 0;       ///< upper bound for a call
+  bool frozen = false;  ///< the weight does not train, and comes as codes
 
   bool operator==(const LinearShape&) const = default;
 };
@@ -38,6 +39,7 @@ struct LinearArgs {
   LinearInput input;
   Matrix weight;  ///< [outputs, inputs]
   Workspace workspace;
+  void* codes = nullptr;  ///< from `Backend::hold_in_fp8`, in place of the weight's data
 };
 
 struct LinearGrads {
@@ -54,7 +56,7 @@ class Fp8Linear : public Operation {
  public:
   bool runs_in_fp8() const override { return true; }
 
-  /// y = input · weightᵀ + addend. The addend is optional.
+  /// y = input · weightᵀ + addend. The addend is optional. Without `y`, it only saves what `backward` needs.
   virtual void forward(const LinearArgs& args, const Matrix& y, const Matrix& addend) = 0;
   /// Takes the input and the weight from what `forward` saved; `args.input` may be empty. `grads.x` is the
   /// gradient of the step's result.

@@ -42,6 +42,11 @@ void read_adapter_config(const Value& from, DeckUse use, LoraKeys& lora) {
       one_of({"LORA"}).read(entry);
     } else if (is_off(entry) || std::ranges::count(descriptive_keys, entry.name) > 0) {
       continue;
+    } else if (entry.name == "target_parameters") {
+      // Before then it took an expert's inputs for its outputs.
+      const Value* const version = config.find("peft_version");
+      if (version == nullptr || version->text.starts_with("0.18."))
+        reject_value(entry, "Sheaf reads such an adapter only from peft 0.19 or later");
     } else if (entry.name == "use_rslora") {
       is_rank_stabilized = boolean().read(entry);
     } else if (entry.name == "init_lora_weights") {
@@ -93,7 +98,6 @@ void finish_lora(const Value& root, DeckUse use, Deck& deck) {
   if (!deck.train.frozen.empty())
     reject_value(root.nearest("train.freeze"),
                  "LoRA freezes all but its adapter; choose layers by lora.targets");
-  if (deck.precision == Precision::fp8) reject_value(root.nearest("precision"), "LoRA has no fp8; use bf16");
 }
 
 }  // namespace sheaf

@@ -9,7 +9,8 @@
 
 namespace sheaf {
 
-Engine::Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log, const SavedTensors* saved)
+Engine::Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log, const SavedTensors* saved,
+               bool saves)
     : deck_(deck),
       rank_(std::move(rank)),
       device_(rank_->mesh().device()),
@@ -20,7 +21,7 @@ Engine::Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log
   if (rank_->shape.trains) check_targets(deck, rank_->shape.tuning, rank_->model.encoder.has_value());
   rank_->allocate();
   for (auto& marker : ends_) marker = rank_->backend().marker();
-  load_weights(device_, rank_->model.parameters, rank_->shape.tuning, deck, saved);
+  load_weights(rank_->backend(), rank_->model.parameters, rank_->shape.tuning, deck, saved, saves);
   restart_clock();
   graphs_.capture([&] { warm_up(); }, log);
   restart_clock();

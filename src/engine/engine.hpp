@@ -30,9 +30,9 @@ struct StepResult {
 class Engine {
  public:
   /// Allocates the rank's memory, draws or loads the weights, and captures the graphs. `saved` weights take
-  /// the place of the deck's.
+  /// the place of the deck's. Only a run that `saves` may take a `Snapshot`.
   Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log,
-         const SavedTensors* saved = nullptr);
+         const SavedTensors* saved = nullptr, bool saves = false);
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;

@@ -40,7 +40,7 @@ void RankState::allocate() {
 
 void RankState::lay_out(std::array<Arena, owner_count>& arenas) {
   auto& [weights, gradients, moments, activations, scratch, inputs] = arenas;
-  sharding.bind(weights, gradients);
+  sharding.bind(weights, gradients, scratch);
   optimizer->bind(moments, scratch);
 
   const ModelSpec& spec = model.context.spec;

@@ -148,6 +148,10 @@ void Snapshot::gather(Arena& arena, bool copies) {
     const Index start = std::max<Index>(own.first, 0);
     const Index count = std::min(own.end(), value.rows * value.stride) - start;
     if (count <= 0 || std::ranges::all_of(parameter.tensors, &NamedTensor::stays_in_source)) continue;
+    if (parameter.codes != nullptr) {
+      weights_.push_back({&parameter, 0, parameter.original.get(), nullptr});
+      continue;
+    }
     const Index bytes = size_of(value.type);
     weights_.push_back({&parameter, start - own.first,
                         values_of(static_cast<std::byte*>(value.data), start * bytes, count * bytes),

@@ -52,7 +52,7 @@ double Survey::time(const Tuning& tuning, const Mesh& mesh, Index packs, Index r
   for (const Parameter& parameter : parameters().all()) {
     const Index each =
         2 * size_of(state_.shape.type) + (tuning.trains(parameter.tensors.front().name) ? 8 : 0);
-    const Index ranks = parameter.holders == Group::expert_replicas ? mesh.size(Group::expert) : 1;
+    const Index ranks = parameter.is_routed() ? mesh.size(Group::expert) : 1;
     bytes += static_cast<double>(each * parameter.rows * parameter.cols) / static_cast<double>(ranks);
   }
   // Roughly the FLOPs in the time of a byte, halved since GEMMs hide a part of their loads.

@@ -7,6 +7,7 @@
 
 #include "checkpoint/hf/adapter_folder.hpp"
 #include "core/error.hpp"
+#include "families/family.hpp"
 
 namespace sheaf {
 namespace {
@@ -19,9 +20,9 @@ struct Entry {
 
   const std::string& name() const { return tensor.name; }
   bool is_in_encoder() const { return parameter.group == ParameterGroup::encoder; }
-  bool is_routed() const { return parameter.holders == Group::expert_replicas; }
+  bool is_routed() const { return parameter.is_routed(); }
   /// What transformers has as an `nn.Linear`, but for the head.
-  bool is_adaptable() const {
+  bool is_linear() const {
     return parameter.is_linear && tensor.shape.size() == 2 && !name().ends_with(router_name);
   }
 
@@ -60,15 +61,14 @@ void add_frozen(const std::string& pattern, const std::vector<Entry>& entries, T
 }
 
 void adapt(const Entry& entry, std::string_view asked_by, Tuning& tuning) {
-  if (!entry.is_adaptable()) {
+  if (!entry.is_linear() && !entry.is_routed()) {
     reject_input(
         "{} includes {}. Sheaf has no adapters for {}; name other layers, as in "
         "[q_proj, shared_expert.down_proj]",
         asked_by, entry.name(),
-        entry.is_routed()                     ? "routed experts"
-        : entry.name().ends_with(router_name) ? "routers"
-        : entry.name() == head_name           ? "the head"
-                                              : "layers that are not linear");
+        entry.name().ends_with(router_name) ? "routers"
+        : entry.name() == head_name         ? "the head"
+                                            : "layers that are not linear");
   }
   tuning.adapted.insert(module_of(entry.name()));
 }
@@ -84,20 +84,24 @@ void add_target(const std::string& target, const std::vector<Entry>& entries, Tu
   const auto names = [&](const std::string& module) {
     return module.ends_with('.' + target) || std::regex_match(module, expression);
   };
-  // Fused experts answer to the names of the layers that they replaced, as in peft.
-  const auto names_experts = [&](const std::string& tensor) {
-    return tensor.ends_with("gate_up_proj") ? names(tensor) || names(module_of(tensor) + ".gate_proj") ||
-                                                  names(module_of(tensor) + ".up_proj")
-                                            : names(tensor);
+  // peft would adapt the fused experts too, at twice the rank.
+  const auto names_half = [&](const std::string& tensor) {
+    const std::string experts = tensor.substr(0, tensor.rfind('.'));
+    return tensor.ends_with("gate_up_proj") && (names(experts + ".gate_proj") || names(experts + ".up_proj"));
   };
   bool is_used = false;
   for (const Entry& entry : entries) {
     const auto matches = [&](const std::string& tensor) {
-      return entry.is_routed() ? names_experts(tensor)
-                               : entry.tensor.shape.size() > 1 && names(module_of(tensor));
+      return entry.tensor.shape.size() > 1 && names(module_of(tensor));
     };
-    if (target == "all-linear" ? !entry.is_adaptable() : std::ranges::none_of(entry.spellings, matches))
-      continue;
+    if (target == "all-linear" ? !entry.is_linear() : std::ranges::none_of(entry.spellings, matches)) {
+      if (std::ranges::none_of(entry.spellings, names_half)) continue;
+      reject_input(
+          "lora.targets: '{}' includes a half of {}. Name gate_up_proj for the routed experts, and layers "
+          "such "
+          "as shared_expert.gate_proj for the others",
+          target, entry.name());
+    }
     adapt(entry, fmt::format("lora.targets: '{}'", target), tuning);
     is_used = true;
   }
@@ -110,19 +114,20 @@ void add_adapters(const Deck& deck, const std::vector<Entry>& entries, Tuning& t
   tuning.scale = static_cast<float>(lora.alpha / static_cast<double>(lora.rank));
   for (const Entry& entry : entries) {
     tuning.frozen.insert(entry.name());
-    const bool is_default = entry.is_adaptable() && !entry.is_in_encoder() && !entry.parameter.is_router;
+    const bool is_default = entry.is_linear() && !entry.is_in_encoder() && !entry.parameter.is_router;
     if (is_default && lora.targets.empty() && lora.from.empty())
       tuning.adapted.insert(module_of(entry.name()));
   }
   for (const std::string& target : lora.targets) add_target(target, entries, tuning);
   if (lora.from.empty()) return;
-  for (const auto& [name, stored] : open_adapter_folder(lora.from, family_of(deck.model.model_type).names)) {
+  for (const auto& [name, stored] : open_adapter_folder(deck)) {
     if (name.starts_with(multi_token_prefix) && !deck.model.has_mtp) continue;
-    const auto entry = std::ranges::find(entries, module_of(name) + ".weight", &Entry::name);
+    const auto entry =
+        std::ranges::find(entries, module_of(name), [](const Entry& one) { return module_of(one.name()); });
     if (entry == entries.end()) {
       reject_input("{}: tensor {} is for {}", stored.file.string(), stored.name,
                    name.find(".experts.") != std::string::npos
-                       ? "routed experts, for which Sheaf has no adapters"
+                       ? "one expert's layer, and Sheaf adapts the fused experts, as transformers 5 has them"
                        : "a layer that this model does not have");
     }
     adapt(*entry, stored.file.string(), tuning);
@@ -150,8 +155,8 @@ void count_flops(const ModelSpec& model, const std::vector<Entry>& entries, Tuni
     Index extra = 0;
     if (!tuning.trains(entry.name()) && (part == Part::head || entry.layer(model) >= tuning.lowest_layer))
       extra -= 2 * entry.tensor.elements();
-    if (tuning.adapted.contains(module_of(entry.name())) && entry.is_adaptable())
-      extra += 6 * tuning.rank * (shape.front() + shape.back());
+    if (tuning.adapted.contains(module_of(entry.name())))
+      extra += 6 * tuning.rank * (entry.is_routed() ? shape[0] * (shape[1] + shape[2]) : shape[0] + shape[1]);
     tuning.extra_flops.at(static_cast<std::size_t>(part)) += times * static_cast<double>(extra);
   }
 }
@@ -189,8 +194,7 @@ void check_targets(const Deck& deck, const Tuning& tuning, bool has_encoder) {
         "decoder's layers in lora.targets, or leave that key out");
   }
   if (!deck.lora.from.empty() && !deck.model.has_mtp) {
-    for (const auto& [name, stored] :
-         open_adapter_folder(deck.lora.from, family_of(deck.model.model_type).names)) {
+    for (const auto& [name, stored] : open_adapter_folder(deck)) {
       if (name.starts_with(multi_token_prefix))
         reject_input("{} adapts the multi-token layer, which this run would drop; set train.mtp_weight",
                      stored.file.string());

@@ -60,7 +60,7 @@ Readers match_tensors(const Parameters& parameters, const Deck& deck) {
 }
 
 Readers match_adapter(const Parameters& parameters, const Deck& deck) {
-  const auto folder = open_adapter_folder(deck.lora.from, family_of(deck.model.model_type).names);
+  const auto folder = open_adapter_folder(deck);
   Readers readers;
   for (const Parameter& parameter : parameters.all()) {
     for (const NamedTensor& tensor : parameter.tensors) {
@@ -131,6 +131,18 @@ void copy_in(const Device& device, const Parameters& parameters, const std::vect
   device.fence();
 }
 
+/// Casts the values that have just been loaded, and gives their memory up.
+void hold_in_fp8(Backend& backend, Parameter& parameter, bool saves) {
+  auto& [value, remainder, own] = parameter.weights;
+  backend.hold_in_fp8(value, parameter.codes);
+  if (saves && own.count > 0 && !std::ranges::all_of(parameter.tensors, &NamedTensor::stays_in_source)) {
+    const Index bytes = own.count * size_of(value.type);
+    parameter.original = backend.device().allocate_staging("Weights::original", bytes);
+    backend.device().copy(parameter.original.get(), value.row_range(own.first / value.stride, 0).data, bytes);
+  }
+  value.data = nullptr;
+}
+
 }  // namespace
 
 void check_weights(const Parameters& parameters, const Deck& deck) {
@@ -138,8 +150,9 @@ void check_weights(const Parameters& parameters, const Deck& deck) {
   if (!deck.lora.from.empty()) match_adapter(parameters, deck);
 }
 
-void load_weights(const Device& device, Parameters& parameters, const Tuning& tuning, const Deck& deck,
-                  const SavedTensors* saved) {
+void load_weights(Backend& backend, Parameters& parameters, const Tuning& tuning, const Deck& deck,
+                  const SavedTensors* saved, bool saves) {
+  const Device& device = backend.device();
   if (saved != nullptr) check_same_adapter(tuning, deck, *saved);
   // A folder is opened only if the checkpoint lacks a tensor.
   Readers base;
@@ -161,6 +174,9 @@ void load_weights(const Device& device, Parameters& parameters, const Tuning& tu
         tensor.stays_in_source = !parameter.trainable;
       }
     }
+    if (parameter.codes == nullptr) continue;
+    if (!sources.empty()) copy_in(device, parameters, std::exchange(sources, {}));
+    hold_in_fp8(backend, parameter, saves);
   }
   if (!sources.empty()) copy_in(device, parameters, sources);
 }

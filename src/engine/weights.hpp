@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <vector>
 
+#include "backend/backend.hpp"
 #include "checkpoint/slices.hpp"
 #include "deck/deck.hpp"
 #include "model/parameters.hpp"
@@ -12,9 +13,10 @@
 namespace sheaf {
 
 /// Takes each tensor from the first that has it: `saved`, which may be null; `lora.from` or `model.from`; the
-/// seed. Throws `InputError`, naming the tensor, if one is missing, unknown or misshapen.
-void load_weights(const Device& device, Parameters& parameters, const Tuning& tuning, const Deck& deck,
-                  const SavedTensors* saved);
+/// seed. Throws `InputError`, naming the tensor, if one is missing, unknown or misshapen. Unless the run
+/// `saves` checkpoints, it keeps no `Parameter::original`.
+void load_weights(Backend& backend, Parameters& parameters, const Tuning& tuning, const Deck& deck,
+                  const SavedTensors* saved, bool saves);
 /// Throws as that does, if the weights' files are there. It reads only their headers, and a tied head's copy.
 void check_weights(const Parameters& parameters, const Deck& deck);
 

@@ -13,13 +13,21 @@ struct Tiles {
   Matrix x;
   Tile gate_up;
   Tile active;
+  Tile thin;
   View1<float> row_sum;
 
   SHEAF_INLINE Tiles(TileArena& arena, const ExpertsShape& shape)
       : x(arena.matrix(shape.type, block_rows, shape.hidden)),
         gate_up(arena.tile(block_rows, 2 * shape.width)),
         active(arena.tile(block_rows, shape.width)),
+        thin(arena.tile(block_rows, shape.rank)),
         row_sum(arena.vector(shape.hidden)) {}
+};
+
+/// A matrix's input and its output's gradient, at its adapter's rank.
+struct Reduced {
+  Matrix x;
+  Matrix d_y;
 };
 
 /// Each has a row for every slot.
@@ -31,6 +39,8 @@ struct Buffers {
   Matrix d_gate_up;
   Matrix d_out;
   Matrix weighted_active;  ///< times the routing weight
+  Reduced of_gate_up;
+  Reduced of_down;
 };
 
 /// Consecutive slots of one expert, all of which hold a row.
@@ -57,12 +67,30 @@ struct Call {
     return Kokkos::subview(dispatch.row_of_slot, Kokkos::pair(run.first, run.first + run.count));
   }
 
-  SHEAF_INLINE Matrix gate_up_of(const Matrix& all, Index expert) const {
-    return row_block(all, expert * 2 * shape.width, 2 * shape.width);
+  SHEAF_INLINE Matrix part_of(const Matrix& all, const Run& run) const {
+    return row_block(all, all.rows / shape.experts * run.expert, all.rows / shape.experts);
   }
 
-  SHEAF_INLINE Matrix down_of(const Matrix& all, Index expert) const {
-    return row_block(all, expert * shape.hidden, shape.hidden);
+  /// `thin` = the adapters' scale × x · factor.
+  SHEAF_INLINE void reduce(const TileTeam& team, const Run& run, const Matrix& x, const Matrix& factor,
+                           const Matrix& thin) const {
+    TileArena arena = team.tiles();
+    const Tile sums = row_block(Tiles(arena, shape).thin, 0, run.count);
+    team.multiply(sums, x, part_of(factor, run));
+    team.each(run.count, shape.rank, [&](Index r, Index c) { sums(r, c) *= args.adapter_scale; });
+    team.copy(thin, sums);
+  }
+
+  /// y = x · weight + thin · secondᵀ, with `thin` from `first`. The adapter goes first, since a small change
+  /// to a rounded sum would round away.
+  SHEAF_INLINE void multiply(const TileTeam& team, const Run& run, const Operand& y, const Operand& x,
+                             const Operand& weight, const Matrix& first, const Matrix& second,
+                             const Matrix& thin) const {
+    if (first) {
+      reduce(team, run, x.matrix, first, run.of(thin));
+      team.multiply(y, run.of(thin), transposed(part_of(second, run)));
+    }
+    team.multiply(y, x, weight, static_cast<bool>(first));
   }
 
   /// Finds run number `task` when each expert's rows are cut evenly into runs of at most `block_rows`.
@@ -89,14 +117,18 @@ struct Forward : Call {
     const Matrix x = row_block(tiles.x, 0, run.count);
     const Tile gate_up = row_block(tiles.gate_up, 0, run.count);
     const Tile active = row_block(tiles.active, 0, run.count);
+    const ExpertAdapters& adapters = args.adapters;
 
     team.copy(x, args.x, rows_in(run));
-    team.multiply(gate_up, x, transposed(gate_up_of(args.gate_up, run.expert)));
+    multiply(team, run, gate_up, x, transposed(part_of(args.gate_up, run)), adapters.gate_up.a,
+             adapters.gate_up.b, buffers.of_gate_up.x);
     team.copy(saved_of(run), gate_up);
+    if (!args.out) return;
     team.each(run.count, cols_of(active), [&](Index r, Index c) {
       active(r, c) = silu(gate_up(r, c)) * gate_up(r, cols_of(active) + c);
     });
-    team.multiply(run.of(buffers.results), active, transposed(down_of(args.down, run.expert)));
+    multiply(team, run, run.of(buffers.results), active, transposed(part_of(args.down, run)), adapters.down.a,
+             adapters.down.b, buffers.of_down.x);
   }
 };
 
@@ -114,11 +146,13 @@ struct Backward : GradCall {
     const Tile gate_up = row_block(tiles.gate_up, 0, run.count);
     const Tile active = row_block(tiles.active, 0, run.count);
     const Index width = shape.width;
+    const ExpertAdapters& adapters = args.adapters;
 
-    if (grads.gate_up) team.copy(run.of(buffers.x), args.x, rows_in(run));
+    if (grads.gate_up || adapters.gate_up.a) team.copy(run.of(buffers.x), args.x, rows_in(run));
     team.copy(run.of(buffers.d_out), grads.out, rows_in(run));
     team.copy(gate_up, saved_of(run));
-    team.multiply(active, run.of(buffers.d_out), down_of(args.down, run.expert));
+    multiply(team, run, active, run.of(buffers.d_out), part_of(args.down, run), adapters.down.b,
+             adapters.down.a, buffers.of_down.d_y);
     team.each_row(run.count, [&](Index r) {
       const float prob = dispatch.prob(run.first + r);
       const float d_prob = team.sum(width, [&](Index c) {
@@ -133,36 +167,27 @@ struct Backward : GradCall {
       });
       team.once([&] { d_probs(run.first + r) = d_prob; });
     });
-    if (grads.down) team.copy(run.of(buffers.weighted_active), active);
+    if (grads.down || adapters.down.a) team.copy(run.of(buffers.weighted_active), active);
+    if (adapters.down.a) reduce(team, run, as_matrix(active), adapters.down.a, run.of(buffers.of_down.x));
     team.copy(run.of(buffers.d_gate_up), gate_up);
-    team.multiply(run.of(buffers.results), run.of(buffers.d_gate_up), gate_up_of(args.gate_up, run.expert));
+    multiply(team, run, run.of(buffers.results), run.of(buffers.d_gate_up), part_of(args.gate_up, run),
+             adapters.gate_up.b, adapters.gate_up.a, buffers.of_gate_up.d_y);
   }
 };
 
-/// A task is a block of rows of one expert's two weights. An idle expert's GEMM has no terms, and is zero.
-struct WeightGrads : GradCall {
-  SHEAF_INLINE Index gate_up_blocks() const {
-    return grads.gate_up ? ceil_div(2 * shape.width, block_rows) : 0;
-  }
-  SHEAF_INLINE Index blocks() const {
-    return gate_up_blocks() + (grads.down ? ceil_div(shape.hidden, block_rows) : 0);
-  }
+/// grad = leftᵀ · right, over each expert's slots. An idle expert's GEMM has no terms, and is zero.
+struct WeightGrad : GradCall {
+  Matrix grad;
+  Matrix left;
+  Matrix right;
+  Index blocks;  ///< of rows in one expert's gradient; each is a task
 
   KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
-    const Index expert = task / blocks();
-    const Index index = task % blocks();
-    const Run run{expert, dispatch.first_slot(expert), dispatch.count(expert)};
-    const auto multiply = [&](const Matrix& out, const Matrix& d_y, const Matrix& x, Index first) {
-      const Index rows = Kokkos::min(out.rows - first, Index{block_rows});
-      team.multiply(row_block(out, first, rows), transposed(col_block(run.of(d_y), first, rows)), run.of(x),
-                    grads.accumulate);
-    };
-    if (index < gate_up_blocks()) {
-      multiply(gate_up_of(grads.gate_up, expert), buffers.d_gate_up, buffers.x, index * block_rows);
-    } else {
-      multiply(down_of(grads.down, expert), buffers.d_out, buffers.weighted_active,
-               (index - gate_up_blocks()) * block_rows);
-    }
+    const Run run{task / blocks, dispatch.first_slot(task / blocks), dispatch.count(task / blocks)};
+    const Index first = task % blocks * block_rows;
+    const Index rows = Kokkos::min(left.cols - first, Index{block_rows});
+    team.multiply(row_block(part_of(grad, run), first, rows),
+                  transposed(col_block(run.of(left), first, rows)), run.of(right), grads.accumulate);
   }
 };
 
@@ -220,7 +245,7 @@ class TiledExperts final : public Experts {
     const Tile tiles = pool_.take_tiles(scratch);
     const Call call = bind(args, saved, scratch);
     pool_.run("Sheaf::Experts::forward", most_runs(args), tiles, Forward{call});
-    combine(call, tiles, args.out, true);
+    if (args.out) combine(call, tiles, args.out, true);
   }
 
   void backward(const ExpertsArgs& args, const ExpertsGrads& grads) override {
@@ -233,8 +258,18 @@ class TiledExperts final : public Experts {
       combine(call, tiles, grads.x, false);
     }
     if (grads.parts == ExpertsGrads::Parts::rows) return;
-    const WeightGrads weight_grads{call};
-    pool_.run("Sheaf::Experts::weight_grads", shape_.experts * weight_grads.blocks(), tiles, weight_grads);
+    const Buffers& b = call.buffers;
+    const auto& [gate_up, down] = grads.adapters;
+    for (const auto& [grad, left, right] : {std::tuple{grads.gate_up, b.d_gate_up, b.x},
+                                            {grads.down, b.d_out, b.weighted_active},
+                                            {gate_up.a, b.x, b.of_gate_up.d_y},
+                                            {gate_up.b, b.d_gate_up, b.of_gate_up.x},
+                                            {down.a, b.weighted_active, b.of_down.d_y},
+                                            {down.b, b.d_out, b.of_down.x}}) {
+      const Index blocks = grad ? ceil_div(left.cols, block_rows) : 0;
+      pool_.run("Sheaf::Experts::weight_grad", shape_.experts * blocks, tiles,
+                WeightGrad{call, grad, left, right, blocks});
+    }
   }
 
  private:
@@ -254,7 +289,9 @@ class TiledExperts final : public Experts {
              .x = by_slot(scratch, shape_.hidden),
              .d_gate_up = by_slot(scratch, 2 * shape_.width),
              .d_out = by_slot(scratch, shape_.hidden),
-             .weighted_active = by_slot(scratch, shape_.width)},
+             .weighted_active = by_slot(scratch, shape_.width),
+             .of_gate_up = {by_slot(saved, shape_.rank), by_slot(scratch, shape_.rank)},
+             .of_down = {by_slot(scratch, shape_.rank), by_slot(scratch, shape_.rank)}},
             view_of(args.pool.first)};
   }
 

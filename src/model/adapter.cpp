@@ -20,6 +20,11 @@ std::optional<Adapter> Adapter::of(const ModelContext& context, const Parameter&
   return tensors.empty() ? std::nullopt : std::optional(Adapter(context, weight, tensors));
 }
 
+Init Adapter::first_values(Index inputs) {
+  const float bound = 1 / std::sqrt(static_cast<float>(inputs));
+  return {Init::Kind::uniform, -bound, 2 * bound};
+}
+
 Adapter::Adapter(const ModelContext& context, const Parameter& weight,
                  const std::vector<const NamedTensor*>& tensors)
     : backend_(context.backend), scale_(context.tuning.scale) {
@@ -27,30 +32,22 @@ Adapter::Adapter(const ModelContext& context, const Parameter& weight,
   const Index inputs = tensors.front()->shape.back();
   // Tensor ranks split A with the weight's inputs, or B with its outputs. All hold the other matrix whole.
   const bool splits_inputs = weight.cols < inputs;
-  Parameter& a = context.parameters.matrix(splits_inputs ? weight.holders : Group::stage);
-  // peft's kaiming_uniform with a = √5, and zeros for B.
-  const float bound = 1 / std::sqrt(static_cast<float>(inputs));
-  a.init = {Init::Kind::uniform, -bound, 2 * bound};
-  a_ = &a;
-  std::vector<IndexRange> covered;
+  a_ = &context.parameters.matrix(splits_inputs ? weight.holders : Group::stage);
+  a_->init = first_values(inputs);
+  b_ = &context.parameters.matrix(splits_inputs ? Group::stage : weight.holders);
+  b_->init = {};
+  b_->rows = weight.rows;
+  b_->cols = rank * std::ssize(tensors);
   for (const NamedTensor* tensor : tensors) {
     const std::string module = module_of(tensor->name);
-    Parameter& b = context.parameters.matrix(splits_inputs ? Group::stage : weight.holders);
-    b.init = {};
-    for (const NamedTensor::Part& part : tensor->parts) {
-      b.add_rows(module + std::string(lora_b_suffix), {tensor->shape.front(), rank},
-                 {part.first / inputs, part.rows.count});
-    }
-    targets_.push_back({{a.rows, rank}, runs_of(*tensor, b)});
-    a.add_rows(module + std::string(lora_a_suffix), {rank, inputs}, {0, rank},
-               {tensor->parts.front().first % inputs, weight.cols});
-    for (const OutputRun& run : targets_.back().b) covered.push_back(run.outputs);
-  }
-  std::ranges::sort(covered, {}, &IndexRange::first);
-  covered.push_back({weight.rows, 0});
-  for (Index end = 0; const IndexRange outputs : covered) {
-    if (outputs.first > end) bare_outputs_.push_back({end, outputs.first - end});
-    end = outputs.end();
+    const IndexRange ranks{a_->rows, rank};
+    a_->add_rows(module + std::string(lora_a_suffix), {rank, inputs}, {0, rank},
+                 {tensor->parts.front().first % inputs, weight.cols});
+    NamedTensor& b = b_->tensors.emplace_back(
+        NamedTensor{module + std::string(lora_b_suffix), {tensor->shape.front(), rank}});
+    for (const NamedTensor::Part& part : tensor->parts)
+      b.parts.push_back({part.rows, ranks, part.first / inputs * rank, rank});
+    for (const OutputRun& run : runs_of(*tensor, weight)) blocks_.push_back({run.outputs, ranks});
   }
 }
 
@@ -59,30 +56,25 @@ Adapter::Buffers Adapter::lay_out(Arenas& arenas, DType type, Index rows) const 
           arenas.scratch.matrix(type, rows, a_->rows)};
 }
 
-void Adapter::forward(const Buffers& b, const Matrix& x, const Matrix& y) const {
-  const Device& device = backend_.device();
+Gemm Adapter::forward(const Buffers& b, const Matrix& x, const Matrix& y) const {
   backend_.multiply(linear(x, a_->value(), b.sums));
-  add_scaled(device, scale_, b.sums, {}, b.reduced);
-  for (const Target& target : targets_) {
-    for (const OutputRun& run : target.b)
-      backend_.multiply(linear(columns(b.reduced, target.ranks), run.value(), run.of(y)));
-  }
-  for (const IndexRange outputs : bare_outputs_) gather_rows(device, {.per_row = 0}, columns(y, outputs));
+  add_scaled(backend_.device(), scale_, b.sums, {}, b.reduced);
+  return linear(b.reduced, b_->value(), y);
 }
 
-void Adapter::backward(const Buffers& b, bool accumulate, const Matrix& x, const Matrix& dy, const Matrix& dx,
+Gemm Adapter::backward(const Buffers& b, bool accumulate, const Matrix& x, const Matrix& dy, const Matrix& dx,
                        const Matrix& addend) const {
-  for (const Target& target : targets_) {
-    const Matrix sums = columns(b.sums, target.ranks);
-    for (Matrix so_far; const OutputRun& run : target.b) {
-      backend_.multiply(linear_wgrad(run.of(dy), columns(b.reduced, target.ranks), run.grad(), accumulate));
-      backend_.multiply(linear_dgrad(run.of(dy), run.value(), sums, so_far));
-      so_far = sums;
-    }
+  const Device& device = backend_.device();
+  const Matrix& d_b = b_->grad;
+  if (!accumulate) device.fill(d_b.data, 0, d_b.rows * d_b.stride * size_of(d_b.type));
+  for (const auto& [outputs, ranks] : blocks_) {
+    backend_.multiply(linear_wgrad(columns(dy, outputs), columns(b.reduced, ranks),
+                                   columns(d_b.row_range(outputs.first, outputs.count), ranks), accumulate));
   }
-  add_scaled(backend_.device(), scale_, b.sums, {}, b.d_reduced);
+  backend_.multiply(linear_dgrad(dy, b_->value(), b.sums));
+  add_scaled(device, scale_, b.sums, {}, b.d_reduced);
   backend_.multiply(linear_wgrad(b.d_reduced, x, a_->grad, accumulate));
-  if (dx) backend_.multiply(linear_dgrad(b.d_reduced, a_->value(), dx, addend));
+  return linear_dgrad(b.d_reduced, a_->value(), dx, addend);
 }
 
 }  // namespace sheaf

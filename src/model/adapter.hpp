@@ -5,7 +5,8 @@
 namespace sheaf {
 
 /// LoRA (Hu et al., arXiv:2106.09685) on those tensors of a fused weight that the run adapts: each one's
-/// outputs gain scale × x · Aᵀ · Bᵀ. The A matrices are fused too, so one GEMM reads x for all of them.
+/// outputs gain scale × x · Aᵀ · Bᵀ. The factors are fused as the weight is, the A matrices one above the
+/// other and the B matrices as blocks among zeros, so one GEMM serves all tensors.
 class Adapter {
  public:
   /// Each has the ranks of all tensors side by side.
@@ -17,18 +18,21 @@ class Adapter {
 
   /// Nothing if no tensor of `weight` is adapted.
   static std::optional<Adapter> of(const ModelContext& context, const Parameter& weight);
+  /// A's, by peft's kaiming_uniform with a = √5. B starts at zero.
+  static Init first_values(Index inputs);
 
   Buffers lay_out(Arenas& arenas, DType type, Index rows) const;
-  /// Overwrites all of `y`, with zeros in the outputs that have no adapter.
-  void forward(const Buffers& b, const Matrix& x, const Matrix& y) const;
-  /// As `Linear::backward`.
-  void backward(const Buffers& b, bool accumulate, const Matrix& x, const Matrix& dy, const Matrix& dx,
+
+  // Each pass runs all of its GEMMs but the last and returns that, for the layer to join with its own.
+  Gemm forward(const Buffers& b, const Matrix& x, const Matrix& y) const;
+  Gemm backward(const Buffers& b, bool accumulate, const Matrix& x, const Matrix& dy, const Matrix& dx,
                 const Matrix& addend) const;
 
  private:
-  struct Target {
-    IndexRange ranks;  ///< its rows of `a_`
-    std::vector<OutputRun> b;
+  /// A rectangle of `b_` that is not zero.
+  struct Block {
+    IndexRange outputs;
+    IndexRange ranks;
   };
 
   Adapter(const ModelContext& context, const Parameter& weight,
@@ -36,9 +40,9 @@ class Adapter {
 
   Backend& backend_;
   float scale_;
-  const Parameter* a_;
-  std::vector<Target> targets_;
-  std::vector<IndexRange> bare_outputs_;
+  Parameter* a_;
+  Parameter* b_;
+  std::vector<Block> blocks_;
 };
 
 }  // namespace sheaf

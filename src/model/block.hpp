@@ -24,6 +24,11 @@ struct ModelContext {
   const Device& device() const { return backend.device(); }
   /// This tensor rank's part of some heads or of a width.
   IndexRange tensor_range(Index items) const { return mesh.own_range(items, Group::tensor); }
+  bool is_frozen(const Parameter& weight) const { return !tuning.trains(weight.tensors.front().name); }
+  /// For a frozen weight whose operation runs in fp8.
+  void hold_in_fp8(Parameter& weight) const {
+    weight.fp8_bytes = backend.fp8_bytes(weight.rows, weight.cols);
+  }
   /// The start of a layer's tensor names.
   std::string layer_prefix(Index layer) const {
     return layer < std::ssize(spec.layers) ? "model.layers." + std::to_string(layer) + "." : "mtp.layers.0.";
@@ -49,6 +54,7 @@ class Block {
 
   /// Takes the buffers that the other calls would take.
   virtual void plan(const Microbatch& mb, Arenas& arenas, const Matrix& x) const = 0;
+  /// Without `out`, it only saves what `backward` needs.
   virtual void forward(const Microbatch& mb, Arenas arenas, const Matrix& x, const Matrix& out) const = 0;
   /// `grad` holds the output's gradient before, and the input's after.
   virtual void backward(const Microbatch& mb, Arenas arenas, const Matrix& x, const Matrix& grad) const = 0;

@@ -31,10 +31,11 @@ Decoder::Decoder(const ModelContext& context, const RunShape& shape)
   if (!multi_token_) parameters.leave_to_others(multi_token_prefix);
 }
 
-/// A block that is recomputed writes the input of the next one in its layer again.
+/// Of two blocks in a layer that are both recomputed, the first writes the second's input again.
 bool Decoder::keeps_input(std::size_t block) const {
   if (block == blocks_.size()) return shape_.trains;
-  return has_backward(block) && (block % blocks_per_layer == 0 || !is_recomputed(block - 1));
+  return has_backward(block) &&
+         (block % blocks_per_layer == 0 || !is_recomputed(block - 1) || !is_recomputed(block));
 }
 
 void Decoder::bind(Arenas& arenas, const std::vector<Microbatch>& in_flight) {
@@ -86,9 +87,9 @@ void Decoder::bind(Arenas& arenas, const std::vector<Microbatch>& in_flight) {
   }
 }
 
-void Decoder::run_block(const Microbatch& mb, std::size_t block) const {
+void Decoder::run_block(const Microbatch& mb, std::size_t block, bool again) const {
   blocks_[block]->forward(mb, sets_.at(mb.buffer_set).arenas[block], stream(mb, block),
-                          stream(mb, block + 1));
+                          again && keeps_input(block + 1) ? Matrix{} : stream(mb, block + 1));
 }
 
 void Decoder::forward(const Microbatch& mb) const {
@@ -124,7 +125,7 @@ void Decoder::backward(const Microbatch& mb, const std::function<void(Index)>& c
     const ProfilerRange range("Layer", layer_of(first), "backward");
     bool shares_memory = false;
     for (std::size_t i = first; i < end; ++i) {
-      if (is_recomputed(i) && !in_place) run_block(mb, i);
+      if (is_recomputed(i) && !in_place) run_block(mb, i, true);
       shares_memory = shares_memory || is_recomputed(i);
     }
     in_place = in_place && !shares_memory;

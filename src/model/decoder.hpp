@@ -60,7 +60,7 @@ class Decoder {
   }
   bool keeps_activations(std::size_t block) const { return has_backward(block) && !is_recomputed(block); }
   bool keeps_input(std::size_t block) const;
-  void run_block(const Microbatch& mb, std::size_t block) const;
+  void run_block(const Microbatch& mb, std::size_t block, bool again = false) const;
 
   const ModelContext& context_;
   const RunShape& shape_;

@@ -45,20 +45,22 @@ Linear::Linear(const ModelContext& context, Parameter& weight, Parameter* bias, 
       has_bias_(bias != nullptr),
       joins_stream_(outputs_ == context.spec.hidden),
       adapter_(Adapter::of(context, weight)),
-      runs_(runs_for(context, weight, bias)) {
+      runs_(runs_for(context, weight, bias)),
+      is_frozen_(runs_.size() == 1 && context.is_frozen(weight)) {
   if (weight.group == ParameterGroup::decoder) {
-    fp8_ = context.operations.fp8_linear({inputs(), outputs(), context.shape.own_rows()},
-                                         fp8 == Fp8::allowed && !adapter_ && runs_.size() == 1);
+    fp8_ = context.operations.fp8_linear({inputs(), outputs(), context.shape.own_rows(), is_frozen_},
+                                         fp8 == Fp8::allowed && runs_.size() == 1);
   }
+  if (fp8_ != nullptr && is_frozen_) context.hold_in_fp8(weight);
 }
 
 Linear::Buffers Linear::lay_out(const Microbatch& mb, Arenas& arenas, const LinearInput& input) const {
   const Index rows = input.x.rows;
   Buffers b{.input = input, .used = mb.table()};
-  if (fp8_ != nullptr) {
-    b.fp8 = arenas.workspace(*fp8_);
-  } else {
-    b.x.value = input.step == Step::none ? input.x : arenas.saved.matrix(input.x.type, rows, inputs());
+  if (fp8_ != nullptr) b.fp8 = arenas.workspace(*fp8_);
+  if (fp8_ == nullptr || adapter_) {
+    Arena& arena = is_frozen_ && !adapter_ ? arenas.scratch : arenas.saved;
+    b.x.value = input.step == Step::none ? input.x : arena.matrix(input.x.type, rows, inputs());
   }
   if (has_bias_)
     b.work = arenas.scratch.take<float>(
@@ -77,7 +79,7 @@ Linear::Buffers Linear::lay_out(Arenas& arenas, const Rounded& x, float* work, I
 
 void Linear::run_prologue(const Buffers& b) const {
   const LinearInput& in = b.input;
-  if (in.step == Step::none) return;
+  if (in.step == Step::none || !b.x.value) return;
   const Device& device = backend_.device();
   const PartScope part(in.step == Step::rms_norm ? Part::norms : Part::gates, {in.x, in.gate, b.x.value});
   switch (in.step) {
@@ -100,42 +102,54 @@ Index Linear::bytes(Matrix (OutputRun::*matrix)() const) const {
   return total;
 }
 
-void Linear::multiply(const Matrix& x, const Matrix& y, const Matrix& addend) const {
+LinearArgs Linear::fp8_args(const Buffers& b) const {
+  return {b.x.value ? LinearInput{b.x.value} : b.input, runs_.front().value(), b.fp8,
+          runs_.front().weight->codes};
+}
+
+void Linear::multiply(const Buffers& b, const Matrix& x, const Matrix& y, const Matrix& addend) const {
+  if (fp8_ != nullptr) return fp8_->forward(fp8_args(b), y, addend);
   for (const OutputRun& run : runs_) backend_.multiply(linear(x, run.value(), run.of(y), run.of(addend)));
 }
 
-/// The adapter goes first. Added to a sum that is already rounded, a small change would round away.
-void Linear::multiply_adapted(const Buffers& b, const Matrix& y) const {
-  if (adapter_) adapter_->forward(b.adapter, b.x.value, y);
-  multiply(b.x.value, y, adapter_ ? y : Matrix{});
+void Linear::multiply_adapted(const Buffers& b, const Matrix& y, const Matrix& addend) const {
+  const Matrix& x = b.x.value;
+  if (!adapter_) return multiply(b, x, y, addend);
+  const Matrix branch = addend ? b.branch : y;
+  const Gemm thin = adapter_->forward(b.adapter, x, branch);
+  if (fp8_ == nullptr && backend_.multiply_both(linear(x, runs_.front().value(), y, addend), thin)) return;
+  // The adapter goes first. Added to a sum that is already rounded, a small change would round away.
+  backend_.multiply(thin);
+  multiply(b, x, branch, branch);
+  if (addend) add_scaled(backend_.device(), 1, branch, addend, y);
 }
 
 Matrix Linear::multiply_to_fp32(const Buffers& b) const {
   const Matrix sums{b.work, DType::f32, b.x.value.rows, outputs(), outputs()};
-  multiply_adapted(b, sums);
-  if (b.x.rest) multiply(b.x.rest, sums, sums);
+  multiply_adapted(b, sums, {});
+  if (b.x.rest) multiply(b, b.x.rest, sums, sums);
   return sums;
 }
 
 void Linear::forward(const Buffers& b, const Matrix& y, const Matrix& addend) const {
+  if (!y && is_frozen_ && !adapter_) return;
   const Device& device = backend_.device();
   const auto add_biases = [&](const Matrix& sums, const Matrix& rest) {
     const UsedRows used = std::visit([](const auto& rows) { return UsedRows(rows); }, b.used);
     for (const OutputRun& run : runs_)
       add_bias(device, run.of(sums), run.bias->floats() + run.first_row, run.of(rest), used, run.of(y));
   };
-  if (fp8_ != nullptr) {
-    const PartScope part(Part::products, {b.input.x, b.input.gate, y, addend}, bytes(&OutputRun::value));
-    fp8_->forward({b.input, runs_.front().value(), b.fp8}, y, addend);
-    if (has_bias_) add_biases(y, {});
+  run_prologue(b);
+  const LinearInput read = b.x.value ? LinearInput{b.x.value} : b.input;
+  const PartScope part(Part::products, {read.x, read.gate, y, addend}, bytes(&OutputRun::value));
+  if (!y) {
+    if (adapter_) adapter_->forward(b.adapter, b.x.value, y);
+    if (fp8_ != nullptr && !is_frozen_) fp8_->forward(fp8_args(b), y, {});
     return;
   }
-  run_prologue(b);
-  const PartScope part(Part::products, {b.x.value, y, addend}, bytes(&OutputRun::value));
-  if (has_bias_) return add_biases(multiply_to_fp32(b), addend);
-  if (!adapter_) return multiply(b.x.value, y, addend);
-  multiply_adapted(b, addend ? b.branch : y);
-  if (addend) add_scaled(device, 1, b.branch, addend, y);
+  if (has_bias_ && fp8_ == nullptr) return add_biases(multiply_to_fp32(b), addend);
+  multiply_adapted(b, y, addend);
+  if (has_bias_) add_biases(y, {});
 }
 
 void Linear::forward_gelu(const Buffers& b, Gelu kind, const Matrix& y, const Rounded& activation) const {
@@ -147,13 +161,18 @@ void Linear::backward(const Buffers& b, bool accumulate, const Matrix& dy, const
                       const Matrix& addend) const {
   const PartScope part(Part::products, {dy, b.x.value, dy, dx, addend},
                        bytes(&OutputRun::value) + (accumulate ? 2 : 1) * bytes(&OutputRun::grad));
-  if (adapter_) adapter_->backward(b.adapter, accumulate, b.x.value, dy, dx, addend);
+  if (adapter_) {
+    const Gemm thin = adapter_->backward(b.adapter, accumulate, b.x.value, dy, dx, addend);
+    if (!dx) return;
+    if (fp8_ == nullptr && backend_.multiply_both(linear_dgrad(dy, runs_.front().value(), dx, addend), thin))
+      return;
+    backend_.multiply(thin);
+  }
   for (Matrix so_far = adapter_ ? dx : addend; const OutputRun& run : runs_) {
     if (has_bias_ && run.bias->grad)
       bias_gradient(backend_.device(), run.of(dy), b.work, run.bias->grad_floats() + run.first_row,
                     accumulate);
-    if (fp8_ != nullptr)
-      return fp8_->backward({{}, run.value(), b.fp8}, {dy, dx, addend, run.grad(), accumulate});
+    if (fp8_ != nullptr) return fp8_->backward(fp8_args(b), {dy, dx, so_far, run.grad(), accumulate});
     if (run.grad()) backend_.multiply(linear_wgrad(run.of(dy), b.x.value, run.grad(), accumulate));
     if (dx) backend_.multiply(linear_dgrad(run.of(dy), run.value(), dx, so_far));
     so_far = dx;

@@ -10,14 +10,15 @@ namespace sheaf {
 /// y = prologue(x) · weightᵀ + bias + addend, where the prologue is a norm or a gate; see `LinearInput`.
 ///
 /// Its GEMMs run in fp8 if the run allows that and the backend gains from it. The prologue is then fused with
-/// the cast. The weight may have an adapter, or be frozen in part. Callers see no difference.
+/// the cast, unless an adapter reads its result too. The weight may have an adapter, or be frozen in part.
+/// Callers see no difference.
 class Linear {
  public:
   enum class Fp8 : std::uint8_t { allowed, never };
 
   struct Buffers {
     LinearInput input;
-    Rounded x;  ///< the prologue's result; absent in fp8
+    Rounded x;  ///< the prologue's result; absent where that is fused with a cast
     // With a bias: fp32 scratch as large as y, so that y is rounded once, and the rows that get the bias.
     float* work = nullptr;
     std::variant<Index, PieceTable> used;
@@ -35,6 +36,7 @@ class Linear {
   /// For the encoder, which has no prologue, uses the first rows and shares its `work`.
   Buffers lay_out(Arenas& arenas, const Rounded& x, float* work, Index used) const;
 
+  /// Without `y`, it only saves what `backward` needs.
   void forward(const Buffers& b, const Matrix& y, const Matrix& addend = {}) const;
   /// With a bias and without fp8: also writes `activation` = GELU(y).
   void forward_gelu(const Buffers& b, Gelu kind, const Matrix& y, const Rounded& activation) const;
@@ -49,8 +51,9 @@ class Linear {
 
  private:
   void run_prologue(const Buffers& b) const;
-  void multiply(const Matrix& x, const Matrix& y, const Matrix& addend) const;
-  void multiply_adapted(const Buffers& b, const Matrix& y) const;
+  LinearArgs fp8_args(const Buffers& b) const;
+  void multiply(const Buffers& b, const Matrix& x, const Matrix& y, const Matrix& addend) const;
+  void multiply_adapted(const Buffers& b, const Matrix& y, const Matrix& addend) const;
   Matrix multiply_to_fp32(const Buffers& b) const;
   Index bytes(Matrix (OutputRun::*matrix)() const) const;
 
@@ -60,6 +63,7 @@ class Linear {
   bool joins_stream_;  ///< it may get an addend, which is only ever the residual stream
   std::optional<Adapter> adapter_;
   std::vector<OutputRun> runs_;  ///< one, unless only some of the fused tensors train
+  bool is_frozen_;               ///< all of the weight
   Fp8Linear* fp8_ = nullptr;
 };
 

@@ -51,10 +51,15 @@ struct Parameter {
   Index cols = 0;
   Index layer = 0;  ///< its gradient is complete once the backward pass has left this layer
   std::deque<NamedTensor> tensors;
+  Index fp8_bytes = 0;  ///< not zero if it is frozen, and held in fp8 alone
 
   // Set by `Sharding`.
   MasterWeights weights;
   Matrix grad;  ///< absent unless it trains
+  /// If it is held in fp8. Its `weights` are then scratch memory while it is loaded, and absent afterwards.
+  void* codes = nullptr;
+  /// Then, on the host, this rank's share of the values before the cast, if checkpoints need them.
+  Device::Block original;
 
   /// Appends rows of a matrix, with all its columns or those in `stored_cols`.
   Parameter& add_rows(const std::string& name, const std::vector<Index>& shape, IndexRange stored_rows);
@@ -63,6 +68,7 @@ struct Parameter {
   /// Appends to a vector's one row.
   Parameter& add_values(const std::string& name, const std::vector<Index>& shape, IndexRange values);
 
+  bool is_routed() const { return holders == Group::expert_replicas || holders == Group::expert_stage; }
   const Matrix& value() const { return weights.value; }
   float* floats() const { return static_cast<float*>(weights.value.data); }
   float* grad_floats() const { return static_cast<float*>(grad.data); }

@@ -30,7 +30,7 @@ Residual::Buffers Residual::lay_out(Arenas& arenas, const Matrix& x, InputNorm::
 }
 
 void Residual::leave(const Buffers& b, const Matrix& out) const {
-  if (!b.partial) return;
+  if (!b.partial || !out) return;
   reduce_scatter_rows(ranks_, b.partial);
   const PartScope part(Part::norms, {b.norm.x, out, out});
   add_scaled(context_.device(), context_.spec.residual_scale, own_rows(ranks_, b.partial), b.norm.x, out);

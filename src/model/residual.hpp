@@ -42,7 +42,7 @@ class Residual {
         partial;  ///< the branch's result or its gradient; absent if the branch can add to the stream itself
 
     // The branch writes its result plus `addend()`, which may be absent, to `target(out)`.
-    Matrix target(const Matrix& out) const { return partial ? partial : out; }
+    Matrix target(const Matrix& out) const { return partial && out ? partial : out; }
     Matrix addend() const { return partial ? Matrix{} : norm.x; }
     /// The gradient of the branch's result, after `enter_backward`.
     Matrix d_branch(const Matrix& grad) const { return partial ? partial : grad; }

@@ -23,12 +23,31 @@ class RoutedExperts {
   void backward(const Microbatch& mb, const Buffers& b, const Matrix& d_out, const Matrix& dx) const;
 
  private:
+  /// One matrix of every expert, with its adapter's factors if it has one.
+  struct Weight {
+    Parameter& base;
+    const Parameter* a = nullptr;
+    const Parameter* b = nullptr;
+
+    /// An expert has `parts` matrices of `outputs` × `inputs`. This tensor rank holds the `own` ones.
+    Weight(const ModelContext& context, Index experts, const std::string& name, Index parts, Index outputs,
+           Index inputs, IndexRange own_outputs, IndexRange own_inputs);
+
+    ExpertAdapter values() const {
+      return a != nullptr ? ExpertAdapter{a->value(), b->value()} : ExpertAdapter{};
+    }
+    ExpertAdapter grads() const { return a != nullptr ? ExpertAdapter{a->grad, b->grad} : ExpertAdapter{}; }
+  };
+
+  Experts& choose_operation(const ModelContext& context) const;
+
   const MoeSpec& spec_;
   const Mesh& mesh_;
   ExpertCapacity capacity_;
+  float adapter_scale_;
+  Weight gate_up_;
+  Weight down_;
   Experts& experts_;
-  const Parameter& gate_up_;
-  const Parameter& down_;
 };
 
 }  // namespace sheaf

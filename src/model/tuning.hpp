@@ -15,9 +15,11 @@ inline bool is_adapter(std::string_view tensor) {
   return tensor.ends_with(lora_a_suffix) || tensor.ends_with(lora_b_suffix);
 }
 
-/// The name of the layer that a weight, or an adapter's matrix, belongs to.
+/// The name of the layer that a weight, or an adapter's matrix, belongs to. For the routed experts it is that
+/// of their tensor.
 inline std::string module_of(const std::string& tensor) {
-  return tensor.substr(0, is_adapter(tensor) ? tensor.size() - lora_a_suffix.size() : tensor.rfind('.'));
+  if (is_adapter(tensor)) return tensor.substr(0, tensor.size() - lora_a_suffix.size());
+  return tensor.ends_with(".weight") ? tensor.substr(0, tensor.rfind('.')) : tensor;
 }
 
 /// Which of the whole model's tensors a run changes; by default all. Every rank has the same.

@@ -67,7 +67,8 @@ std::vector<LogicalMatrix> matrices_of(const Bucket& bucket) {
           const IndexRange rows = matrix_around(tensor, row);
           count = std::min(part.rows.count - done, rows.end() - row);
           by_first_row.try_emplace(rows.first, LogicalMatrix{rows.count, part.stride, is_split})
-              .first->second.pieces.push_back({parameter->grad.row_range(part.rows.first + done, count),
+              .first->second.pieces.push_back({parameter->grad.row_range(part.rows.first + done, count)
+                                                   .col_range(part.cols.first, part.cols.count),
                                                row - rows.first, part.first % part.stride});
         }
       }
@@ -168,7 +169,8 @@ class Muon final : public Optimizer {
     const Index shard = bucket.shard().count;
     for (const LogicalMatrix::Piece& piece : matrix.pieces) {
       Index first = static_cast<float*>(piece.grad.data) - bucket.grad;
-      for (const Index end = first + piece.grad.rows * piece.grad.stride; first < end;) {
+      for (const Index end = first + (piece.grad.rows - 1) * piece.grad.stride + piece.grad.cols;
+           first < end;) {
         const auto holder = static_cast<int>(first / shard);
         const Index count = std::min(end, (holder + 1) * shard) - first;
         const Index bytes = count * size_of(DType::f32);

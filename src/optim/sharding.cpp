@@ -7,7 +7,8 @@
 namespace sheaf {
 namespace {
 
-constexpr std::array reduced_in_backward{Group::replicas, Group::expert_replicas, Group::stage};
+constexpr std::array reduced_in_backward{Group::replicas, Group::expert_replicas, Group::expert_stage,
+                                         Group::stage};
 
 Index stride_of(const Parameter& parameter) { return round_up(parameter.cols, 8); }
 
@@ -23,7 +24,7 @@ bool is_reduced_late(const Bucket& bucket) {
 /// convolution.
 bool is_hidden_matrix(const Parameter& parameter) {
   const NamedTensor& tensor = parameter.tensors.front();
-  return parameter.holders == Group::expert_replicas || is_adapter(tensor.name) ||
+  return parameter.is_routed() || is_adapter(tensor.name) ||
          (parameter.is_linear && !parameter.is_router && tensor.shape.size() == 2);
 }
 
@@ -32,12 +33,18 @@ bool is_hidden_matrix(const Parameter& parameter) {
 Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool trains, bool with_muon)
     : mesh_(mesh), type_(type) {
   for (Parameter& parameter : parameters.all()) {
+    if (parameter.fp8_bytes > 0) {
+      in_fp8_.push_back(&parameter);
+      continue;
+    }
     // Holders that coincide with the replicas share their buckets, and lone ones need none for each layer.
     const Index holder_count = mesh.size(parameter.holders);
+    const bool are_replicas =
+        holder_count == mesh.size(Group::replicas) && parameter.holders != Group::expert_stage;
     const Bucket wanted{parameter.kind,
                         parameter.group,
                         trains && parameter.trainable,
-                        holder_count == mesh.size(Group::replicas) ? Group::replicas : parameter.holders,
+                        are_replicas ? Group::replicas : parameter.holders,
                         holder_count > 1 ? parameter.layer : Parameters::no_layer,
                         with_muon && is_hidden_matrix(parameter)};
     const auto key = [](const Bucket& b) {
@@ -52,7 +59,15 @@ Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool tr
   }
 }
 
-void Sharding::bind(Arena& weights, Arena& grads) {
+void Sharding::bind(Arena& weights, Arena& grads, Arena& scratch) {
+  for (Parameter* parameter : in_fp8_) {
+    const Index mark = scratch.used();
+    const Matrix value = scratch.matrix(type_, parameter->rows, parameter->cols);
+    scratch.rewind(mark);
+    parameter->weights = {value, nullptr,
+                          mesh_.own_range(value.rows, parameter->holders).times(value.stride)};
+    parameter->codes = weights.take<std::byte>(parameter->fp8_bytes);
+  }
   for (Bucket& bucket : buckets_) {
     Index size = 0;
     for (const Parameter* parameter : bucket.parameters) size += padded_size(*parameter);

@@ -33,7 +33,7 @@ class Sharding {
   Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool trains, bool with_muon);
 
   /// Padding must be zeroed by the caller.
-  void bind(Arena& weights, Arena& grads);
+  void bind(Arena& weights, Arena& grads, Arena& scratch);
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   /// The buckets that have gradients.
@@ -56,6 +56,7 @@ class Sharding {
   DType type_;
   std::vector<Bucket> buckets_;
   std::vector<const Bucket*> trainable_;
+  std::vector<Parameter*> in_fp8_;  ///< these are in no bucket
 };
 
 }  // namespace sheaf

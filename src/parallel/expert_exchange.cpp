@@ -69,6 +69,7 @@ void ExpertExchange::send_and_run(Index round, double* overflow) const {
 void ExpertExchange::forward(const Matrix& out, double* overflow) const {
   for (Index round = 0; round < (overflow != nullptr ? 1 : rounds_); ++round) {
     send_and_run(round, overflow);
+    if (!out) continue;
     all_to_all_rows(local_.out, send_buffer_);
     gather_rows(mesh_.device(), {send_buffer_, round_.place_of, round_.dispatch.top_k, out}, out);
   }
@@ -85,8 +86,8 @@ void ExpertExchange::backward(const ExpertsGrads& grads, bool all_rounds) const 
     const Matrix& d_out = local_.out;
     gather_rows(device, {grads.out, round_.row_of_place}, send_buffer_);
     all_to_all_rows(send_buffer_, d_out);
-    experts_.backward(
-        local_, {d_out, d_x_, d_prob_by_slot_, grads.gate_up, grads.down, grads.accumulate || round > 0});
+    experts_.backward(local_, {d_out, d_x_, d_prob_by_slot_, grads.gate_up, grads.down,
+                               grads.accumulate || round > 0, grads.adapters});
 
     all_to_all_rows(d_x_, send_buffer_);
     gather_rows(device, {send_buffer_, round_.place_of, top_k, round > 0 ? grads.x : Matrix{}}, grads.x);

@@ -103,6 +103,8 @@ std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank
         return {stage, tensor};
       case Group::expert_replicas:
         return {stage, tensor, replica % keys.expert};
+      case Group::expert_stage:
+        return {stage, replica % keys.expert};
       case Group::stage:
         return {stage};
       case Group::embedding:

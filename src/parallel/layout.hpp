@@ -40,11 +40,12 @@ enum class Group : std::uint8_t {
   expert,           ///< hold different experts, and send each other rows
   replicas,         ///< data × context: hold the same dense weights
   expert_replicas,  ///< hold the same experts
+  expert_stage,     ///< expert_replicas × tensor: hold the same unsplit factors of those experts' adapters
   stage,            ///< replicas × tensor: hold the same norms and routers
   embedding,        ///< the replicas of the first and the last stage: hold the same tied embedding
   world,
 };
-inline constexpr std::size_t group_count = 10;
+inline constexpr std::size_t group_count = 11;
 
 /// A job with these keys has a multiple of so many.
 Index fewest_ranks(const ParallelKeys& keys);

@@ -57,6 +57,7 @@ ChosenWeights choose_weights(World& world, const Deck& deck, const Corpus* corpu
 
 std::unique_ptr<Engine> start_engine(const Deck& deck, std::unique_ptr<RankState> rank,
                                      const std::optional<Checkpoint>& checkpoint, const Log& log) {
+  const bool saves = rank->shape.trains && deck.output.saves();
   if (checkpoint) {
     if (const RunOrigin& origin = checkpoint->manifest.origin;
         !has_frozen_weights(origin, deck.model_folder, deck.data.cache)) {
@@ -64,12 +65,12 @@ std::unique_ptr<Engine> start_engine(const Deck& deck, std::unique_ptr<RankState
                    checkpoint->folder.string(), origin.source.string());
     }
     log("weights: from " + checkpoint->folder.string());
-    return std::make_unique<Engine>(deck, std::move(rank), log, &checkpoint->tensors);
+    return std::make_unique<Engine>(deck, std::move(rank), log, &checkpoint->tensors, saves);
   }
   if (deck.lora.from.empty()) check_no_adapter(deck.model_folder);
   log(deck.model_folder.empty() ? "weights: fresh" : "weights: from " + deck.model_folder.string());
   if (!deck.lora.from.empty()) log("adapter: from " + deck.lora.from.string());
-  return std::make_unique<Engine>(deck, std::move(rank), log);
+  return std::make_unique<Engine>(deck, std::move(rank), log, nullptr, saves);
 }
 
 }  // namespace sheaf

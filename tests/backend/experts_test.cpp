@@ -77,6 +77,16 @@ TEST_CASE("experts whose sizes are no multiple of 8 are right, or declined with 
   }
 }
 
+TEST_CASE("experts' adapters match merged weights") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const auto [hidden, width, rank] =
+      GENERATE(table<Index, Index, Index>({{264, 24, 8}, {40, 136, 3}, {64, 64, 21}}));
+  const Problem problem = uneven(type, hidden, width);
+  for_each_offer(forms(), problem.shape, [&, rank = rank](const Form& form, Experts&) {
+    if (!form.label.starts_with("CUTLASS")) check_adapters(form, problem, rank, tolerance(type));
+  });
+}
+
 TEST_CASE("experts take any routing") {
   const DType type = GENERATE(DType::f32, DType::bf16);
   SECTION("loads around the tiles") {

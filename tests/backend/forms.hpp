@@ -117,6 +117,14 @@ struct RunOn : Run {
   }
 };
 
+/// Returns the codes, and leaves `weight` without its data.
+inline void* hold_in_fp8(Backend& backend, Rig& rig, Matrix& weight) {
+  void* const codes = rig.poisoned(backend.fp8_bytes(weight.rows, weight.cols));
+  backend.hold_in_fp8(weight, codes);
+  weight.data = nullptr;
+  return codes;
+}
+
 inline std::vector<float> sum_of(std::vector<float> a, const std::vector<float>& b) {
   for (std::size_t i = 0; i < a.size(); ++i) a[i] += b[i];
   return a;

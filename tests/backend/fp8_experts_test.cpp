@@ -62,6 +62,12 @@ TEST_CASE("fp8 experts match their definition to the formats' rounding, and repe
   });
 }
 
+TEST_CASE("experts that are held in fp8, with adapters, match merged weights to the formats' rounding") {
+  const Index rank = GENERATE(8, 11);
+  for (const Form& form : forms())
+    check_adapters(form, uneven(DType::bf16, 272, 80), rank, check::fp8_experts_bound());
+}
+
 TEST_CASE("frozen fp8 experts get no gradient, and change no other result") {
   const Problem problem = uneven(DType::bf16, 272, 80);
   for_each_offer(forms(), problem.shape,

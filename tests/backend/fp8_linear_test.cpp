@@ -69,6 +69,21 @@ TEST_CASE("an fp8 linear layer matches fp32 to the formats' rounding") {
   CHECK(relative_error(got.dweight, expected.dweight, 0) < fp8_gradient_error);
 }
 
+TEST_CASE("a weight that is held in fp8 gives the bits of one that is cast in each call") {
+  const std::unique_ptr<Backend> backend = fp8_backend();
+  const Inputs in(shape.rows);
+  const Results cast = Layer(in)();
+  const auto frozen = backend->fp8_linear({shape.inputs, shape.outputs, shape.rows, true}).operation;
+  CHECK(frozen->saved_bytes() == 0);
+  Rig rig;
+  RunOn<check::LinearRun> held(*frozen, in);
+  held.args.codes = hold_in_fp8(*backend, rig, held.args.weight);
+  held.grads.weight = {};
+  held.enqueue();
+  CHECK(same_bits(read(held.y), cast.y));
+  CHECK(same_bits(read(held.grads.x), cast.dx));
+}
+
 TEST_CASE("an fp8 linear layer is exact on values that fp8 holds, and adds to its outputs") {
   fp8_backend();
   const Inputs in(shape.rows, true);

@@ -134,4 +134,33 @@ TEST_CASE("the registry picks the fastest backend and names the choices") {
 }
 
 }  // namespace
+
+TEST_CASE("a product with an adapter's thin one is their sum, rounded once") {
+  const std::unique_ptr<Backend> backend = make_backend("auto", device());
+  const auto [rows, cols, inner, rank] =
+      GENERATE(table<Index, Index, Index, Index>({{1, 8, 8, 1}, {300, 521, 133, 12}, {2100, 2312, 64, 80}}));
+  const bool transposed = GENERATE(false, true);
+  const Addend addend = GENERATE(Addend::none, Addend::separate, Addend::in_place);
+  CAPTURE(rows, cols, inner, rank, transposed, addend);
+  Rig rig;
+  std::vector<float> expected = normal_values(rows * cols, 3);
+  const Matrix added = addend == Addend::none ? Matrix{} : rig.matrix(DType::bf16, rows, cols, expected);
+  const Matrix out = addend == Addend::in_place ? added : rig.matrix(DType::bf16, rows, cols);
+  const auto product = [&, rows = rows, cols = cols](Index terms, Addend so_far) {
+    const auto a = normal_values(rows * terms, terms);
+    const auto b = normal_values(terms * cols, terms + 1000);
+    const Case sizes{.rows = rows, .cols = cols, .inner = terms, .transpose_b = transposed, .addend = so_far};
+    expected = multiply_in_double(sizes, a, b, expected);
+    return Gemm{rig.matrix(DType::bf16, rows, terms, a),
+                rig.matrix(DType::bf16, transposed ? cols : terms, transposed ? terms : cols, b),
+                out,
+                added,
+                false,
+                transposed};
+  };
+  if (backend->name() != "cuda") SKIP("only the cuda backend joins two products");
+  const Gemm wide = product(inner, addend);
+  if (!backend->multiply_both(wide, product(rank, Addend::separate))) SKIP("it needs Hopper");
+  CHECK(relative_error(read(out), expected) < 0x1p-8);
+}
 }  // namespace sheaf::test

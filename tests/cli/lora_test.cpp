@@ -42,8 +42,13 @@ train: {steps: 4}
 };
 
 TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both ways") {
-  const auto [model, targets] = GENERATE(table<std::string, std::string>(
-      {{"qwen2", "null"}, {"granitemoe", "null"}, {"qwen3_5_moe", "null"}, {"qwen3_5_vl", "all-linear"}}));
+  const auto [model, targets] =
+      GENERATE(table<std::string, std::string>({{"qwen2", "null"},
+                                                {"granitemoe", "null"},
+                                                {"qwen3_5_moe", "null"},
+                                                {"qwen3_5_vl", "all-linear"},
+                                                {"qwen3_moe", "[o_proj,gate_up_proj,down_proj]"},
+                                                {"granitemoe", "gate_up_proj"}}));
   CAPTURE(model);
   const Tuner user(model);
   const std::string lora = " lora.rank=4 lora.alpha=6 lora.targets=" + targets;
@@ -65,7 +70,8 @@ TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both 
 }
 
 TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
-  const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl");
+  const std::string model =
+      GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe");
   const Tuner user(model);
   const fs::path adapter = source_dir() / "tests/fixtures/adapters" / model;
   user.complete("run", "optimizer.lr=0 lora.from=" + shell_word(adapter));
@@ -84,7 +90,9 @@ TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
 
 TEST_CASE("a LoRA checkpoint moves between layouts") {
   const Tuner user("qwen3_5_moe");
-  const std::string lora = " lora.rank=4 train.packs_per_step=2 packing.token_budget=140";
+  const std::string lora =
+      " lora.rank=4 lora.targets=[all-linear,gate_up_proj,down_proj] train.packs_per_step=2 "
+      "packing.token_budget=140";
   user.complete("whole", lora);
   user.complete("moved", lora + " train.stop_after=1 parallel.tensor=2 parallel.context=2", 4);
   user.complete("moved", lora + " train.stop_after=3 parallel.pipeline=2", 4);
@@ -107,6 +115,29 @@ TEST_CASE("frozen weights that no folder has stay in the checkpoints") {
   CHECK(user.loss("--step 0 model.from=merged precision=fp32") ==
         Approx(user.loss("output.dir=whole" + tuning)).epsilon(1e-5));
   user.check_refused("export broken adapter --adapter", "adapter");
+}
+
+TEST_CASE(
+    "weights that are held in fp8 keep their first values in checkpoints, and the run resumes exactly") {
+  const Tuner user("qwen3_moe");
+  const std::string wide =
+      " model.from=null model.model_type=qwen3_moe model.vocab_size=128 model.hidden_size=64 "
+      "model.num_hidden_layers=2 model.num_attention_heads=2 model.num_key_value_heads=1 model.head_dim=64 "
+      "model.num_experts=4 model.num_experts_per_tok=2 model.moe_intermediate_size=32 precision=bf16";
+  const std::string keys = wide + " lora.rank=4 lora.targets=[q_proj,down_proj] precision=fp8";
+  if (user.sheaf("plan deck.yaml" + keys).err.find("fp8 needs") != std::string::npos)
+    SKIP("there is no fp8 here");
+  user.complete("first", wide + " train.stop_after=1");
+  CHECK_THAT(user.complete("whole", keys + " train.init_from=first"), ContainsSubstring("held in fp8"));
+  user.complete("broken", keys + " train.init_from=first train.stop_after=2");
+  user.complete("broken", keys);
+  const Tensors tensors = user.tensors("broken");
+  CHECK((tensors == user.tensors("whole")));
+  user.complete("plain", keys + " precision=bf16 train.init_from=first");
+  for (const auto& [name, values] : user.tensors("plain")) {
+    CAPTURE(name);
+    if (name.starts_with("weight") && name.find(".lora_") == name.npos) CHECK((tensors.at(name) == values));
+  }
 }
 
 TEST_CASE("a checkpoint that leaves weights to its source notices a change anywhere in them") {
@@ -179,17 +210,14 @@ TEST_CASE("what an adapter or a pattern cannot do is refused by name") {
            {"lora.alpha=8", "give lora.rank"},
            {"lora.rank=4 lora.dropout=0.05", "lora.dropout"},
            {"lora.rank=4 lora.targets=[q_proj,qproj]", "'qproj' matches no linear layer"},
-           {"lora.rank=4 lora.targets=down_proj", "routed experts"},
-           {"lora.rank=4 lora.targets=gate_proj", "routed experts"},
+           {"lora.rank=4 lora.targets=gate_proj", "Name gate_up_proj for the routed experts"},
            {"lora.rank=4 lora.targets=gate", "routers"},
            {"lora.rank=4 lora.targets=lm_head", "the head"},
            {"lora.rank=4 lora.targets=qkv vision.freeze=true", "vision.freeze is true"},
-           {"lora.rank=4 lora.targets=qkv data.train=held_out.jsonl data.eval=null", "no image"},
-           {"lora.rank=4 precision=fp8", "LoRA has no fp8"}}) {
+           {"lora.rank=4 lora.targets=qkv data.train=held_out.jsonl data.eval=null", "no image"}}) {
     user.check_refused("train deck.yaml " + keys, cause);
     user.check_refused("plan deck.yaml " + keys, cause);
   }
-  user.check_refused("bench deck.yaml lora.rank=4 --precisions fp8", "LoRA has no fp8");
 
   fs::copy(source_dir() / "tests/fixtures/adapters/qwen3_5_vl", user / "adapter");
   const nlohmann::json config = nlohmann::json::parse(user.read("adapter/adapter_config.json"));

@@ -131,7 +131,7 @@ class BlockRig {
 
  private:
   void bind(std::array<Arena, 5>& arenas) {
-    sharding_->bind(arenas[0], arenas[1]);
+    sharding_->bind(arenas[0], arenas[1], arenas[4]);
     loads_.bind(arenas[2]);
     Arenas taken = arenas_ = {arenas[3], arenas[4]};
     block_->plan(mb_, taken, x);

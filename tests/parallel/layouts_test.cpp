@@ -116,6 +116,8 @@ TEST_CASE("an adapter's gradients equal one rank's") {
                                            {"qwen2", {.data = 2, .context = 3}},
                                            {"qwen3_5_moe", {.context = 3, .tensor = 2}},
                                            {"qwen3_5_moe", {.data = 5, .expert = 5}},
+                                           {"qwen3_moe", {.data = 4, .tensor = 2, .expert = 2}},
+                                           {"granitemoe", {.context = 3, .pipeline = 2, .expert = 3}},
                                            {"qwen3_5_vl", {.context = 2, .pipeline = 2, .tensor = 2}}}));
   const std::string adapter = (source_dir() / "tests/fixtures/adapters" / model).string();
   check_step(fixture_deck(model), layout,

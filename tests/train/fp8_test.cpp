@@ -94,6 +94,30 @@ TEST_CASE("an MoE's gradients in fp8 have the norms of fp32's, which a scale tha
   }
 }
 
+TEST_CASE("adapters on weights that are held in fp8 get fp32's gradients, to the formats' rounding") {
+  fp8_backend();
+  const std::vector<Document> documents = learnable_documents(4, 2000, 1);
+  const Overrides keys{"model.layer_types=[full_attention,full_attention]", "lora.rank=8",
+                       "lora.targets=[q_proj,v_proj,o_proj,gate_up_proj,down_proj]"};
+  Session exact = wide_session(true, keys + Overrides{"backend=portable", "precision=fp32"}, documents);
+  Session rounded = wide_session(true, keys + Overrides{"precision=fp8"}, documents);
+  CHECK_THAT(described(rounded),
+             ContainsSubstring("wgmma, held in fp8") && ContainsSubstring("(fp8, held so)"));
+  CHECK(rounded.engine().rank().memory.bytes(Owner::weights) <
+        exact.engine().rank().memory.bytes(Owner::weights) * 2 / 5);
+  // B starts at zero, and A has no gradient until it has moved.
+  exact.step({{0, 1}, {2, 3}}, 1e-3);
+  for (std::size_t i = 0; const Parameter& parameter : exact.engine().rank().model.parameters.all()) {
+    const Parameter& other = rounded.engine().rank().model.parameters.all().at(i++);
+    if (parameter.trainable)
+      set_weights(device(), other.weights, parameter.floats(), parameter.value().stride);
+  }
+  rounded.poison();
+  const double loss = exact.step({{0, 1}, {2, 3}}).loss_sum;
+  CHECK(std::abs(rounded.step({{0, 1}, {2, 3}}).loss_sum / loss - 1) < 0.01);
+  check_close(rounded.gradients(), exact.gradients(), 3 * std::hypot(fp8_forward_error, fp8_gradient_error));
+}
+
 TEST_CASE("with images and multi-token prediction, a step in fp8 matches the portable one in fp32") {
   fp8_backend();
   const Overrides keys =

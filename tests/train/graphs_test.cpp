@@ -96,8 +96,7 @@ TEST_CASE("with trained weights and packs that differ, every scope gives eager's
   };
   const auto train = [&](const std::string& graphs) {
     Session session(hybrid_deck(routed),
-                    {"graphs=" + graphs, variant, "train.packs_per_step=2",
-                     "train.packs_per_pass=1"},
+                    {"graphs=" + graphs, variant, "train.packs_per_step=2", "train.packs_per_pass=1"},
                     documents);
     for (const Operations::Choice& choice : session.engine().rank().model.operations.choices())
       CHECK(choice.declined.empty());

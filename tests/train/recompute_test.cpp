@@ -54,8 +54,9 @@ struct Sized {
 };
 
 TEST_CASE("recomputing any number of blocks changes no bit") {
-  const Sized run(GENERATE(Overrides{}, Overrides{"train.mtp_weight=0.3",
-                                                  "train.freeze=['*embed_tokens*', 'model.layers.[01].*']"}));
+  const Sized run(
+      GENERATE(Overrides{}, Overrides{"lora.rank=4", "lora.targets=[all-linear,gate_up_proj,down_proj]"},
+               Overrides{"train.mtp_weight=0.3", "train.freeze=['*embed_tokens*', 'model.layers.[01].*']"}));
   const Tensors expected = run.gradients({.packs = 2});
   for (const Index blocks : {1, 2, 4, 7, 10, 12}) {
     CAPTURE(blocks);

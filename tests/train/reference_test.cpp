@@ -118,7 +118,8 @@ TEST_CASE("with images, loss, gradients and three AdamW steps match transformers
 }
 
 TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
-  const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl");
+  const std::string model =
+      GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"),
                     source_dir() / "tests/fixtures/adapters" / model);

@@ -31,38 +31,68 @@ class CudaExperts : public CudaOperation<Experts, ExpertsShape> {
   }
 };
 
+struct Call {
+  const ExpertsArgs& args;
+  Saved saved;
+  Scratch scratch;
+};
+
 /// Grouped GEMMs that gather their rows as they load them, like ScatterMoE's (Tan et al., arXiv:2403.08245),
-/// with SwiGLU and its derivative as epilogues. Three of the six can run in fp8: the forward one
-/// with gate and up, and both input gradients.
+/// with SwiGLU, its derivative and the adapters' wide products as epilogues. Three of the six can run in fp8:
+/// the forward one with gate and up, and both input gradients. Frozen weights' four all do.
 class FusedExperts final : public CudaExperts {
  public:
   using CudaExperts::CudaExperts;
 
   void forward(const ExpertsArgs& args) override {
     require_aligned(args.out, "the experts' output");
-    const Scratch scratch = prepare(args);
+    const Call call = prepare(args);
+    const Saved& saved = call.saved;
+    const Scratch& scratch = call.scratch;
     const Schedule& schedule = scratch.schedule;
+    const Wide x{args.x, Wide::Kind::rows};
     activate(launch(schedule, 0), schedule, args.dispatch,
-             {inputs(args.x, args.gate_up, scratch.gate_up), projections(args), scratch.activations});
-    project_down(launch(schedule, 1), schedule, {scratch.activations, args.down}, scratch.results);
+             {inputs(call, x, args.gate_up, args.gate_up_codes, scratch.gate_up,
+                     adapt(call, x, args.adapters.gate_up, saved.gate_up_reduced)),
+              saved.projections, scratch.activations});
+    const Wide active{scratch.activations, Wide::Kind::slots};
+    const LowRank adapter = adapt(call, active, args.adapters.down, saved.down_reduced);
+    if (!args.out) return;
+    project_down(launch(schedule, 1), schedule,
+                 inputs(call, active, args.down, args.down_codes, scratch.down, adapter), scratch.results);
     combine(context_, args.dispatch, {.of_slots = scratch.results, .out = args.out, .add = args.add});
   }
 
   void backward(const ExpertsArgs& args, const ExpertsGrads& grads) override {
     require_aligned(grads.out, "the gradient of the experts' output");
     require_aligned(grads.x, "the gradient of the experts' input");
-    const Scratch scratch = prepare(args);
+    const Call call = prepare(args);
+    const Saved& saved = call.saved;
+    const Scratch& scratch = call.scratch;
     const Schedule& schedule = scratch.schedule;
     if (grads.parts == ExpertsGrads::Parts::weights) {
       weight_grads(args, grads, scratch);
       return;
     }
+    const auto adapt_back = [&](const Wide& dy, const ExpertAdapter& adapter) {
+      return adapt(call, dy, {adapter.b, adapter.a}, scratch.d_reduced);
+    };
+    const auto adapter_grads = [&](const Wide& x, const Matrix& reduced, const Wide& dy,
+                                   const ExpertAdapter& out) {
+      if (!out.a) return;
+      factor_grad(context_, schedule, args.dispatch, x, scratch.d_reduced, out.a, grads.accumulate);
+      factor_grad(context_, schedule, args.dispatch, dy, reduced, out.b, grads.accumulate);
+    };
+    const Wide d_out{grads.out, Wide::Kind::rows};
     activate_backward(launch(schedule, 0), schedule, args.dispatch,
-                      {inputs(grads.out, args.down, scratch.down_dgrad), projections(args),
-                       scratch.activations, scratch.projection_grads, scratch.prob_parts});
-    if (plan_.fp8) mark_slots(context_, args.dispatch, scratch.marks);
-    const SlotInputs back =
-        inputs(scratch.projection_grads, args.gate_up, scratch.gate_up_dgrad, scratch.marks);
+                      {inputs(call, d_out, args.down, args.down_codes, scratch.down_dgrad,
+                              adapt_back(d_out, args.adapters.down)),
+                       saved.projections, scratch.activations, scratch.projection_grads, scratch.prob_parts});
+    adapter_grads({scratch.activations, Wide::Kind::slots}, saved.down_reduced, d_out, grads.adapters.down);
+    const Wide d_gate_up{scratch.projection_grads, Wide::Kind::halves};
+    const SlotInputs back = inputs(call, d_gate_up, args.gate_up, args.gate_up_codes, scratch.gate_up_dgrad,
+                                   adapt_back(d_gate_up, args.adapters.gate_up));
+    adapter_grads({args.x, Wide::Kind::rows}, saved.gate_up_reduced, d_gate_up, grads.adapters.gate_up);
     // The weight gradients' tiles are long and uneven, and the short ones of the last GEMM fill their gaps.
     // Whichever of the three comes first must wait for the kernels above.
     const bool follows = grads.parts == ExpertsGrads::Parts::both && weight_grads(args, grads, scratch);
@@ -89,27 +119,40 @@ class FusedExperts final : public CudaExperts {
     return grads.gate_up || grads.down;
   }
 
-  Scratch prepare(const ExpertsArgs& args) const {
+  Call prepare(const ExpertsArgs& args) const {
     check_call(args);
     require_aligned(args.x, "the experts' input");
-    Arena arena(args.workspace.scratch);
-    const Scratch scratch(arena, shape_, args.x.rows, plan_.fp8);
-    build_schedule(context_, args.dispatch, scratch.schedule);
-    return scratch;
+    Arena saved(args.workspace.saved);
+    Arena scratch(args.workspace.scratch);
+    Call call{args, {saved, shape_}, {scratch, shape_, args.x.rows, plan_.fp8}};
+    if (pooled_bytes() > 0)
+      call.saved.projections = {args.pool.data, call.saved.projections.cols, args.pool.first};
+    build_schedule(context_, args.dispatch, call.scratch.schedule);
+    return call;
   }
 
-  /// In fp8, this starts the casts.
-  SlotInputs inputs(const Matrix& input, const Matrix& weights, const Casts& casts,
-                    const Matrix& marks = {}) const {
-    if (!plan_.fp8) return {input, weights};
-    fp8::quantize(context_, input, casts.input, static_cast<const float*>(marks.data));
-    fp8::quantize(context_, weights, casts.weights);
-    return {input, weights, casts.input.plain, casts.weights.either()};
+  /// Starts the first of an adapter's two GEMMs, and returns the second.
+  LowRank adapt(const Call& call, const Wide& input, const ExpertAdapter& adapter, const Matrix& thin) const {
+    if (adapter.a)
+      reduce(context_, call.scratch.schedule, call.args.dispatch, input, adapter.a, call.args.adapter_scale,
+             thin);
+    return {thin, adapter.b};
   }
 
-  Projections projections(const ExpertsArgs& args) const {
-    return {pooled_bytes() > 0 ? args.pool.data : args.workspace.saved,
-            static_cast<int>(round_up(shape_.width, Projections::block_cols)), args.pool.first};
+  /// Starts the casts of a GEMM that runs in fp8.
+  SlotInputs inputs(const Call& call, const Wide& input, const Matrix& weights, void* codes,
+                    const Casts& casts, const LowRank& adapter) const {
+    if (!casts.input.plain) return {input.values, weights, {}, {}, adapter};
+    const Matrix marks = input.kind == Wide::Kind::rows ? Matrix{} : call.scratch.marks;
+    if (marks) mark_slots(context_, call.args.dispatch, marks);
+    fp8::quantize(context_, input.values, casts.input, static_cast<const float*>(marks.data));
+    fp8::Codes right = casts.weights.either();
+    if (!shape_.frozen) {
+      fp8::quantize(context_, weights, casts.weights);
+    } else {
+      right = right ? fp8::transpose(context_, fp8::held(weights, codes), right) : fp8::held(weights, codes);
+    }
+    return {input.values, weights, casts.input.plain, right, adapter};
   }
 
   gemm::Launch launch(const Schedule& schedule, int counter, bool independent = false) const {
@@ -128,6 +171,7 @@ class GroupedExperts final : public CudaExperts {
     const GroupedBuffers b = bind(args);
     gather_slots(context_, args.dispatch, args.x, b.wide);
     multiply(args, b, linear(b.wide, args.gate_up, b.projections));
+    if (!args.out) return;
     swiglu(device_, {b.projections, args.dispatch.prob}, b.narrow);
     multiply(args, b, linear(b.narrow, args.down, b.wide));
     combine(context_, args.dispatch, {.of_slots = b.wide, .out = args.out, .add = args.add});

@@ -28,6 +28,8 @@ struct Schedule {
     std::int32_t counters[gemms];  ///< zeros, one for each launch
   };
 
+  static constexpr Index most_bands(Index slots, Index experts) { return slots / gemm::tile_rows + experts; }
+
   Index experts = 0;
   Totals* totals = nullptr;
   SlotRange* bands[clusters] = {};  ///< the experts' slots, cut into a tile's rows for each block
@@ -50,12 +52,34 @@ void build_schedule(const Context& context, const Dispatch& dispatch, const Sche
 /// Writes 1 for each slot that an expert owns and 0 for the rest, in every row of the fp32 `marks`.
 void mark_slots(const Context& context, const Dispatch& dispatch, const Matrix& marks);
 
+/// An adapter's share of a GEMM's result: thin · factorᵀ, with each slot's expert's factor.
+struct LowRank {
+  Matrix thin;    ///< [slots, rank]
+  Matrix factor;  ///< [experts × outputs, rank]; absent without an adapter
+};
+
+/// An input or an output's gradient of one of the experts' matrices.
+struct Wide {
+  enum class Kind : std::uint8_t { rows, slots, halves /* the slots of the gate, then those of up */ };
+
+  Matrix values;
+  Kind kind;
+};
+
+/// thin = scale × wide · factor.
+void reduce(const Context& context, const Schedule& schedule, const Dispatch& dispatch, const Wide& wide,
+            const Matrix& factor, float scale, const Matrix& thin);
+/// grad = wideᵀ · thin, over each expert's slots.
+void factor_grad(const Context& context, const Schedule& schedule, const Dispatch& dispatch, const Wide& wide,
+                 const Matrix& thin, const Matrix& grad, bool accumulate);
+
 struct SlotInputs {
   Matrix input;  ///< rows to gather, or slots
   Matrix weights;
   /// If present, the GEMM runs on these copies. In the backward pass that of the weights is transposed.
   fp8::Codes input_codes;
   fp8::Codes weight_codes;
+  LowRank adapter;
 };
 
 /// SwiGLU (Shazeer, arXiv:2002.05202) times the routing weight: prob · SiLU(gate · x) ⊙ up · x

@@ -21,22 +21,39 @@ struct Casts {
   fp8::Copies weights;
 };
 
+struct Saved {
+  Projections projections;  ///< empty if they lie in a `SlotPool`
+  // Each matrix's input at its adapter's rank.
+  Matrix gate_up_reduced;
+  Matrix down_reduced;
+
+  Saved(Arena& arena, const ExpertsShape& shape) {
+    const Index slots = slots_for(shape, Path::own);
+    projections = {arena.take<std::byte>(shape.choices > 0 ? 0 : Projections::bytes(slots, shape.width)),
+                   static_cast<int>(round_up(shape.width, Projections::block_cols))};
+    gate_up_reduced = arena.matrix(DType::bf16, slots, shape.rank);
+    down_reduced = arena.matrix(DType::bf16, slots, shape.rank);
+  }
+};
+
 struct Scratch {
   Schedule schedule;
   Matrix activations;
   Matrix results;  ///< [slots, hidden], before each row's are summed
   Matrix projection_grads;
   Matrix prob_parts;
+  Matrix d_reduced;  ///< an output's gradient at its adapter's rank
 
   // In fp8 alone.
   Matrix marks;  ///< keep what lies past the last expert's slots out of a cast
   Casts gate_up;
+  Casts down;  ///< only for weights that exist in fp8 alone, since the GEMM is bound by its output
   Casts down_dgrad;
   Casts gate_up_dgrad;
 
   Scratch(Arena& arena, const ExpertsShape& shape, Index rows, bool in_fp8) {
     const Index slots = slots_for(shape, Path::own);
-    const Index bands = slots / gemm::tile_rows + shape.experts;
+    const Index bands = Schedule::most_bands(slots, shape.experts);
     schedule = {.experts = shape.experts,
                 .totals = arena.take<Schedule::Totals>(1),
                 .bands = {arena.take<SlotRange>(bands), arena.take<SlotRange>(bands)},
@@ -49,6 +66,7 @@ struct Scratch {
     projection_grads = expert_wide(2 * slots);
     results = arena.matrix(DType::bf16, slots, shape.hidden);
     prob_parts = arena.matrix(DType::f32, ceil_div(shape.width, gemm::tile_cols), slots);
+    d_reduced = arena.matrix(DType::bf16, slots, shape.rank);
     if (in_fp8) lay_out_casts(arena, shape, rows);
   }
 
@@ -64,7 +82,10 @@ struct Scratch {
     };
     const Index gate_up_rows = 2 * shape.experts * shape.width;
     gate_up = {input(Format::e4m3, rows, shape.hidden),
-               fp8::Copies::lay_out(Format::e4m3, gate_up_rows, shape.hidden, &arena, nullptr)};
+               shape.frozen
+                   ? fp8::Copies()
+                   : fp8::Copies::lay_out(Format::e4m3, gate_up_rows, shape.hidden, &arena, nullptr)};
+    if (shape.frozen) down = {input(Format::e4m3, activations.rows, shape.width)};
     down_dgrad = {
         input(Format::e5m2, rows, shape.hidden),
         fp8::Copies::lay_out(Format::e4m3, shape.experts * shape.hidden, shape.width, nullptr, &arena)};
@@ -110,21 +131,28 @@ inline Plan plan_for(const Gpu& gpu, const ExpertsShape& shape) {
   if (slots > std::numeric_limits<std::int32_t>::max()) {
     return {fmt::format("{} slots are more than 32 bits can count", slots)};
   }
+  Arena saved;
   Arena scratch;
-  // Also where fp8 is allowed: our kernels for it would leave tcgen05 unused.
-  if (gpu.has_tcgen05() && gpu.cutlass_target != 0) {
-    Arena saved;
+  // Also where fp8 is allowed: our kernels for it would leave tcgen05 unused. But only they have adapters.
+  if (gpu.has_tcgen05() && gpu.cutlass_target != 0 && shape.rank == 0) {
     const GroupedBuffers counted(saved, scratch, gpu, shape, slots_for(shape, Path::library));
     return {{}, Path::library, false, "cuda (CUTLASS grouped products)", saved.peak(), scratch.peak()};
   }
   const bool fp8 = shape.fp8 && shape.hidden % 16 == 0 && shape.width % 16 == 0 &&
-                   (gpu.tuning.always_fp8 || gains_from_fp8(shape));
+                   (gpu.tuning.always_fp8 || shape.frozen || gains_from_fp8(shape));
+  const Saved kept(saved, shape);
   const Scratch counted(scratch, shape, shape.rows, fp8);
   const std::string name = fmt::format("cuda (fused grouped products, {}{})", gpu.instruction_name(),
-                                       fp8 ? ", three of six in fp8" : "");
-  const Index per_slot = Projections::bytes(1, shape.width);
-  const bool pools = shape.choices > 0;
-  return {{}, Path::own, fp8, name, pools ? 0 : slots * per_slot, scratch.peak(), pools ? per_slot : 0};
+                                       !fp8           ? ""
+                                       : shape.frozen ? ", held in fp8"
+                                                      : ", three of six in fp8");
+  return {{},
+          Path::own,
+          fp8,
+          name,
+          saved.peak(),
+          scratch.peak(),
+          shape.choices > 0 ? Projections::bytes(1, shape.width) : 0};
 }
 
 }  // namespace sheaf::cuda

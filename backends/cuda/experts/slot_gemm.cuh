@@ -2,7 +2,7 @@
 
 #include <type_traits>
 
-#include "cuda/experts/halves.cuh"
+#include "cuda/experts/adapter.cuh"
 #include "cuda/gemm/scaled.cuh"
 
 // The four GEMMs of slots with their expert's weights.
@@ -24,7 +24,7 @@ struct SlotGemm {
 // Two blocks share the weights that they load, but skip padding only 128 slots at a time. That pays only for
 // the last of these.
 using GateUpGemm = SlotGemm<1, true, Order::k_major, Halves::side_by_side, OperandTypes::e4m3>;
-using DownGemm = SlotGemm<1, false, Order::k_major, Halves::none, OperandTypes::bf16>;
+using DownGemm = SlotGemm<1, false, Order::k_major, Halves::none, OperandTypes::e4m3>;
 using DownDgradGemm = SlotGemm<1, true, Order::k_minor, Halves::none, OperandTypes::e5m2_by_e4m3>;
 using GateUpDgradGemm = SlotGemm<2, false, Order::k_minor, Halves::in_turn, OperandTypes::e5m2_by_e4m3>;
 
@@ -97,19 +97,23 @@ struct SlotOperands {
 template <class Gemm, class Epilogue>
 void multiply_slots(const gemm::Launch& launch, const Schedule& schedule, const SlotInputs& inputs,
                     const std::int32_t* list, Index cols, const Epilogue& epilogue) {
-  if constexpr (Gemm::in_fp8 != OperandTypes::bf16) {
-    if (inputs.input_codes) {
-      const SlotOperands<Gemm, Gemm::in_fp8> operands(schedule, inputs.input_codes.pairs(), list,
-                                                      inputs.weight_codes.pairs(), cols);
-      gemm::launch_gemm(launch, operands,
-                        gemm::Scaled<Epilogue>{epilogue, &inputs.input_codes.scale->value,
-                                               &inputs.weight_codes.scale->value});
-      return;
+  const auto run = [&]<class Whole>(const Whole& whole) {
+    const fp8::Codes& left = inputs.input_codes;
+    const fp8::Codes& right = inputs.weight_codes;
+    if (left) {
+      gemm::launch_gemm(launch,
+                        SlotOperands<Gemm, Gemm::in_fp8>(schedule, left.pairs(), list, right.pairs(), cols),
+                        gemm::Scaled<Whole>{whole, &left.scale->value, &right.scale->value});
+    } else {
+      gemm::launch_gemm(
+          launch, SlotOperands<Gemm, OperandTypes::bf16>(schedule, inputs.input, list, inputs.weights, cols),
+          whole);
     }
-  }
-  gemm::launch_gemm(
-      launch, SlotOperands<Gemm, OperandTypes::bf16>(schedule, inputs.input, list, inputs.weights, cols),
-      epilogue);
+  };
+  const auto& [thin, factor] = inputs.adapter;
+  if (!factor) return run(epilogue);
+  run(Adapted<Epilogue, Gemm::halves>{epilogue, typed<Bf16>(thin), typed<Bf16>(factor),
+                                      static_cast<int>(cols)});
 }
 
 }  // namespace sheaf::cuda::experts

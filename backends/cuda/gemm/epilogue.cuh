@@ -66,4 +66,20 @@ __device__ __forceinline__ void store_panel(int index, const Rounded& values, co
   staging.send([&] { store_box(out, place.col + index * panel, place.row, 0, box.base); });
 }
 
+/// The plain epilogue.
+struct StoreRows {
+  static constexpr int pieces = tile_cols / panel;
+  using Held = Rounded;
+
+  CUtensorMap out;
+
+  __device__ __forceinline__ void prepare(Held&, Place, Staging) const {}
+  __device__ __forceinline__ void hold(Held& held, const Sums& sums, Place, Staging) const {
+    held.take(sums);
+  }
+  __device__ __forceinline__ void finish(int piece, const Held& held, Place place, Staging staging) const {
+    store_panel(piece, held, out, place, staging);
+  }
+};
+
 }  // namespace sheaf::cuda::gemm

@@ -10,6 +10,7 @@
 //   left_order, right_order     how the operands lie
 //   types                       optional: their `OperandTypes`, if not bf16
 //   gathers, left, right        tensor maps of panels; with `gathers`, `left` is `GatheredRows`
+//   left_map, right_map         optional: (step): the maps, where they change along the sum
 //   tile(index, rank)           the work of one block; an empty `Tile` from some index on
 //   left_corner, right_corner   (tile, step, index): where each panel starts
 //

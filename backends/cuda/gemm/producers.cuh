@@ -74,6 +74,17 @@ __device__ __forceinline__ void schedule_tiles(const Operands& operands, Pipelin
   }
 }
 
+template <class Operands>
+__device__ __forceinline__ const CUtensorMap& map_of(const Operands& operands, bool is_left, int step) {
+  if constexpr (requires { operands.left_map(step); }) {
+    return is_left ? operands.left_map(step) : operands.right_map(step);
+  } else if constexpr (Operands::gathers) {
+    return operands.right;
+  } else {
+    return is_left ? operands.left : operands.right;
+  }
+}
+
 /// By one thread. The blocks of a cluster have the same right operand, and each loads a part for all.
 template <class Operands>
 __device__ __forceinline__ void load_panels(const Operands& operands, Pipeline pipeline, int rank) {
@@ -93,7 +104,8 @@ __device__ __forceinline__ void load_panels(const Operands& operands, Pipeline p
 #pragma unroll
         for (int index = 0; index < tile_rows / panel; ++index) {
           const Corner at = operands.left_corner(tile, step, index);
-          if (index < left_panels) load_box(pipeline.left(n, index), operands.left, at.x, at.y, at.z, full);
+          if (index < left_panels)
+            load_box(pipeline.left(n, index), map_of(operands, true, step), at.x, at.y, at.z, full);
         }
       }
 #pragma unroll
@@ -101,9 +113,10 @@ __device__ __forceinline__ void load_panels(const Operands& operands, Pipeline p
         const int index = rank * own_panels + own;
         const Corner at = operands.right_corner(tile, step, index);
         if constexpr (Operands::cluster == 1) {
-          load_box(pipeline.right(n, index), operands.right, at.x, at.y, at.z, full);
+          load_box(pipeline.right(n, index), map_of(operands, false, step), at.x, at.y, at.z, full);
         } else {
-          broadcast_box<Operands::cluster>(pipeline.right(n, index), operands.right, at.x, at.y, at.z, full);
+          broadcast_box<Operands::cluster>(pipeline.right(n, index), map_of(operands, false, step), at.x,
+                                           at.y, at.z, full);
         }
       }
       if (!Operands::gathers && rank == 0 && step == max(tile.steps - notice, 0))

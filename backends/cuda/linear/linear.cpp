@@ -6,13 +6,15 @@ namespace fp8 {
 namespace {
 
 LinearShape shape_of(const LinearArgs& args, Index rows) {
-  return {args.weight.cols, args.weight.rows, rows};
+  return {args.weight.cols, args.weight.rows, rows, args.codes != nullptr};
 }
 
 Operands operands_of(const LinearArgs& args, Index rows) {
   Arena saved(args.workspace.saved);
   Arena scratch(args.workspace.scratch);
-  return {saved, scratch, shape_of(args, rows)};
+  Operands operands(saved, scratch, shape_of(args, rows));
+  if (args.codes != nullptr) operands.weight.plain = held(args.weight, args.codes);
+  return operands;
 }
 
 class CudaLinear final : public CudaOperation<Fp8Linear, LinearShape> {
@@ -20,20 +22,22 @@ class CudaLinear final : public CudaOperation<Fp8Linear, LinearShape> {
   using CudaOperation::CudaOperation;
 
   void forward(const LinearArgs& args, const Matrix& y, const Matrix& addend) override {
-    const Operands operands = operands_of(args, y.rows);
+    const Operands operands = operands_of(args, args.input.x.rows);
     quantize_input(context_, args.input, operands.x, operands.row_scratch);
-    quantize(context_, args.weight, operands.weight);
-    multiply(operands, y, addend);
+    if (!shape_.frozen) quantize(context_, args.weight, operands.weight);
+    if (y) multiply(operands, y, addend);
   }
 
   void backward(const LinearArgs& args, const LinearGrads& grads) override {
     const Operands operands = operands_of(args, grads.y.rows);
     Arena scratch(args.workspace.scratch);
-    const Copies dy = lay_out_gradient(scratch, shape_of(args, grads.y.rows));
+    const auto [dy, turned] = BackwardScratch(scratch, shape_of(args, grads.y.rows));
     quantize(context_, grads.y, {dy.plain, grads.weight ? dy.transposed : Codes()});
     if (grads.weight)
       cublas_.multiply(weight_grad(dy.transposed, operands.x.transposed, grads.weight, grads.accumulate));
-    cublas_.multiply(Gemm{dy.plain, operands.weight.transposed, grads.x, grads.addend});
+    const Codes weight =
+        shape_.frozen ? transpose(context_, operands.weight.plain, turned) : operands.weight.transposed;
+    cublas_.multiply(Gemm{dy.plain, weight, grads.x, grads.addend});
   }
 
   void repeat_gemm(const LinearArgs& args, const Matrix& y) override {

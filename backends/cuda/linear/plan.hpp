@@ -8,21 +8,27 @@ namespace sheaf::cuda {
 namespace fp8 {
 
 /// The forward GEMM's operands. Their transposes are saved, since the two gradients sum over the rows and
-/// over the outputs.
+/// over the outputs. A frozen layer saves nothing.
 struct Operands {
   Copies x;
   Copies weight;
   float* row_scratch;
 
   Operands(Arena& saved, Arena& scratch, const LinearShape& shape)
-      : x(Copies::lay_out(Format::e4m3, shape.rows, shape.inputs, &scratch, &saved)),
-        weight(Copies::lay_out(Format::e4m3, shape.outputs, shape.inputs, &scratch, &saved)),
+      : x(Copies::lay_out(Format::e4m3, shape.rows, shape.inputs, &scratch, shape.frozen ? nullptr : &saved)),
+        weight(shape.frozen ? Copies()
+                            : Copies::lay_out(Format::e4m3, shape.outputs, shape.inputs, &scratch, &saved)),
         row_scratch(scratch.take<float>(shape.rows)) {}
 };
 
-inline Copies lay_out_gradient(Arena& scratch, const LinearShape& shape) {
-  return Copies::lay_out(Format::e5m2, shape.rows, shape.outputs, &scratch, &scratch);
-}
+struct BackwardScratch {
+  Copies dy;
+  Codes weight;  ///< a frozen one's transpose
+
+  BackwardScratch(Arena& arena, const LinearShape& shape)
+      : dy(Copies::lay_out(Format::e5m2, shape.rows, shape.outputs, &arena, shape.frozen ? nullptr : &arena)),
+        weight(shape.frozen ? Codes(arena, Format::e4m3, shape.inputs, shape.outputs, nullptr) : Codes()) {}
+};
 
 /// Runs the input's step and casts its result to e4m3. `row_scratch` has a value for each row.
 void quantize_input(const Context& context, const LinearInput& input, const Copies& to, float* row_scratch);
@@ -38,8 +44,9 @@ inline Plan plan_for(const Gpu& gpu, const LinearShape& shape) {
   Arena scratch;
   const fp8::Operands counted(saved, scratch, shape);
   scratch.rewind(0);
-  fp8::lay_out_gradient(scratch, shape);
-  return {{}, Path::library, true, "cuda (fp8)", saved.peak(), scratch.peak()};
+  const fp8::BackwardScratch backward(scratch, shape);
+  return {{},           Path::library, true, shape.frozen ? "cuda (fp8, held so)" : "cuda (fp8)",
+          saved.peak(), scratch.peak()};
 }
 
 }  // namespace sheaf::cuda

@@ -71,6 +71,15 @@ struct Copies {
 void quantize(const Context& context, const Matrix& from, const Copies& to,
               const float* row_factors = nullptr);
 
+/// The codes of a frozen weight, in the block that holds them.
+inline Codes held(const Matrix& weight, void* block) {
+  Arena arena(block);
+  return Copies::lay_out(Format::e4m3, weight.rows, weight.cols, &arena, nullptr).plain;
+}
+
+/// Fills `to`, and returns it with the scale of `from`.
+Codes transpose(const Context& context, const Codes& from, Codes to);
+
 /// Hopper's tensor cores keep about 14 bits of an fp8 sum, and cut off the rest. DeepSeek-V3
 /// (arXiv:2412.19437, section 3.3.2) describes this, and promotion.
 enum class Accumulation : std::uint8_t {

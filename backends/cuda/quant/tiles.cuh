@@ -41,6 +41,14 @@ struct Patch {
   __device__ __forceinline__ Index row(int i) const { return top + down() * patch + i; }
   __device__ __forceinline__ Index col() const { return left + across() * patch; }
 
+  __device__ __forceinline__ void load(const Codes& from) {
+#pragma unroll
+    for (int i = 0; i < patch; ++i) {
+      const auto* const eight = reinterpret_cast<const uint2*>(from.data + row(i) * from.stride + col());
+      codes[i] = row(i) < from.rows ? __ldcs(eight) : uint2{};
+    }
+  }
+
   __device__ __forceinline__ void store(const Codes& to) const {
 #pragma unroll
     for (int i = 0; i < patch; ++i) store_eight(to, row(i), col(), codes[i]);

@@ -1,24 +1,34 @@
 #pragma once
 
 #include "checkpoint/checkpoint.hpp"
-#include "checkpoint/safetensors_writer.hpp"
-#include "families/family.hpp"
+#include "deck/deck.hpp"
 
-// A LoRA adapter as peft saves it.
+// A LoRA adapter as peft saves it. For a matrix of the routed experts, peft has A as [experts × rank, inputs]
+// and B as [outputs, rank × experts]. Sheaf has [experts, inputs, rank] and [experts, outputs, rank].
 
 namespace sheaf {
 
 inline constexpr const char* adapter_weights_file = "adapter_model.safetensors";
 
-/// Its tensors under Sheaf's names. Throws `InputError` for one that is neither an A nor a B matrix.
-std::map<std::string, StoredTensor> open_adapter_folder(const std::filesystem::path& folder,
-                                                        const TensorNames& names);
+/// The tensors of `lora.from`, with Sheaf's names and shapes. Throws `InputError` for one that is neither an
+/// A nor a B matrix.
+std::map<std::string, StoredTensor> open_adapter_folder(const Deck& deck);
 
-/// peft goes by the modules of transformers' class, which nests the decoder only beside an encoder, whatever
-/// the folder's tensors are called.
-std::string name_in_adapter(const std::string& name, const TensorNames& names, bool has_vision);
+/// A checkpoint's tensor, which must outlive the result, in peft's layout.
+struct PeftMatrix {
+  std::vector<Index> shape;
+  TensorReader read;
 
-/// adapter_config.json for `tensors`, which have peft's names.
-std::string adapter_config(const RunOrigin& origin, const std::vector<TensorToWrite>& tensors);
+  PeftMatrix(const std::string& name, const SavedTensor& tensor);
+};
+
+struct PeftFolder {
+  std::map<std::string, PeftMatrix> tensors;
+  std::string config;  ///< adapter_config.json
+
+  /// peft goes by the modules of transformers' class, which nests the decoder only beside an encoder,
+  /// whatever the folder's tensors are called.
+  PeftFolder(const Checkpoint& checkpoint, bool has_vision);
+};
 
 }  // namespace sheaf

@@ -21,20 +21,23 @@ namespace {
 namespace fs = std::filesystem;
 using Files = std::map<fs::path, std::vector<TensorToWrite>>;
 
-/// base + scale × B · A.
+/// base + scale × B · A, for one matrix or for each expert's.
 TensorReader merged(TensorReader base, float scale, const SavedTensor& a, const SavedTensor& b) {
-  return [base = std::move(base), scale, &a, &b](Index first, std::span<float> values) {
+  const PeftMatrix stacked(std::string(lora_a_suffix), a);
+  return [base = std::move(base), scale, stacked, &b](Index first, std::span<float> values) {
     base(first, values);
-    const Index rank = a.shape().front();
-    const Index inputs = a.shape().back();
+    const Index rank = b.shape().back();
+    const Index outputs = b.shape().end()[-2];
+    const Index inputs = stacked.shape.back();
     std::vector<float> rows_of_a(rank * inputs);
     std::vector<float> row_of_b(rank);
     std::vector<float> change(inputs);
-    a.read(0, rank * inputs, rows_of_a.data());
     for (Index done = 0, count = 0; done < std::ssize(values); done += count) {
       const Index col = (first + done) % inputs;
       count = std::min(inputs - col, std::ssize(values) - done);
-      b.read((first + done) / inputs * rank, rank, row_of_b.data());
+      const Index output = (first + done) / inputs;
+      if (done == 0 || output % outputs == 0) stacked.read(output / outputs * rank * inputs, rows_of_a);
+      b.read(output * rank, rank, row_of_b.data());
       std::ranges::fill(change, 0);
       for (Index r = 0; r < rank; ++r) {
         const float factor = scale * row_of_b[r];
@@ -113,11 +116,13 @@ std::map<std::string, Weight> weights_of(const Checkpoint& checkpoint) {
   std::map<std::string, Weight> weights;
   for (const auto& [name, tensor] : all) {
     if (name.ends_with(lora_b_suffix)) continue;
-    Weight& weight = weights[is_adapter(name) ? module_of(name) + ".weight" : name];
+    const bool is_routed = tensor.shape().size() == 3;
+    Weight& weight = weights[is_adapter(name) ? module_of(name) + (is_routed ? "" : ".weight") : name];
     if (is_adapter(name)) {
       weight.a = &tensor;
       weight.b = &all.at(module_of(name) + std::string(lora_b_suffix));
-      weight.shape = {weight.b->shape().front(), tensor.shape().back()};
+      weight.shape = weight.b->shape();
+      weight.shape.back() = tensor.shape().at(1);
       weight.scale = static_cast<float>(std::stod(fixed.at("lora.alpha")) / std::stod(fixed.at("lora.rank")));
     } else {
       weight.saved = &tensor;
@@ -128,7 +133,7 @@ std::map<std::string, Weight> weights_of(const Checkpoint& checkpoint) {
 }
 
 /// peft's file.
-Files adapter_alone(const Checkpoint& checkpoint, const TensorNames& names, bool has_vision) {
+Files adapter_alone(const Checkpoint& checkpoint, bool has_vision) {
   const std::map<std::string, Weight> weights = weights_of(checkpoint);
   if (checkpoint.manifest.origin.fixed.at("lora.rank") == "0")
     reject_input("--adapter does not apply: this run has no adapter");
@@ -143,15 +148,9 @@ Files adapter_alone(const Checkpoint& checkpoint, const TensorNames& names, bool
         "it into a model that has them");
   }
   std::vector<TensorToWrite> tensors;
-  for (const auto& [name, weight] : weights) {
-    for (const auto& [suffix, matrix] : {std::pair{lora_a_suffix, weight.a}, {lora_b_suffix, weight.b}}) {
-      tensors.push_back(trained({name_in_adapter(module_of(name) + std::string(suffix), names, has_vision),
-                                 "F32",
-                                 matrix->shape(),
-                                 {}},
-                                matrix->reader(), 0));
-    }
-  }
+  const PeftFolder folder(checkpoint, has_vision);
+  for (const auto& [name, matrix] : folder.tensors)
+    tensors.push_back(trained({name, "F32", matrix.shape, {}}, matrix.read, 0));
   return {{adapter_weights_file, std::move(tensors)}};
 }
 
@@ -267,7 +266,7 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options, co
   fs::permissions(folder, fs::perms::owner_all | (for_folder & fs::perms::set_gid));
 
   const TensorNames& names = family_of(origin.fixed.at("model.model_type")).names;
-  Files files = options.adapter  ? adapter_alone(checkpoint, names, has_vision)
+  Files files = options.adapter  ? adapter_alone(checkpoint, has_vision)
                 : source.empty() ? fresh(checkpoint, names, has_vision)
                                  : like_source(checkpoint, source, names, options.fp32, log);
   const bool has_mtp = std::ranges::any_of(files, [](const auto& file) {
@@ -278,7 +277,7 @@ void write_folder(const Checkpoint& checkpoint, const ExportOptions& options, co
                      log);
   constexpr const char* index = "model.safetensors.index.json";
   if (options.adapter) {
-    write_durably(folder / "adapter_config.json", adapter_config(origin, files.begin()->second));
+    write_durably(folder / "adapter_config.json", PeftFolder(checkpoint, has_vision).config);
   } else if (!files.contains("model.safetensors")) {
     write_durably(folder / index, index_of(files, source / index));
   }

@@ -29,8 +29,8 @@ class MoeBlock final : public Block {
       residual_.enter(b.residual);
       router_.forward(b.router);
       // The routed experts add to what this writes.
-      shared_ ? shared_->forward(b.shared, sum, b.residual.addend())
-              : gather_rows(device_, {.per_row = 0, .addend = b.residual.addend()}, sum);
+      if (shared_) shared_->forward(b.shared, sum, b.residual.addend());
+      if (!shared_ && sum) gather_rows(device_, {.per_row = 0, .addend = b.residual.addend()}, sum);
     });
     mb.forward_region(Scope::moe_preprocess, layer_,
                       [&] { router_.permute(b.router, b.experts.args.dispatch); });

@@ -21,8 +21,6 @@ std::vector<Precision> precisions_of(const Deck& deck, const BenchOptions& optio
   std::vector<Precision> precisions;
   for (const std::string& name : options.precisions)
     precisions.push_back(enumeration<Precision>(precision_names).read(parse_value(name, "--precisions")));
-  if (deck.lora.rank > 0 && std::ranges::count(precisions, Precision::fp8) > 0)
-    reject_input("--precisions: LoRA has no fp8");
   return precisions;
 }
 

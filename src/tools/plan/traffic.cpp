@@ -28,7 +28,8 @@ Traffic sent_by(const Mesh& mesh) {
   add(Group::tensor, tensor, tensor, tensor, tensor);
   add(Group::expert, expert, expert, expert, expert);
   add(Group::pipeline, pipeline, pipeline, pipeline, totals);
-  for (const Group group : {Group::data, Group::replicas, Group::expert_replicas, Group::stage, Group::world})
+  for (const Group group : {Group::data, Group::replicas, Group::expert_replicas, Group::expert_stage,
+                            Group::stage, Group::world})
     add(group, gradients, weights, images, totals);
   if (mesh.is_first_stage() || mesh.is_last_stage())
     add(Group::embedding, gradients, weights, images, totals);

@@ -1,0 +1,79 @@
+#pragma once
+
+#include "cuda/experts/halves.cuh"
+
+namespace sheaf::cuda::experts {
+
+/// The ranks that one matmul takes.
+inline constexpr int rank_group = 8;
+
+/// This lane's two of the ranks from `first` on, in one row. They are zeros past the last, or unless
+/// `present`.
+__device__ __forceinline__ std::uint32_t load_ranks(const MatrixOf<Bf16>& matrix, Index row, int first,
+                                                    bool present = true) {
+  const int rank = first + lane_index() % 4 * 2;
+  if (!present || rank >= matrix.cols) return 0;
+  return __ldg(reinterpret_cast<const std::uint32_t*>(&matrix(row, rank))) &
+         (rank + 1 < matrix.cols ? ~0U : 0xffffU);
+}
+
+/// An epilogue that adds an adapter's `LowRank` to the sums before they are rounded, and passes them on.
+template <class Epilogue, Halves halves>
+struct Adapted {
+  static constexpr int pieces = Epilogue::pieces;
+  using Held = typename Epilogue::Held;
+
+  Epilogue inner;
+  MatrixOf<Bf16> thin;
+  MatrixOf<Bf16> factor;
+  int cols;  ///< of one half
+
+  __device__ __forceinline__ void prepare(Held& held, gemm::Place place, gemm::Staging staging) const {
+    inner.prepare(held, place, staging);
+    const int own = lane_index() * 8;
+    if (exists(place, own)) prefetch(factor.row(factor_row(place, own)));
+    prefetch(thin.row(place.row + lane_index() / 2));
+  }
+
+  __device__ __forceinline__ void hold(Held& held, const gemm::Sums& sums, gemm::Place place,
+                                       gemm::Staging staging) const {
+    gemm::Sums all = sums;
+    const int down = lane_index() / 4;
+#pragma unroll 1
+    for (int rank = 0; rank < thin.cols; rank += rank_group) {
+      const std::uint32_t upper = load_ranks(thin, place.row + down, rank);
+      const std::uint32_t lower = load_ranks(thin, place.row + down + 8, rank);
+#pragma unroll
+      for (int col = 0; col < gemm::tile_cols; col += 8) {
+        float* const sum = all.value + col / 2;
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+            : "r"(upper), "r"(lower),
+              "r"(load_ranks(factor, factor_row(place, col) + down, rank, exists(place, col))));
+      }
+    }
+    inner.hold(held, all, place, staging);
+  }
+
+  __device__ __forceinline__ void finish(int piece, Held& held, gemm::Place place,
+                                         gemm::Staging staging) const {
+    inner.finish(piece, held, place, staging);
+  }
+
+ private:
+  static constexpr int span = tile_span<halves>;
+
+  __device__ __forceinline__ bool exists(gemm::Place place, int col) const {
+    return place.col + col % span < cols;
+  }
+
+  __device__ __forceinline__ int factor_row(gemm::Place place, int col) const {
+    return (place.group * (gemm::tile_cols / span) + col / span) * cols + place.col + col % span;
+  }
+
+  __device__ __forceinline__ static void prefetch(const void* address) {
+    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+  }
+};
+
+}  // namespace sheaf::cuda::experts
