@@ -22,6 +22,26 @@ void sort_rows_by_token(const MicrobatchInput& input, std::span<std::int32_t> by
                          [](std::int64_t key) { return static_cast<std::int32_t>(key); });
 }
 
+/// Writes this context rank's `TargetRows`, and returns their number.
+Index list_target_rows(const BatchLayout& layout, HostMicrobatch& mb, Index first_array) {
+  const auto targets = mb.array(first_array + HostMicrobatch::targets);
+  const auto listed = mb.array(first_array + HostMicrobatch::target_rows);
+  const Index rank = layout.mesh.rank(Group::context);
+  Index count = 0;
+  CutDocument document{static_cast<int>(layout.shape.context)};
+  for (const Piece& piece : mb.pieces) {
+    document = document.next(static_cast<int>(round_up(piece.length, layout.shape.alignment)));
+    document.find([&](int /*chunk*/, const Cut& cut) {
+      const int real = cut.rank == rank ? std::min(cut.size, piece.length - cut.offset) : 0;
+      for (int i = 0; i < real; ++i) {
+        if (targets[piece.first_row + cut.offset + i] != no_target) listed[count++] = cut.first_row + i;
+      }
+      return false;
+    });
+  }
+  return count;
+}
+
 /// Returns the number of targets. A document's last row gets token 0 and no target.
 Index shift_tokens(HostMicrobatch& mb, Index first_array) {
   const MicrobatchInput now = input_of(mb);
@@ -59,10 +79,13 @@ Batch make_batch(const Corpus& corpus, const BatchLayout& layout, std::span<cons
   for (Index i = 0; i < batch.packs; ++i) dealt[i / per_round * replicas + i % replicas].push_back(packs[i]);
   for (Index own = layout.mesh.rank(Group::data); own < std::ssize(dealt); own += replicas) {
     HostMicrobatch& mb = batch.microbatches.emplace_back(layout.shape);
-    mb.counts = lay_out(corpus, layout.packing, dealt[own], input_of(mb));
-    batch.own_targets += mb.counts.targets;
-    if (layout.shape.has_mtp)
-      batch.own_mtp_targets += shift_tokens(mb, HostMicrobatch::first_shifted(layout.shape));
+    const MicrobatchCounts counts = lay_out(corpus, layout.packing, dealt[own], input_of(mb));
+    mb.in_use = {counts.rows, list_target_rows(layout, mb, 0)};
+    batch.own_targets += counts.targets;
+    if (!layout.shape.has_mtp) continue;
+    const Index shifted = HostMicrobatch::first_shifted(layout.shape);
+    batch.own_mtp_targets += shift_tokens(mb, shifted);
+    mb.in_use.mtp_targets = list_target_rows(layout, mb, shifted);
   }
   if (layout.shape.image_patches > 0)
     batch.images = prepare_images(corpus, layout, dealt, batch.microbatches);

@@ -28,6 +28,14 @@ struct BatchLayout {
   VisionKeys images;
 };
 
+/// What the host must know of a microbatch to enqueue it.
+struct RowsInUse {
+  Index all = 0;  ///< one past the last, over all context ranks
+  // This rank's `TargetRows::count`.
+  Index targets = 0;
+  Index mtp_targets = 0;
+};
+
 /// A microbatch's input on the host, as the device will hold it.
 struct HostMicrobatch {
   /// One without any document.
@@ -35,19 +43,21 @@ struct HostMicrobatch {
 
   /// The arrays in `rows`, each with an entry for every row. Only a run with images has those from `places`
   /// on.
-  enum Array : std::uint8_t { tokens, targets, by_token, places, positions };
+  enum Array : std::uint8_t { tokens, targets, by_token, target_rows, places, positions };
 
-  /// With multi-token prediction the first three come again from here on, as `ShiftedTokens` has them.
+  /// With multi-token prediction the first four come again from here on, as `ShiftedTokens` has them.
   static Index first_shifted(const MicrobatchShape& shape) {
     return shape.image_patches > 0 ? positions + 3 : Index{places};
   }
-  static Index arrays(const MicrobatchShape& shape) { return first_shifted(shape) + (shape.has_mtp ? 3 : 0); }
+  static Index arrays(const MicrobatchShape& shape) {
+    return first_shifted(shape) + (shape.has_mtp ? Index{places} : 0);
+  }
   std::span<std::int32_t> array(Index index) { return std::span(rows).subspan(index * length, length); }
 
   std::vector<Piece> pieces;
   std::vector<std::int32_t> rows;
   Index length;  ///< of each array
-  MicrobatchCounts counts;
+  RowsInUse in_use;
 };
 
 /// One step: this data rank's microbatches, and the counts of all packs.

@@ -20,6 +20,7 @@ struct SyntheticKeys {
   Index min = 0;
   Index max = 0;
   bool images = false;
+  double masked = 0;  ///< the share of each document that is a prompt
 };
 
 /// What becomes of a chat that is longer than a pack.

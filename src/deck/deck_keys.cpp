@@ -179,6 +179,8 @@ void declare_data(KeyTable& keys, DataKeys& data, SyntheticKeys& synthetic) {
                     "Longer lengths are cut to this.");
   keys.add("data.synthetic.images", synthetic.images, boolean(), "false",
            "Give four documents in five 1 to 3 random images, of up to 500 tokens in all.");
+  keys.add("data.synthetic.masked", synthetic.masked, number(closed, 0, 1, open), "0",
+           "The share of each document's tokens, from its start, that are no targets, as a chat's prompt.");
 }
 
 void declare_packing(KeyTable& keys, PackingKeys& packing) {

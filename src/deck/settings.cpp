@@ -78,6 +78,7 @@ Settings fixed_settings(const Deck& deck) {
                                                 synthetic->sigma, synthetic->min, synthetic->max)
                                   : "none");
   if (synthetic) add("data.synthetic.images", synthetic->images);
+  if (synthetic && synthetic->masked > 0) add("data.synthetic.masked", synthetic->masked);
   return settings;
 }
 

@@ -83,12 +83,14 @@ void RankState::add_buffer_set(Arena& inputs, Arena& saved) {
       .by_token = array(HostMicrobatch::by_token),
       .scalars = buffers.scalars,
       .targets = bounds.context > 1 ? inputs.take<std::int32_t>(own_rows) : array(HostMicrobatch::targets),
+      .target_rows = {array(HostMicrobatch::target_rows)},
       .token_losses = saved.take<float>(own_rows),
       .router_losses = saved.take<float>(own_rows),
       .angles = saved.matrix(DType::f32, own_rows, 2 * std::ssize(model.context.spec.inverse_frequencies)),
       .buffer_set = std::ssize(buffers.in_flight)};
   if (const Index first = HostMicrobatch::first_shifted(bounds); bounds.has_mtp)
-    mb.shifted = {array(first), array(first + 1), array(first + 2), saved.take<float>(own_rows)};
+    mb.shifted = {
+        array(first), array(first + 1), array(first + 2), saved.take<float>(own_rows), {array(first + 3)}};
   if (shape.encoder)
     mb.images = {array(HostMicrobatch::positions), rows, array(HostMicrobatch::places), buffers.embeddings};
   buffers.in_flight.push_back(mb);

@@ -40,7 +40,7 @@ void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool 
   for (const HostMicrobatch& mb : batch.microbatches) {
     std::ranges::copy(mb.pieces, pieces + rows_in_use.size() * mb.pieces.size());
     std::ranges::copy(mb.rows, rows + rows_in_use.size() * mb.rows.size());
-    rows_in_use.push_back(mb.counts.rows);
+    rows_in_use.push_back(mb.in_use);
   }
 }
 
@@ -70,7 +70,10 @@ void Step::enqueue() {
 Microbatch Step::microbatch(Index index) const {
   const MicrobatchShape& shape = rank_.shape.microbatch;
   Microbatch mb = buffers_.in_flight.at(index % buffers_.in_flight.size());
-  mb.rows.whole.rows = shape.rows_to_run(staged_.rows_in_use.at(index));
+  const RowsInUse& in_use = staged_.rows_in_use.at(index);
+  mb.target_rows.count = in_use.targets;
+  mb.shifted.target_rows.count = in_use.mtp_targets;
+  mb.rows.whole.rows = shape.rows_to_run(in_use.all);
   mb.rows.own.rows = shape.own_rows(mb.rows.whole.rows);
   mb.accumulate = index > 0;
   mb.reduce = index + 1 == std::ssize(staged_.rows_in_use) && rank_.sharding.is_replicated();
@@ -108,8 +111,9 @@ void Step::forward(Index index) {
 void Step::backward(Index index) {
   const ProfilerRange range("Pass", index, "backward");
   const Microbatch mb = microbatch(index);
+  device_.fill(mb.router_losses, 0, mb.table().rows * size_of(DType::f32));
+  decoder_.head_backward(mb);
   mb.backward_region(Scope::step, 0, [&] {
-    device_.fill(mb.router_losses, 0, mb.table().rows * size_of(DType::f32));
     decoder_.backward(mb, [&](Index layer) {
       if (mb.reduce) rank_.sharding.start_reduce(layer);
     });

@@ -20,7 +20,7 @@ class StagedStep {
   // One microbatch after the other.
   Piece* pieces = nullptr;
   std::int32_t* rows = nullptr;
-  std::vector<Index> rows_in_use;  ///< for each microbatch
+  std::vector<RowsInUse> rows_in_use;  ///< for each microbatch
   std::optional<StagedImages> images;
   bool trains = false;
 

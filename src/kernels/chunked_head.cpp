@@ -8,6 +8,8 @@
 namespace sheaf {
 namespace {
 
+constexpr Index tile_rows = 128;  // of a GEMM
+
 /// Every chunk reads the whole weight and adds to its whole gradient, which takes many rows to repay.
 /// Beyond that, a host gains from logits that stay in its cache.
 Index rows_at_a_time(const Device& device, const HeadShape& shape) {
@@ -16,9 +18,7 @@ Index rows_at_a_time(const Device& device, const HeadShape& shape) {
   constexpr Index cache_bytes = Index{8} << 20;
   const Index in_cache = cache_bytes / (shape.vocabulary * size_of(shape.type));
   const Index limit = is_gpu(device) ? most : std::clamp(in_cache, fewest, most);
-  const Index rows = std::max<Index>(shape.rows, 1);
-  // Even chunks, in whole tiles of a GEMM.
-  return std::min(round_up(ceil_div(rows, ceil_div(rows, limit)), 128), rows);
+  return std::min(even_chunk_rows(shape.rows, limit, tile_rows), std::max<Index>(shape.rows, 1));
 }
 
 class ChunkedHead final : public Head {
@@ -41,12 +41,12 @@ class ChunkedHead final : public Head {
   }
 
   void forward(const HeadArgs& args) override {
-    for (Index first = 0; first < args.x.rows; first += chunk_) score(args, first, nullptr);
+    for (Index first = 0; first < args.x.rows; first += chunk_rows(args)) score(args, first, nullptr);
   }
 
   void forward_backward(const HeadArgs& args, const HeadGrads& grads) override {
     // Once even without rows, to overwrite the weight's gradient.
-    for (Index first = 0; first == 0 || first < args.x.rows; first += chunk_) {
+    for (Index first = 0; first == 0 || first < args.x.rows; first += chunk_rows(args)) {
       const Matrix d_logits = score(args, first, grads.scale);
       backend_.multiply(linear_dgrad(d_logits, args.weight, grads.x.row_range(first, d_logits.rows)));
       if (!grads.weight) continue;
@@ -56,6 +56,8 @@ class ChunkedHead final : public Head {
   }
 
  private:
+  Index chunk_rows(const HeadArgs& args) const { return even_chunk_rows(args.x.rows, chunk_, tile_rows); }
+
   std::pair<Matrix, SoftmaxPart*> lay_out(Arena& scratch, Index rows) const {
     return {scratch.matrix(shape_.type, rows, tokens_.count),
             scratch.take<SoftmaxPart>(ranks_ ? ranks_->size() * rows : 0)};
@@ -63,7 +65,7 @@ class ChunkedHead final : public Head {
 
   /// Writes the losses of the chunk that starts at row `first`. With a scale, returns its logits' gradient.
   Matrix score(const HeadArgs& args, Index first, const float* scale) const {
-    const Index rows = std::min(chunk_, args.x.rows - first);
+    const Index rows = std::min(chunk_rows(args), args.x.rows - first);
     Arena scratch(args.workspace.scratch);
     const auto [logits, parts] = lay_out(scratch, rows);
     backend_.multiply(linear(args.x.row_range(first, rows), args.weight, logits));

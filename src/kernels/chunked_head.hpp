@@ -7,6 +7,11 @@
 
 namespace sheaf {
 
+/// The size of the fewest even chunks of up to `most` rows, rounded up to a multiple of `unit`.
+inline Index even_chunk_rows(Index rows, Index most, Index unit) {
+  return rows > 0 ? round_up(ceil_div(rows, ceil_div(rows, most)), unit) : unit;
+}
+
 /// An LM head made of the backend's GEMMs and one cross-entropy kernel. The backend must outlive it.
 ///
 /// With `ranks`, each of them passes its `split_evenly` the vocabulary's rows as the weight. All get the

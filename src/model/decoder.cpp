@@ -108,13 +108,17 @@ void Decoder::logits(const Microbatch& mb, Index row, const Matrix& out) const {
   head_->logits(end_arenas_, output(mb).row_range(row, 1), out);
 }
 
-void Decoder::backward(const Microbatch& mb, const std::function<void(Index)>& completed) const {
+void Decoder::head_backward(const Microbatch& mb) const {
   const Matrix grad = gradient(mb);
   if (multi_token_) {
     multi_token_->forward_backward(mb, end_arenas_, output(mb), grad);
   } else if (head_) {
     head_->forward_backward(mb, end_arenas_, output(mb), grad);
   }
+}
+
+void Decoder::backward(const Microbatch& mb, const std::function<void(Index)>& completed) const {
+  const Matrix grad = gradient(mb);
   completed(layers_.end());
 
   // On the last stage no other microbatch has come since, so the last layer to use the shared memory still

@@ -32,8 +32,10 @@ class Decoder {
   void score(const Microbatch& mb) const;
   /// After `forward`, on one rank: writes one row's logits to the fp32 `out`.
   void logits(const Microbatch& mb, Index row, const Matrix& out) const;
-  /// Writes the token losses on the last stage, the router losses, and all gradients. It calls `completed`
-  /// with each `Parameter::layer` once those parameters' gradients are enqueued.
+  /// Before `backward`, and outside any region: on the last stage, the token losses and their gradient.
+  void head_backward(const Microbatch& mb) const;
+  /// Writes the router losses and the other gradients. It calls `completed` with each `Parameter::layer` once
+  /// those parameters' gradients are enqueued.
   void backward(const Microbatch& mb, const std::function<void(Index layer)>& completed) const;
 
  private:

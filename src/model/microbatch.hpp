@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <compare>
 #include <cstdint>
 #include <functional>
@@ -36,6 +37,13 @@ struct MicrobatchShape {
   /// A context rank's part of `whole_rows`. Between blocks its tensor ranks split these again, evenly.
   Index own_rows(Index whole_rows) const { return round_up(ceil_div(whole_rows, context), tensor); }
   Index own_rows() const { return own_rows(rows()); }
+  /// How many of a context rank's `rows` the head takes, if `targets` of them have a target. The few sizes
+  /// are whole tiles of a large GEMM. To gather the rows must save a sixteenth of the work.
+  Index head_rows(Index targets, Index rows) const {
+    const auto share = static_cast<Index>(std::bit_floor(static_cast<std::uint64_t>(own_rows() / 32)));
+    const Index picked = round_up(std::max<Index>(targets, 1), std::clamp<Index>(share, 16, 256));
+    return 16 * picked <= 15 * rows ? picked : rows;
+  }
   /// A context rank has two pieces of each document.
   Index pieces_per_document() const { return context > 1 ? 2 : 1; }
 };
@@ -62,13 +70,22 @@ class RegionRunner {
   virtual void run(const Region& region, const std::function<void()>& enqueue) = 0;
 };
 
+/// Those of this rank's rows that have a target. Their number changes from step to step, so no region may
+/// depend on it.
+struct TargetRows {
+  const std::int32_t* rows = nullptr;  ///< in rising order, and then -1
+  Index count = 0;
+};
+
 /// For multi-token prediction: a microbatch's arrays, with each document shifted left by one token.
 struct ShiftedTokens {
   // For the rows of all context ranks.
   const std::int32_t* tokens = nullptr;
   const std::int32_t* targets = nullptr;
   const std::int32_t* by_token = nullptr;
-  float* losses = nullptr;  ///< for this rank's rows
+  // For this rank's rows.
+  float* losses = nullptr;
+  TargetRows target_rows;
 };
 
 /// One or more packs on their way through the layers. All pointers are to device memory.
@@ -83,6 +100,7 @@ struct Microbatch {
 
   // For this rank's rows.
   std::int32_t* targets = nullptr;
+  TargetRows target_rows;
   float* token_losses = nullptr;
   float* router_losses = nullptr;
   Matrix angles;  ///< for RoPE

@@ -35,8 +35,8 @@ MultiToken::Buffers MultiToken::lay_out(const Microbatch& mb, Arenas& arenas, co
   b.join = join_.lay_out(mb, arenas, {b.joined});
   b.second = b.main;
   b.second.norm = final_norm_.lay_out(arenas, b.stream.back(), InputNorm::Readers::any);
-  b.second.head.targets = mb.rows.ranks > 1 ? b.own_targets : mb.shifted.targets;
-  b.second.head.losses = mb.shifted.losses;
+  head_.aim(b.second, mb.rows.ranks > 1 ? b.own_targets : mb.shifted.targets, mb.shifted.target_rows,
+            mb.shifted.losses);
 
   const Index mark = arenas.scratch.used();
   b.embedding = arenas;
@@ -53,37 +53,42 @@ void MultiToken::forward_backward(const Microbatch& mb, Arenas arenas, const Mat
                                   const Matrix& grad) const {
   const Buffers b = lay_out(mb, arenas, x);
   head_.norm().forward(b.main.norm);
-  head_.loss_backward(b.main, &mb.scalars->inverse_targets, mb.accumulate);
+  head_.score(b.main, &mb.scalars->inverse_targets, mb.accumulate);
 
   // The host has shifted whole documents, so no context rank needs another's rows.
   Microbatch shifted = mb;
   shifted.tokens = mb.shifted.tokens;
   shifted.by_token = mb.shifted.by_token;
   shifted.images = {};
-  if (mb.rows.ranks > 1) gather_own(context_.device(), mb.rows, mb.shifted.targets, -1, b.own_targets);
-
-  // stream[0] = fc · [norm(embed(next token)), norm(state)]
   const Index hidden = x.cols;
-  embedding_.forward(shifted, b.embedding, b.embedded.x);
-  embedding_norm_.forward(b.embedded, b.joined.col_range(0, hidden));
-  state_norm_.forward(b.state, b.joined.col_range(hidden, hidden));
-  join_.forward(b.join, b.stream[0]);
-  for (std::size_t i = 0; i < blocks_.size(); ++i)
-    blocks_.at(i)->forward(mb, b.blocks.at(i), b.stream.at(i), b.stream.at(i + 1));
-  final_norm_.forward(b.second.norm);
-  head_.loss_backward(b.second, &mb.scalars->mtp_scale, true);
+  const Index layer = std::ssize(context_.spec.layers);
 
-  // `grad` is free until the end, so it carries this layer's gradient.
-  final_norm_.backward(b.second.norm, mb.accumulate, grad);
-  for (std::size_t i = blocks_.size(); i-- > 0;)
-    blocks_.at(i)->backward(mb, b.blocks.at(i), b.stream.at(i), grad);
-  join_.backward(b.join, mb.accumulate, grad, b.d_joined);
-  embedding_norm_.backward(b.embedded, mb.accumulate, b.d_joined.col_range(0, hidden), grad);
-  embedding_.backward(shifted, b.embedding, grad, context_.spec.tied_head);
-  // The tensor ranks are about to sum `d_normed`, so each adds only its own rows.
-  state_norm_.backward(b.state, mb.accumulate, b.d_joined.col_range(hidden, hidden),
-                       own_rows(context_.mesh[Group::tensor], b.main.norm.d_normed), true);
-  head_.norm().backward(b.main.norm, mb.accumulate, grad);
+  mb.forward_region(Scope::step, layer, [&] {
+    if (mb.rows.ranks > 1) gather_own(context_.device(), mb.rows, mb.shifted.targets, -1, b.own_targets);
+    // stream[0] = fc · [norm(embed(next token)), norm(state)]
+    embedding_.forward(shifted, b.embedding, b.embedded.x);
+    embedding_norm_.forward(b.embedded, b.joined.col_range(0, hidden));
+    state_norm_.forward(b.state, b.joined.col_range(hidden, hidden));
+    join_.forward(b.join, b.stream[0]);
+    for (std::size_t i = 0; i < blocks_.size(); ++i)
+      blocks_.at(i)->forward(mb, b.blocks.at(i), b.stream.at(i), b.stream.at(i + 1));
+    final_norm_.forward(b.second.norm);
+  });
+  head_.score(b.second, &mb.scalars->mtp_scale, true);
+
+  mb.backward_region(Scope::step, layer, [&] {
+    // `grad` is free until the end, so it carries this layer's gradient.
+    final_norm_.backward(b.second.norm, mb.accumulate, grad);
+    for (std::size_t i = blocks_.size(); i-- > 0;)
+      blocks_.at(i)->backward(mb, b.blocks.at(i), b.stream.at(i), grad);
+    join_.backward(b.join, mb.accumulate, grad, b.d_joined);
+    embedding_norm_.backward(b.embedded, mb.accumulate, b.d_joined.col_range(0, hidden), grad);
+    embedding_.backward(shifted, b.embedding, grad, context_.spec.tied_head);
+    // The tensor ranks are about to sum `d_normed`, so each adds only its own rows.
+    state_norm_.backward(b.state, mb.accumulate, b.d_joined.col_range(hidden, hidden),
+                         own_rows(context_.mesh[Group::tensor], b.main.norm.d_normed), true);
+    head_.norm().backward(b.main.norm, mb.accumulate, grad);
+  });
 }
 
 }  // namespace sheaf

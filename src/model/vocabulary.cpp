@@ -73,44 +73,79 @@ LmHead::LmHead(const ModelContext& context, const Embedding* embedding)
 
 LmHead::Buffers LmHead::lay_out(const Microbatch& mb, Arenas& arenas, const Matrix& x) const {
   const InputNorm::Buffers norm = norm_.lay_out(arenas, x, InputNorm::Readers::any);
-  return {
-      norm,
-      {{}, weight_.value(), mb.targets, mb.token_losses, arenas.workspace(head_)},
-      context_.spec.logit_scale != 1 ? arenas.scratch.matrix(x.type, norm.d_normed.rows, x.cols) : Matrix{}};
+  const Index rows = norm.d_normed.rows;
+  Arena& scratch = arenas.scratch;
+  Buffers b{norm,
+            {.weight = weight_.value(), .workspace = arenas.workspace(head_)},
+            {.targets = scratch.take<std::int32_t>(rows), .places = scratch.take<std::int32_t>(rows)},
+            scratch.take<float>(rows),
+            scratch.matrix(x.type, rows, x.cols)};
+  aim(b, mb.targets, mb.target_rows, mb.token_losses);
+  return b;
 }
 
-HeadArgs LmHead::scale_input(const Buffers& b) const {
+void LmHead::aim(Buffers& b, const std::int32_t* targets, const TargetRows& target_rows,
+                 float* losses) const {
+  b.head.targets = targets;
+  b.head.losses = losses;
+  b.picked.rows = target_rows.rows;
+  b.picked.count = context_.shape.head_rows(target_rows.count, b.spare.rows);
+}
+
+Matrix LmHead::scaled(const Matrix& x, const Matrix& out) const {
+  if (context_.spec.logit_scale == 1) return x;
+  add_scaled(context_.device(), context_.spec.logit_scale, x, {}, out);
+  return out;
+}
+
+void LmHead::score(const Buffers& b, const float* scale, bool accumulate) const {
+  const Device& device = context_.device();
+  const Matrix& all = b.norm.normed.x;
+  const Index rows = b.picked.count;
+  const bool picks = rows < all.rows;
+  // `d_normed` is free until the gradient is scattered there.
+  const Matrix x = picks ? b.norm.d_normed.row_range(0, rows) : all;
+  const Matrix dx = picks ? b.spare.row_range(0, rows) : b.norm.d_normed;
+  const bool trains = scale != nullptr;
+  const PartScope part(Part::head, {x, weight_.value(), trains ? b.norm.d_normed : Matrix{},
+                                    trains ? weight_.grad : Matrix{}});
   HeadArgs args = b.head;
-  args.x = b.scaled ? b.scaled : b.norm.normed.x;
-  if (b.scaled) add_scaled(context_.device(), context_.spec.logit_scale, b.norm.normed.x, {}, b.scaled);
-  return args;
+  if (picks) {
+    pick_targets(device, b.head.targets, all.rows, b.picked);
+    gather_rows(device, {all, b.picked.rows}, x);
+    args.targets = b.picked.targets;
+    args.losses = b.picked_losses;
+  }
+  args.x = scaled(x, picks ? x : b.spare);
+  if (trains) {
+    head_.forward_backward(args, {scale, dx, weight_.grad, accumulate});
+    scaled(dx, dx);
+  } else {
+    head_.forward(args);
+  }
+  if (!picks) return;
+  const auto column = [](float* values, Index count) { return Matrix{values, DType::f32, count, 1, 1}; };
+  gather_rows(device, {column(b.picked_losses, rows), b.picked.places}, column(b.head.losses, all.rows));
+  if (trains) gather_rows(device, {dx, b.picked.places}, b.norm.d_normed);
 }
 
 void LmHead::forward(const Microbatch& mb, Arenas arenas, const Matrix& x) const {
   const Buffers b = lay_out(mb, arenas, x);
   norm_.forward(b.norm);
-  const PartScope part(Part::head, {b.norm.normed.x, weight_.value()});
-  head_.forward(scale_input(b));
+  score(b);
 }
 
 void LmHead::logits(Arenas arenas, const Matrix& x, const Matrix& out) const {
   const Buffers b = lay_out({}, arenas, x);
   norm_.forward(b.norm);
-  context_.backend.multiply(linear(scale_input(b).x, weight_.value(), out));
-}
-
-void LmHead::loss_backward(const Buffers& b, const float* scale, bool accumulate) const {
-  const Matrix& dx = b.norm.d_normed;
-  const PartScope part(Part::head, {b.norm.normed.x, dx, weight_.value(), weight_.grad});
-  head_.forward_backward(scale_input(b), {scale, dx, weight_.grad, accumulate});
-  if (b.scaled) add_scaled(context_.device(), context_.spec.logit_scale, dx, {}, dx);
+  context_.backend.multiply(linear(scaled(b.norm.normed.x, b.spare), weight_.value(), out));
 }
 
 void LmHead::forward_backward(const Microbatch& mb, Arenas arenas, const Matrix& x,
                               const Matrix& grad) const {
   const Buffers b = lay_out(mb, arenas, x);
   norm_.forward(b.norm);
-  loss_backward(b, &mb.scalars->inverse_targets, mb.accumulate);
+  score(b, &mb.scalars->inverse_targets, mb.accumulate);
   norm_.backward(b.norm, mb.accumulate, grad);
 }
 

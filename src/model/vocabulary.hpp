@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/target_rows.hpp"
 #include "model/residual.hpp"
 
 // The two ends of the decoder. Tensor ranks each hold a part of the vocabulary.
@@ -27,7 +28,8 @@ class Embedding {
   const Parameter& weight_;
 };
 
-/// The final norm, the projection to the vocabulary, and the cross-entropy.
+/// The final norm, the projection to the vocabulary, and the cross-entropy. The last two leave out the rows
+/// without a target, so their work differs from step to step and must not be in a `Region`.
 class LmHead {
  public:
   /// `embedding` is this stage's, if it has one.
@@ -35,8 +37,10 @@ class LmHead {
 
   struct Buffers {
     InputNorm::Buffers norm;
-    HeadArgs head;  ///< without `x`
-    Matrix scaled;  ///< the normed rows times the logits' factor; absent if that is 1
+    HeadArgs head;      ///< without `x`
+    PickedRows picked;  ///< unused if its count is that of all rows
+    float* picked_losses = nullptr;
+    Matrix spare;  ///< the picked rows' gradient, or else all normed rows times the logits' factor
   };
 
   Buffers lay_out(const Microbatch& mb, Arenas& arenas, const Matrix& x) const;
@@ -50,11 +54,14 @@ class LmHead {
 
   // The steps of `forward_backward`, for a second loss on the same head.
   const InputNorm& norm() const { return norm_; }
-  /// After the norm: writes the losses, and the gradients of `*scale` times their sum.
-  void loss_backward(const Buffers& b, const float* scale, bool accumulate) const;
+  /// Points `b` at other targets of the same rows.
+  void aim(Buffers& b, const std::int32_t* targets, const TargetRows& target_rows, float* losses) const;
+  /// After the norm: writes the losses and, given a `scale`, the gradients of `*scale` times their sum.
+  void score(const Buffers& b, const float* scale = nullptr, bool accumulate = false) const;
 
  private:
-  HeadArgs scale_input(const Buffers& b) const;
+  /// `x` times the logits' factor: in `out`, unless that is 1.
+  Matrix scaled(const Matrix& x, const Matrix& out) const;
 
   const ModelContext& context_;
   Head& head_;

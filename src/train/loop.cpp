@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <limits>
+#include <numeric>
 
 #include "batch/feeder.hpp"
 #include "core/error.hpp"
@@ -18,12 +19,22 @@ StepMetrics describe(const Deck& deck, const RankState& rank, const Batch& batch
   const ModelSpec& model = deck.model;
   const auto tokens = static_cast<double>(batch.tokens);
   const auto ranks = static_cast<double>(mesh.size(Group::world));
-  const double encoder = tuning.encoder_flops(model, batch.images.patches, batch.images.frame_squares);
+  Flops flops = tuning.flops(model, tokens, batch.length_squares);
+  flops.parts.at(static_cast<std::size_t>(Part::vision)) =
+      tuning.encoder_flops(model, batch.images.patches, batch.images.frame_squares);
+  for (double& part : flops.parts) part /= ranks;
   return {{.tokens = batch.tokens,
            .fill = tokens / static_cast<double>(batch.packs * deck.packing.token_budget),
-           .flops = (tuning.flops(model, tokens, batch.length_squares).total() + encoder) / ranks,
            .rank = mesh.world().rank()},
-          encoder / ranks};
+          flops.parts};
+}
+
+/// The head's work counts only for rows with a target, and only the step's result has those of all ranks.
+void total_flops(const ModelSpec& model, const StepResult& result, StepMetrics& metrics) {
+  const Index rows = std::max<Index>(metrics.tokens, 1) * (model.has_mtp ? 2 : 1);
+  metrics.part_flops.at(static_cast<std::size_t>(Part::head)) *=
+      static_cast<double>(result.targets + result.mtp_targets) / static_cast<double>(rows);
+  metrics.flops = std::accumulate(metrics.part_flops.begin(), metrics.part_flops.end(), 0.0);
 }
 
 StepMetrics left_out(const Mesh& mesh) {
@@ -88,6 +99,7 @@ void run_steps(Engine& engine, const Corpus& corpus, LoopControl& control, const
     StepMetrics metrics = in_flight.front();
     in_flight.pop_front();
     metrics.targets = result.targets;
+    total_flops(deck.model, result, metrics);
     metrics.loss = result.loss_sum / static_cast<double>(metrics.targets);
     if (deck.model.has_mtp) metrics.mtp_loss = result.mtp_loss_sum / static_cast<double>(result.mtp_targets);
     metrics.aux_loss = result.router_loss;

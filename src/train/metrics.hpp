@@ -1,20 +1,22 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <sheaf/run.hpp>
 #include <string>
 
 #include "core/log.hpp"
+#include "core/part.hpp"
 #include "core/scalar.hpp"
 
 namespace sheaf {
 
 /// What the library's callers get, and what only the log and `sheaf bench` need.
 struct StepMetrics : StepReport {
-  double encoder_flops = 0;  ///< the vision encoder's part of `flops`
-  bool redone = false;       ///< because an expert all-to-all overflowed
-  bool left_out = false;     ///< by `train.skip_steps`
-  double progress = 0;       ///< of the run, after this step
+  std::array<double, part_count> part_flops{};  ///< `flops` by `Part`
+  bool redone = false;                          ///< because an expert all-to-all overflowed
+  bool left_out = false;                        ///< by `train.skip_steps`
+  double progress = 0;                          ///< of the run, after this step
 
   double milliseconds() const { return seconds * 1e3; }
   double tokens_per_second() const { return static_cast<double>(tokens) / seconds; }

@@ -62,6 +62,15 @@ TEST_CASE("bench saves each backend's times, and the losses that training gives"
   CHECK(user.read("a.svg") == user.read("b.svg"));
 }
 
+TEST_CASE("bench says how many blocks it recomputed") {
+  const User user;
+  const std::string bench = "bench deck.yaml --steps 2 --deck-only --json a.json ";
+  CHECK(user.succeed(bench).out.find("0 of 4 blocks recomputed") != std::string::npos);
+  CHECK(user.succeed(bench + "train.recompute=true").out.find("4 of 4 blocks recomputed") !=
+        std::string::npos);
+  CHECK(json::parse(user.read("a.json")).at("runs").at(0).at("recomputed_blocks") == 4);
+}
+
 TEST_CASE("bench shows the parts of every stage of a pipeline") {
   const User user;
   const fs::path launch = program().parent_path() / "launch";

@@ -207,9 +207,9 @@ TEST_CASE("layers below those that train have no dead experts, and cost only the
   };
   const double whole = flops("whole", "");
   const double layer = whole - flops("one", "model.num_hidden_layers=1 model.layer_types=[full_attention]");
-  // The head is the embedding here. Of a product's three parts it loses one, and the layer loses two.
+  // Of a product's three parts the layer loses two. The step has no target, so the head has none to lose.
   const double frozen = flops("out", "'train.freeze=[\"*embed*\", \"*layers.0.*\"]'");
-  CHECK(frozen == Catch::Approx(whole - 2 * layer / 3 - 2 * 12 * 260));
+  CHECK(frozen == Catch::Approx(whole - 2 * layer / 3));
   CHECK(user.metrics("out").front().at("dead_experts") == 2);
 }
 

@@ -65,6 +65,18 @@ TEST_CASE("multi-token prediction equals one rank's") {
              packs);
 }
 
+TEST_CASE("ranks that hold different numbers of targets equal one rank") {
+  const auto [layout, option] =
+      GENERATE(table<Layout, std::string>({{{.context = 3}, "packing.alignment=4"},
+                                           {{.tensor = 2}, "packing.static=false"},
+                                           {{.context = 2, .tensor = 2}, "train.mtp_weight=0.5"},
+                                           {{.data = 2, .pipeline = 2}, "train.mtp_weight=0.5"}}));
+  check_step(
+      odd_deck(), layout,
+      {"data.synthetic={mean: 30, sigma: 1, max: 47, masked: 0.6}", "packing.token_budget=152", option}, {},
+      packs);
+}
+
 TEST_CASE("random lengths, layouts and options equal one rank") {
   const Random random = Random(4).fork(GENERATE(range(0, 16)));
   std::uint64_t drawn = 0;

@@ -64,6 +64,21 @@ TEST_CASE("the log gives the graphable layers and the graphs captured") {
              ContainsSubstring("attention: portable, since pretender declined: it is only pretending"));
 }
 
+TEST_CASE("the MTP layer has graphs of its own between the heads, which serve any number of targets") {
+  const TempDir folder;
+  const Deck deck =
+      load_deck(folder.write("deck.yaml", hybrid_deck()), {"train.mtp_weight=0.5", "data.train=unused"});
+  PretendsToCapture backend;
+  const std::unique_ptr<World> world = single_world();
+  const Mesh mesh(*world, backend.device(), deck.parallel, deck.model.layout_needs());
+  Engine engine(deck, plan_rank(deck, DeckUse::train, backend, mesh), [](std::string_view) {});
+  const Pack pack{.segments = {{0, 0, 200}}};
+  engine.submit(make_batch(*synthetic_corpus({200, 0, 1, 200}, 256, 0), engine.batch_layout(), {&pack, 1}),
+                0);
+  engine.collect();
+  CHECK(engine.graphs().replays() == 5);
+}
+
 TEST_CASE("a region that should have been captured and was not is an error") {
   PretendsToCapture backend;
   Graphs graphs(backend, {Scope::attn});

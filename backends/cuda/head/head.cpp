@@ -13,14 +13,14 @@ class ByChunks : public CudaOperation<Head, HeadShape> {
   using CudaOperation::CudaOperation;
 
   void forward(const HeadArgs& args) final {
-    for (Index first = 0; first < args.x.rows; first += chunk_rows_)
+    for (Index first = 0; first < args.x.rows; first += chunk_rows(args))
       run(chunk_of(args, first), {}, first == 0);
   }
 
   void forward_backward(const HeadArgs& args, const HeadGrads& grads) final {
     require_aligned(grads.x, "the gradient of the head's input");
     if (args.x.rows == 0 && !grads.accumulate) clear(context_, grads.weight);
-    for (Index first = 0; first < args.x.rows; first += chunk_rows_) {
+    for (Index first = 0; first < args.x.rows; first += chunk_rows(args)) {
       const HeadArgs chunk = chunk_of(args, first);
       run(chunk,
           {grads.scale, grads.x.row_range(first, chunk.x.rows), grads.weight, grads.accumulate || first > 0},
@@ -33,14 +33,18 @@ class ByChunks : public CudaOperation<Head, HeadShape> {
   /// ones.
   virtual void run(const HeadArgs& args, const HeadGrads& grads, bool is_first) const = 0;
 
+  Index chunk_rows(const HeadArgs& args) const {
+    return even_chunk_rows(args.x.rows, most_rows_, chunk_unit);
+  }
+
   HeadArgs chunk_of(HeadArgs args, Index first) const {
-    args.x = args.x.row_range(first, std::min(chunk_rows_, args.x.rows - first));
+    args.x = args.x.row_range(first, std::min(chunk_rows(args), args.x.rows - first));
     args.targets += first;
     args.losses += first;
     return args;
   }
 
-  Index chunk_rows_ = chunk_rows_for(context_, shape_);
+  Index most_rows_ = chunk_rows_for(context_, shape_);
 };
 
 /// The first GEMM's epilogue exponentiates the logits, so no kernel but the three GEMMs touches them.

@@ -6,6 +6,7 @@
 #include "cuda/head/fp8_kernels.hpp"
 #include "cuda/head/kernels.hpp"
 #include "cuda/plan.hpp"
+#include "kernels/chunked_head.hpp"
 
 namespace sheaf::cuda {
 namespace head {
@@ -80,14 +81,15 @@ struct CublasFp8Scratch {
   }
 };
 
+inline constexpr Index chunk_unit = 2 * gemm::tile_rows;
+
 /// Equal chunks of whole tiles, as few as the memory allows: each reads and writes the weight's gradient.
 inline Index chunk_rows_for(const Gpu& gpu, const HeadShape& shape) {
-  constexpr Index unit = 2 * gemm::tile_rows;
   constexpr Index enough = 16384;
-  const Index most = std::clamp(
-      gpu.tuning.logit_bytes / (shape.vocabulary * size_of(shape.type)) / unit * unit, unit, enough);
-  const Index rows = std::max(shape.rows, Index{1});
-  return round_up(ceil_div(rows, ceil_div(rows, most)), unit);
+  const Index most =
+      std::clamp(gpu.tuning.logit_bytes / (shape.vocabulary * size_of(shape.type)) / chunk_unit * chunk_unit,
+                 chunk_unit, enough);
+  return even_chunk_rows(shape.rows, most, chunk_unit);
 }
 
 }  // namespace head

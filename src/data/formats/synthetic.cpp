@@ -31,12 +31,14 @@ class SyntheticCorpus final : public Corpus {
             std::span<std::int32_t> targets) const override {
     const Random stream = tokens_.fork(document);
     const Index end = length(document);
+    const auto prompt = static_cast<Index>(keys_.masked * static_cast<double>(end));
     const auto token = [&](Index position) {
       return static_cast<std::int32_t>(((stream.bits(position) >> 32) * vocabulary_) >> 32);
     };
     for (Index i = 0; i < std::ssize(tokens); ++i) {
       tokens[i] = token(offset + i);
-      targets[i] = offset + i + 1 < end ? token(offset + i + 1) : no_target;
+      const Index next = offset + i + 1;
+      targets[i] = next >= prompt && next < end ? token(next) : no_target;
     }
   }
 

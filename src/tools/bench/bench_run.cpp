@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <cmath>
+#include <functional>
 #include <sstream>
 
 #include "core/error.hpp"
@@ -41,12 +43,13 @@ struct BenchRunner::Variant {
 struct BenchRunner::Steps {
   std::vector<StepMetrics> all;
   bool has_graphs = false;
+  Index recomputed_blocks = 0;
 
   template <class Field>
   double mean(StepRange range, Field field) const {
     double sum = 0;
     for (Index step = range.first; step <= range.last; ++step)
-      sum += static_cast<double>(all.at(step - 1).*field);
+      sum += static_cast<double>(std::invoke(field, all.at(step - 1)));
     return sum / static_cast<double>(range.last - range.first + 1);
   }
 
@@ -77,7 +80,6 @@ BenchRunner::BenchRunner(Deck deck, const Corpus& corpus, Backend& backend, cons
   precision_ = rank->shape.precision();
   for (std::size_t part = 0; part < part_count; ++part)
     fp8_shares_.at(part) = rank->model.operations.fp8_share(static_cast<Part>(part));
-  tuning_ = rank->shape.tuning;
   deck_.train.packs_per_pass = rank->shape.microbatch.packs;
 }
 
@@ -115,6 +117,9 @@ BenchRunner::Steps BenchRunner::run(const Variant& variant, Index steps, PartLis
       fail("step {} has a non-finite gradient, so its time would mean nothing", metrics.step);
   }
   result.has_graphs = engine.graphs().replays() > 0;
+  const double by_stage =
+      mean_of(gather(mesh_.world(), static_cast<double>(engine.rank().shape.recomputed.size())));
+  result.recomputed_blocks = std::llround(by_stage * static_cast<double>(mesh_.size(Group::pipeline)));
   return result;
 }
 
@@ -124,6 +129,7 @@ BenchRun BenchRunner::measure(bool deck_only, Roofline& roofline) const {
   BenchRun result{.backend = backend_.name(),
                   .precision = precision_,
                   .packs_per_pass = deck_.train.packs_per_pass.value_or(0),
+                  .blocks = std::ssize(deck_.model.layers) * blocks_per_layer,
                   .timed = timed_among(length),
                   .baseline = deck_only ? 0U : 1U,
                   .profiled = timed_among(std::min(length, most_profiled_steps))};
@@ -137,6 +143,7 @@ BenchRun BenchRunner::measure(bool deck_only, Roofline& roofline) const {
     if (gives_parts) profiled = steps;
     const char* ending = !deck_only ? "" : steps.has_graphs ? ", with graphs" : ", eager";
     result.steps.push_back(steps.time(variant.name + ending, result.timed));
+    result.recomputed_blocks = steps.recomputed_blocks;
     result.fill = steps.mean(result.timed, &StepMetrics::fill);
     result.expert_load = steps.all.back().expert_load();
   }
@@ -151,13 +158,6 @@ BenchRun BenchRunner::measure(bool deck_only, Roofline& roofline) const {
 std::vector<PartTime> BenchRunner::parts(const PartProfile& profile, const Steps& steps,
                                          const BenchRun& run) const {
   World& world = mesh_.world();
-  // Attention alone grows with the squares of the lengths.
-  Flops flops = tuning_.flops(deck_.model, steps.mean(run.profiled, &StepMetrics::tokens) / world.size(), 0);
-  flops.parts.at(static_cast<std::size_t>(Part::vision)) =
-      steps.mean(run.profiled, &StepMetrics::encoder_flops);
-  flops.parts.at(static_cast<std::size_t>(Part::attention)) =
-      steps.mean(run.profiled, &StepMetrics::flops) - flops.total();
-
   const auto costs = profile.costs();
   const Index stages = mesh_.size(Group::pipeline);
   const Index stage_ranks = world.size() / stages;
@@ -165,10 +165,12 @@ std::vector<PartTime> BenchRunner::parts(const PartProfile& profile, const Steps
   for (std::size_t part = 0; part < part_count; ++part) {
     const std::vector<double> ms = gather(world, 1e3 * costs.at(part).seconds);
     const double bytes = mean_of(gather(world, costs.at(part).bytes));
-    const double in_fp8 = std::ranges::max(gather(world, fp8_shares_.at(part))) * flops.parts.at(part);
+    const double flops =
+        steps.mean(run.profiled, [&](const StepMetrics& step) { return step.part_flops.at(part); });
+    const double in_fp8 = std::ranges::max(gather(world, fp8_shares_.at(part))) * flops;
     if (mean_of(ms) <= 0) continue;
-    const double by_flops = 1e-9 * ((flops.parts.at(part) - in_fp8) / run.peak_tflops +
-                                    (in_fp8 > 0 ? in_fp8 / run.peak_fp8_tflops : 0));
+    const double by_flops =
+        1e-9 * ((flops - in_fp8) / run.peak_tflops + (in_fp8 > 0 ? in_fp8 / run.peak_fp8_tflops : 0));
     const double by_bytes = 1e-6 * bytes / run.copy_gb_per_s;
     PartTime& time = times.emplace_back(PartTime{.name = part_names.at(part),
                                                  .ms = mean_of(ms),

@@ -31,7 +31,6 @@ class BenchRunner {
   DType type_ = DType::f32;
   const char* precision_ = "";
   std::array<double, part_count> fp8_shares_{};
-  Tuning tuning_;
 };
 
 }  // namespace sheaf

@@ -1,6 +1,7 @@
 #include "tools/bench/record.hpp"
 
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -15,6 +16,8 @@ using Json = nlohmann::ordered_json;
 constexpr const char* format_name = "sheaf bench";
 constexpr int format_version = 1;
 constexpr Index max_file_bytes = 1 << 20;
+/// Older files of this version lack these.
+constexpr auto optional_keys = std::to_array<std::string_view>({"blocks", "recomputed_blocks"});
 
 // Each struct's keys stand once, for both directions.
 
@@ -44,6 +47,8 @@ void fields(BenchRun& run, auto&& field) {
   field("backend", run.backend);
   field("precision", run.precision);
   field("packs_per_pass", run.packs_per_pass);
+  field("blocks", run.blocks);
+  field("recomputed_blocks", run.recomputed_blocks);
   field("fill", run.fill);
   field("expert_load", run.expert_load);
   field("timed", run.timed);
@@ -77,7 +82,9 @@ void read(const Json& json, double& value) {
 template <class T>
 void read(const Json& json, T& value) {
   if constexpr (HasFields<T>) {
-    fields(value, [&](const char* key, auto& member) { read(json.at(key), member); });
+    fields(value, [&](const char* key, auto& member) {
+      if (json.contains(key) || std::ranges::count(optional_keys, key) == 0) read(json.at(key), member);
+    });
   } else if constexpr (requires { value.emplace_back(); }) {
     for (const Json& item : json.get_ref<const Json::array_t&>()) read(item, value.emplace_back());
   } else {

@@ -41,6 +41,9 @@ struct BenchRun {
   std::string backend;
   std::string precision;
   Index packs_per_pass = 0;
+  // Over all stages. Both are 0 in a file of release 0.1.0.
+  Index blocks = 0;
+  Index recomputed_blocks = 0;
   double fill = 0;
   double expert_load = 0;  ///< of the last step; 0 without experts
   StepRange timed;

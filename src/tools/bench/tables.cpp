@@ -52,8 +52,8 @@ void print_steps(const Comparison::Entry& entry, const Log& print) {
   const BenchRun& run = entry.run;
   print_paragraph(
       fmt::format(
-          "{}: means over steps {} to {}, packs {:.1f}% full{}", entry.name(), run.timed.first,
-          run.timed.last, 100 * run.fill,
+          "{}: means over steps {} to {}, packs {:.1f}% full, {} of {} blocks recomputed{}", entry.name(),
+          run.timed.first, run.timed.last, 100 * run.fill, run.recomputed_blocks, run.blocks,
           run.expert_load > 0 ? fmt::format(", busiest expert {:.2f} × the mean", run.expert_load) : ""),
       print);
   std::vector<Cells> rows{Cells{""} + speed_heading()};

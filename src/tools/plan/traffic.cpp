@@ -37,7 +37,7 @@ Traffic sent_by(const Mesh& mesh) {
 }
 
 /// Neither the backend nor fp8 changes a message, so `portable` serves for all.
-Traffic dry_run(const Deck& deck, const RankState& like, const std::vector<Index>& rows_in_use,
+Traffic dry_run(const Deck& deck, const RankState& like, const std::vector<RowsInUse>& rows_in_use,
                 const ImageBatch& images) {
   const Device device(like.mesh().device().info());
   const std::unique_ptr<Backend> backend = make_backend("portable", device);
@@ -58,9 +58,10 @@ Traffic traffic_of(const Deck& deck, const RankState& rank, Index packs) {
   // Each full microbatch adds the same bytes, so two short steps give those of any length.
   const MicrobatchShape& shape = rank.shape.microbatch;
   const Index further = ceil_div(packs, shape.packs * rank.mesh().size(Group::data)) - 1;
-  Traffic traffic = dry_run(deck, rank, {shape.rows()}, {});
+  const RowsInUse full{shape.rows(), shape.own_rows(), shape.own_rows()};
+  Traffic traffic = dry_run(deck, rank, {full}, {});
   if (further == 0) return traffic;
-  const Traffic two = dry_run(deck, rank, {shape.rows(), shape.rows()}, {});
+  const Traffic two = dry_run(deck, rank, {full, full}, {});
   for (std::size_t kind = 0; kind < two.bytes.size(); ++kind)
     traffic.bytes.at(kind) += further * (two.bytes.at(kind) - traffic.bytes.at(kind));
   return traffic;
@@ -68,11 +69,12 @@ Traffic traffic_of(const Deck& deck, const RankState& rank, Index packs) {
 
 Traffic traffic_of(const Deck& deck, const RankState& rank, const Corpus& corpus,
                    std::span<const Pack> packs) {
-  const bool is_fixed = deck.packing.is_static && !rank.shape.encoder;
+  // A head that tensor ranks share sends a part of the softmax for each row that it takes.
+  const bool is_fixed = deck.packing.is_static && !rank.shape.encoder && rank.shape.microbatch.tensor == 1;
   if (is_fixed || rank.mesh().size(Group::world) == 1) return traffic_of(deck, rank, std::ssize(packs));
   const Batch batch = make_batch(WithoutPixels(corpus), {deck, rank.mesh(), rank.shape.microbatch}, packs);
-  std::vector<Index> rows_in_use;
-  for (const HostMicrobatch& mb : batch.microbatches) rows_in_use.push_back(mb.counts.rows);
+  std::vector<RowsInUse> rows_in_use;
+  for (const HostMicrobatch& mb : batch.microbatches) rows_in_use.push_back(mb.in_use);
   return dry_run(deck, rank, rows_in_use, {.sends = batch.images.sends, .receives = batch.images.receives});
 }
 
