@@ -205,9 +205,12 @@ void declare_parallel(KeyTable& keys, ParallelKeys& parallel) {
   keys.add("parallel.tensor", parallel.tensor, size, "1", "Ranks that share each layer's heads and widths.");
   keys.add_optional("parallel.stage_layers", parallel.stage_layers, list_of(size), "an even split",
                     "The layers in each pipeline stage.");
-  keys.add(
-      "parallel.expert_capacity", parallel.expert_capacity, number(open, 0, 65536, closed), "1.5",
-      "The buffers between the experts' ranks, over an even load. A step that overflows them is redone.");
+  keys.add("parallel.expert_capacity", parallel.expert_capacity, number(open, 0, 65536, closed), "1.5",
+           "The load that an expert rank has room for, over an even one: on average, and twice that in one "
+           "layer. More takes extra rounds.");
+  keys.add_optional(
+      "parallel.expert_waves", parallel.expert_waves, integer(1, 16), "1 to 4, by the pass's rows",
+      "The parts in which a pass's rows go to their experts. One travels while another is computed.");
   keys.add("parallel.overlap", parallel.overlap, boolean(), "true",
            "Whether messages run beside compute. Turn it off to measure what that gains.");
   keys.add(

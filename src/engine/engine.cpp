@@ -66,17 +66,34 @@ void Engine::start(const Batch& batch, StepScalars scalars, bool trains, PartLis
   scalars.image_digest = batch.images.digest;
   scalars.inverse_tokens = batch.tokens > 0 ? static_cast<float>(1 / static_cast<double>(batch.tokens)) : 0;
   staged_.at(submitted_ % depth).fill(batch, scalars, trains);
+  if (rank_->mesh().size(Group::expert) > 1) settle(submitted_ - 1);
   enqueue(submitted_, listener);
   ++submitted_;
 }
 
 void Engine::enqueue(Index step, PartListener* listener) {
-  const StagedStep& staged = staged_.at(step % depth);
-  const bool graphed = staged.trains && staged.scalars->redo == 0;
+  StagedStep& staged = staged_.at(step % depth);
+  staged.expert_rounds = policy_.rounds();
+  const bool graphed = staged.trains && !staged.expert_rounds.recomputes();
   const PartListener::Attached attached(listener);
   Step(*rank_, staged, graphed ? &graphs_ : nullptr).enqueue();
   if (listener != nullptr) listener->step_enqueued();
   end_of(step).record();
+}
+
+void Engine::settle(Index step) {
+  for (; settled_ <= step; ++settled_) {
+    StagedStep& staged = staged_.at(settled_ % depth);
+    const Overflow& overflow = staged.totals->sums.overflow;
+    end_of(settled_).wait();
+    staged.redone = overflow.lost != 0;
+    while (overflow.lost != 0) {  // the device has held back the update
+      policy_.widen(overflow);
+      enqueue(settled_, nullptr);
+      end_of(settled_).wait();
+    }
+    policy_.finish(overflow, staged.redone, staged.trains && staged.scalars->warm_up == 0);
+  }
 }
 
 void Engine::submit(const Batch& batch, double learning_rate, PartListener* listener, const Votes& votes) {
@@ -92,15 +109,7 @@ StepResult Engine::collect() {
   if (in_flight() == 0) fail("no step is in flight");
   const Index step = collected_;
   const StagedStep& staged = staged_.at(step % depth);
-  end_of(step).wait();
-  const bool overflowed = staged.totals->sums.overflow != 0;
-  if (overflowed) {
-    // The device has held back this update and any since. They come again, in order.
-    end_of(submitted_ - 1).wait();
-    staged.scalars->redo = 1;
-    for (Index again = step; again < submitted_; ++again) enqueue(again, nullptr);
-    end_of(step).wait();
-  }
+  settle(step);
   ++collected_;
   const StepTotals& totals = *staged.totals;
   if (totals.sums.image_digests !=
@@ -113,7 +122,8 @@ StepResult Engine::collect() {
           .router_loss = totals.sums.router_loss,
           .gradient_norm = std::sqrt(totals.sums.gradient_squares),
           .applied = totals.applied != 0,
-          .redone = overflowed,
+          .redone = staged.redone,
+          .in_rounds = staged.expert_rounds.recomputes(),
           .seconds = end_of(step).seconds_since(end_of(step - 1)),
           .votes = totals.sums.votes,
           .experts = staged.trains ? rank_->model.loads.summarize(staged.loads) : LoadSummary()};

@@ -3,6 +3,7 @@
 #include <array>
 
 #include "engine/graphs.hpp"
+#include "engine/redo_policy.hpp"
 #include "engine/sizing.hpp"
 #include "engine/step.hpp"
 
@@ -19,14 +20,16 @@ struct StepResult {
   double router_loss = 0;
   double gradient_norm = 0;
   bool applied = false;
-  bool redone = false;  ///< after the buffers between the experts' ranks overflowed
-  double seconds = 0;   ///< since the step before ended, or since `restart_clock`
+  bool redone = false;     ///< after the buffers between the experts' ranks overflowed
+  bool in_rounds = false;  ///< whether the rows took turns through them
+  double seconds = 0;      ///< since the step before ended, or since `restart_clock`
   Votes votes;
   LoadSummary experts;  ///< empty in an evaluation
 };
 
 /// Runs steps on the device. The host stays a step ahead, so the device never waits for it: `submit` only
-/// enqueues, and `collect` waits for the oldest step in flight. All ranks make the same calls.
+/// enqueues, and `collect` waits for the oldest step in flight. With expert parallelism, `submit` first waits
+/// for the step before, so that a redo wastes no other. All ranks make the same calls.
 class Engine {
  public:
   /// Allocates the rank's memory, draws or loads the weights, and captures the graphs. `saved` weights take
@@ -66,6 +69,8 @@ class Engine {
 
   void start(const Batch& batch, StepScalars scalars, bool trains, PartListener* listener);
   void enqueue(Index step, PartListener* listener);
+  /// Waits for all steps until `step`, and redoes one that overflowed.
+  void settle(Index step);
   void warm_up();
   Marker& end_of(Index step) const { return *ends_.at((step + std::ssize(ends_)) % std::ssize(ends_)); }
 
@@ -75,7 +80,9 @@ class Engine {
   std::array<StagedStep, depth> staged_;
   std::array<std::unique_ptr<Marker>, depth + 1> ends_;
   Graphs graphs_;
+  RedoPolicy policy_;
   Index submitted_ = 0;
+  Index settled_ = 0;
   Index collected_ = 0;
 };
 

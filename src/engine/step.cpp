@@ -77,7 +77,8 @@ Microbatch Step::microbatch(Index index) const {
   mb.rows.own.rows = shape.own_rows(mb.rows.whole.rows);
   mb.accumulate = index > 0;
   mb.reduce = index + 1 == std::ssize(staged_.rows_in_use) && rank_.sharding.is_replicated();
-  mb.overflow = staged_.scalars->redo != 0 ? nullptr : &buffers_.totals->sums.overflow;
+  mb.expert_rounds = staged_.expert_rounds;
+  mb.overflow = &buffers_.totals->sums.overflow;
   mb.regions = regions_;
   return mb;
 }

@@ -23,6 +23,8 @@ class StagedStep {
   std::vector<RowsInUse> rows_in_use;  ///< for each microbatch
   std::optional<StagedImages> images;
   bool trains = false;
+  ExpertRounds expert_rounds;
+  bool redone = false;
 
  private:
   Index capacity_;  ///< in microbatches

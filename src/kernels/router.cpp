@@ -94,7 +94,7 @@ void backward(T, V, const Device& device, const RouterArgs& args, const RouterLo
   const auto loads = view_of(loss.loads, args.table.slots / group_slots, experts);
   const auto inverse_tokens = view_of(loss.inverse_tokens);
   const auto slot_of = DispatchView(grads.dispatch, rows).slot_of;
-  const auto d_weights = view_of(grads.prob, grads.dispatch.slots);
+  const auto d_weights = view_of(grads.prob, slot_of.data() ? grads.dispatch.slots : rows * top_k);
   const auto d_shared_scale = view_of(grads.shared_scale, rows);
   const auto row_losses = view_of(loss.row_losses, rows);
   const auto out = view_of<T>(grads.scores);
@@ -117,7 +117,9 @@ void backward(T, V, const Device& device, const RouterArgs& args, const RouterLo
         const float per_load = choices > 0 ? balance * static_cast<float>(experts) / choices : 0;
         const float z_weight = z_coefficient * inverse_tokens();
 
-        const auto d_weight = [&](int j) { return d_weights(slot_of(row, j)); };
+        const auto d_weight = [&](int j) {
+          return d_weights(slot_of.data() ? Index{slot_of(row, j)} : row * top_k + j);
+        };
         const float mean_d_weight = loops.sum(top_k, [&](int j) { return d_weight(j) * weights(row, j); });
 
         // Renormalised weights are a softmax over the chosen experts alone; plain ones compete with all.

@@ -40,7 +40,7 @@ struct RouterLoss {
 };
 
 struct RouterGrads {
-  Dispatch dispatch;
+  Dispatch dispatch;                    ///< if it is absent, each choice is its own slot
   const float* prob = nullptr;          ///< [slots]
   const float* shared_scale = nullptr;  ///< [rows]
   Matrix scores;                        ///< overwritten, with zeros in any further columns

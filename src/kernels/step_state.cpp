@@ -19,7 +19,6 @@ void start_step(const Device& device, StepScalars* scalars, StepTotals* totals) 
         step.sums = {};
         step.sums.votes = in.votes;
         step.sums.image_digests = in.image_digest;
-        if (in.redo != 0) step.held = 0;
       });
 }
 
@@ -30,8 +29,8 @@ void clip_and_gate(const Device& device, double clip, const StepScalars* scalars
       device, "Sheaf::Step::clip", 1, KOKKOS_LAMBDA(Index) {
         StepTotals& step = state();
         const double norm = Kokkos::sqrt(step.sums.gradient_squares);
-        if (step.sums.overflow != 0) step.held = 1;
-        step.applied = given().warm_up == 0 && step.held == 0 && Kokkos::isfinite(norm + step.sums.loss);
+        step.applied =
+            given().warm_up == 0 && step.sums.overflow.lost == 0 && Kokkos::isfinite(norm + step.sums.loss);
         if (step.applied == 0) return;
         ++step.updates;
         step.gradient_scale = static_cast<float>(clip > 0 ? Kokkos::min(1.0, clip / (norm + 1e-6)) : 1.0);

@@ -21,10 +21,25 @@ struct StepScalars {
   float inverse_tokens = 0;
   float learning_rate = 0;
   std::int32_t warm_up = 0;   ///< a warm-up: run every kernel, and change nothing
-  std::int32_t redo = 0;      ///< the step that overflowed, again
   float inverse_targets = 0;  ///< written by `start_step`
   float mtp_scale = 0;        ///< the multi-token loss's weight, until `start_step` divides it by its targets
   Votes votes;
+};
+
+/// The turns that a step's rows may take through the buffers of expert parallelism.
+struct ExpertRounds {
+  Index messages = 1;
+  Index slots = 1;  ///< for the rows of each message
+
+  /// If so, the backward pass runs the experts' forward pass again, and no slot stays saved.
+  bool recomputes() const { return messages > 1 || slots > 1; }
+};
+
+/// How the routing of a step met those buffers. Each is 0 for no.
+struct Overflow {
+  double lost = 0;     ///< its rounds were too few, so the step must be redone
+  double unsent = 0;   ///< those of the messages were
+  double crowded = 0;  ///< a single round would have been
 };
 
 /// What each rank adds up during a step, and all ranks at its end.
@@ -33,7 +48,7 @@ struct StepSums {
   double mtp_loss = 0;
   double router_loss = 0;
   double gradient_squares = 0;
-  double overflow = 0;  ///< not 0 if rows did not fit the all-to-all buffers of expert parallelism
+  Overflow overflow;
   Votes votes;
   double image_digests = 0;
 };
@@ -46,8 +61,6 @@ struct StepTotals {
   double partial = 0;        ///< of `add_sum`
   std::int64_t updates = 0;  ///< applied in the whole run
   std::int32_t applied = 0;  ///< whether this step's update went ahead
-  /// Set by an overflow. The host is a step ahead by then, so it stops later updates too, until the redo.
-  std::int32_t held = 0;
   // For the optimizer's kernel.
   float gradient_scale = 0;
   float step_size = 0;

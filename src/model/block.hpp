@@ -1,11 +1,13 @@
 #pragma once
 
 #include <string>
+#include <utility>
 
 #include "model/expert_loads.hpp"
 #include "model/operations.hpp"
 #include "model/parameters.hpp"
 #include "model/run_shape.hpp"
+#include "parallel/expert_capacity.hpp"
 
 namespace sheaf {
 
@@ -39,6 +41,15 @@ struct ModelContext {
 struct Arenas {
   Arena saved;
   Arena scratch;
+  /// Present for blocks that keep their activations through one pass, in the order in which they are planned.
+  std::shared_ptr<SharedSlots> expert_slots;
+  Index routed_layers = 0;  ///< that have joined it
+
+  void open_expert_slots() {
+    expert_slots = std::make_shared<SharedSlots>();
+    routed_layers = 0;
+  }
+  void close_expert_slots() { std::exchange(expert_slots, nullptr)->bind(saved); }
 
   Workspace workspace(const Operation& operation) {
     return {saved.take<std::byte>(operation.saved_bytes()),

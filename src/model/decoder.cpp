@@ -64,9 +64,11 @@ void Decoder::bind(Arenas& arenas, const std::vector<Microbatch>& in_flight) {
     arenas.scratch.rewind(scratch_start);
   };
   for (BufferSet& set : sets_) {
+    arenas.open_expert_slots();
     for (std::size_t i = 0; i < blocks_.size(); ++i) {
       if (keeps_activations(i)) plan(set, i);
     }
+    arenas.close_expert_slots();
   }
   // The other blocks' activations last for one layer, so the layers share their memory.
   const Index shared_start = arenas.saved.used();

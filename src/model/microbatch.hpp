@@ -108,7 +108,8 @@ struct Microbatch {
   Index buffer_set = 0;     ///< a pipeline stage has one for each microbatch in flight
   bool accumulate = false;  ///< a step's first microbatch overwrites the gradients, which saves zeroing them
   bool reduce = false;      ///< its last one sums them over the ranks
-  double* overflow = nullptr;       ///< see `ExpertExchange`
+  ExpertRounds expert_rounds;
+  Overflow* overflow = nullptr;
   RegionRunner* regions = nullptr;  ///< optional
 
   const PieceTable& table() const { return rows.own; }

@@ -48,7 +48,6 @@ RoutedExperts::Weight::Weight(const ModelContext& context, Index experts, const 
 RoutedExperts::RoutedExperts(const MoeSpec& spec, const ModelContext& context, const std::string& prefix)
     : spec_(spec),
       mesh_(context.mesh),
-      capacity_(mesh_, spec.experts, spec.top_k, context.shape.own_rows()),
       adapter_scale_(context.tuning.scale),
       gate_up_(context, spec.experts, prefix + "gate_up_proj", 2, spec.width, context.spec.hidden,
                context.tensor_range(spec.width), {0, context.spec.hidden}),
@@ -56,55 +55,57 @@ RoutedExperts::RoutedExperts(const MoeSpec& spec, const ModelContext& context, c
             {0, context.spec.hidden}, context.tensor_range(spec.width)),
       experts_(choose_operation(context)) {}
 
-/// Under expert parallelism, each received row has one expert.
-Experts& RoutedExperts::choose_operation(const ModelContext& context) const {
-  const Index ranks = mesh_.size(Group::expert);
-  const bool frozen = context.is_frozen(gate_up_.base) && context.is_frozen(down_.base);
-  Experts& experts = context.operations.experts(
-      {.type = context.type,
-       .experts = spec_.experts / ranks,
-       .top_k = ranks > 1 ? 1 : spec_.top_k,
-       .hidden = context.spec.hidden,
-       .width = context.tensor_range(spec_.width).count,
-       .rows = ranks > 1 ? ranks * capacity_.rows : context.shape.own_rows(),
-       .rank = gate_up_.a != nullptr || down_.a != nullptr ? context.tuning.rank : 0,
-       .frozen = frozen});
-  if (frozen && experts.runs_in_fp8()) {
+Experts& RoutedExperts::choose_operation(const ModelContext& context) {
+  const ExpertsShape whole{.type = context.type,
+                           .experts = spec_.experts,
+                           .top_k = spec_.top_k,
+                           .hidden = context.spec.hidden,
+                           .width = context.tensor_range(spec_.width).count,
+                           .rows = context.shape.own_rows(),
+                           .rank = gate_up_.a != nullptr || down_.a != nullptr ? context.tuning.rank : 0,
+                           .frozen = context.is_frozen(gate_up_.base) && context.is_frozen(down_.base)};
+  if (mesh_.size(Group::expert) > 1) capacity_.emplace(mesh_, whole, context.shape.is_static);
+  Experts& experts = context.operations.experts(capacity_ ? capacity_->arrivals : whole);
+  if (whole.frozen && experts.runs_in_fp8()) {
     context.hold_in_fp8(gate_up_.base);
     context.hold_in_fp8(down_.base);
   }
   return experts;
 }
 
-RoutedExperts::Buffers RoutedExperts::lay_out(Arenas& arenas, const Matrix& x, const Choices& choices) const {
-  const bool spread = mesh_.size(Group::expert) > 1;
-  Buffers b{{.dispatch = lay_out_dispatch(arenas.saved, x.rows, spec_.experts, spec_.top_k,
-                                          spread ? 1 : experts_.slot_alignment()),
-             .x = x,
+RoutedExperts::Buffers RoutedExperts::lay_out(const Microbatch& mb, Arenas& arenas, const Matrix& x,
+                                              const Choices& choices) const {
+  Buffers b{{.x = x,
              .gate_up = gate_up_.base.value(),
              .down = down_.base.value(),
-             .workspace = arenas.workspace(experts_),
              .adapters = {gate_up_.values(), down_.values()},
              .adapter_scale = adapter_scale_,
              .gate_up_codes = gate_up_.base.codes,
              .down_codes = down_.base.codes}};
-  b.d_weights = arenas.scratch.take<float>(b.args.dispatch.slots);
-  if (spread) b.exchange.emplace(mesh_, capacity_, experts_, b.args, choices, arenas.saved, arenas.scratch);
+  if (capacity_) {
+    b.exchange.emplace(mesh_, *capacity_, experts_,
+                       ExpertExchange::Call{mb.table(), choices, b.args, mb.expert_rounds, mb.overflow},
+                       arenas.saved, arenas.scratch, arenas.expert_slots.get(), arenas.routed_layers++);
+  } else {
+    b.args.dispatch =
+        lay_out_dispatch(arenas.saved, x.rows, spec_.experts, spec_.top_k, experts_.slot_alignment());
+    b.args.workspace = arenas.workspace(experts_);
+  }
+  b.d_weights = arenas.scratch.take<float>(capacity_ ? x.rows * spec_.top_k : b.args.dispatch.slots);
   return b;
 }
 
-void RoutedExperts::forward(const Microbatch& mb, const Buffers& b, const Matrix& out) const {
+void RoutedExperts::forward(const Buffers& b, const Matrix& out,
+                            const std::function<void()>& meanwhile) const {
+  if (b.exchange) return b.exchange->forward(out, meanwhile);
   const PartScope part(Part::experts, {b.args.x, gate_up_.base.value(), down_.base.value(), out, out});
-  if (b.exchange) return b.exchange->forward(out, mb.overflow);
   ExpertsArgs args = b.args;
   args.out = out;
   experts_.forward(args);
 }
 
-void RoutedExperts::backward(const Microbatch& mb, const Buffers& b, const Matrix& d_out,
-                             const Matrix& dx) const {
-  const PartScope part(Part::experts, {b.args.x, d_out, dx, gate_up_.base.value(), down_.base.value(),
-                                       gate_up_.base.grad, down_.base.grad});
+void RoutedExperts::backward(const Microbatch& mb, const Buffers& b, const Matrix& d_out, const Matrix& dx,
+                             const std::function<void()>& meanwhile) const {
   const ExpertsGrads grads{d_out,
                            dx,
                            b.d_weights,
@@ -112,7 +113,10 @@ void RoutedExperts::backward(const Microbatch& mb, const Buffers& b, const Matri
                            down_.base.grad,
                            mb.accumulate,
                            {gate_up_.grads(), down_.grads()}};
-  b.exchange ? b.exchange->backward(grads, mb.overflow == nullptr) : experts_.backward(b.args, grads);
+  if (b.exchange) return b.exchange->backward(grads, meanwhile);
+  const PartScope part(Part::experts, {b.args.x, d_out, dx, gate_up_.base.value(), down_.base.value(),
+                                       gate_up_.base.grad, down_.base.grad});
+  experts_.backward(b.args, grads);
 }
 
 }  // namespace sheaf

@@ -9,18 +9,22 @@ namespace sheaf {
 class RoutedExperts {
  public:
   struct Buffers {
-    ExpertsArgs args;
-    float* d_weights = nullptr;              ///< the routing weights' gradients, by slot
+    ExpertsArgs args;                        ///< without a dispatch if the experts are spread
+    float* d_weights = nullptr;              ///< the routing weights' gradients, by slot of `args.dispatch`
     std::optional<ExpertExchange> exchange;  ///< if the experts are spread
   };
 
   RoutedExperts(const MoeSpec& spec, const ModelContext& context, const std::string& prefix);
 
-  Buffers lay_out(Arenas& arenas, const Matrix& x, const Choices& choices) const;
-  /// Adds to `out`.
-  void forward(const Microbatch& mb, const Buffers& b, const Matrix& out) const;
-  /// Overwrites `dx`.
-  void backward(const Microbatch& mb, const Buffers& b, const Matrix& d_out, const Matrix& dx) const;
+  Buffers lay_out(const Microbatch& mb, Arenas& arenas, const Matrix& x, const Choices& choices) const;
+
+  // `meanwhile` is for spread experts alone, and runs while the rows travel.
+
+  /// Adds to `out`, which `meanwhile` may write first.
+  void forward(const Buffers& b, const Matrix& out, const std::function<void()>& meanwhile) const;
+  /// Overwrites `dx`, or adds to what `meanwhile` writes there.
+  void backward(const Microbatch& mb, const Buffers& b, const Matrix& d_out, const Matrix& dx,
+                const std::function<void()>& meanwhile) const;
 
  private:
   /// One matrix of every expert, with its adapter's factors if it has one.
@@ -39,11 +43,11 @@ class RoutedExperts {
     ExpertAdapter grads() const { return a != nullptr ? ExpertAdapter{a->grad, b->grad} : ExpertAdapter{}; }
   };
 
-  Experts& choose_operation(const ModelContext& context) const;
+  Experts& choose_operation(const ModelContext& context);
 
   const MoeSpec& spec_;
   const Mesh& mesh_;
-  ExpertCapacity capacity_;
+  std::optional<ExpertCapacity> capacity_;  ///< if the experts are spread
   float adapter_scale_;
   Weight gate_up_;
   Weight down_;

@@ -26,14 +26,4 @@ void Mesh::wait(Event event) const {
   device_.wait_for(event);
 }
 
-void all_to_all(Communicator& ranks, void* from, void* to, Index part_bytes) {
-  std::vector<Transfer> sends;
-  std::vector<Transfer> receives;
-  for (int peer = 0; peer < ranks.size(); ++peer) {
-    sends.push_back({peer, static_cast<std::byte*>(from) + peer * part_bytes, part_bytes});
-    receives.push_back({peer, static_cast<std::byte*>(to) + peer * part_bytes, part_bytes});
-  }
-  ranks.exchange(sends, receives);
-}
-
 }  // namespace sheaf

@@ -43,7 +43,4 @@ class Mesh {
   std::array<std::unique_ptr<Communicator>, group_count> groups_;
 };
 
-/// Sends part `p` of `from` to rank `p`, and receives part `p` of `to` from it.
-void all_to_all(Communicator& ranks, void* from, void* to, Index part_bytes);
-
 }  // namespace sheaf

@@ -107,6 +107,7 @@ void run_steps(Engine& engine, const Corpus& corpus, LoopControl& control, const
     metrics.seconds = result.seconds;
     metrics.skipped = !result.applied;
     metrics.redone = result.redone;
+    metrics.in_rounds = result.in_rounds;
     metrics.expert_loads = result.experts.busiest_over_mean;
     metrics.dead_experts = result.experts.dead;
     control.record(metrics);

@@ -38,6 +38,7 @@ std::string to_json(const StepMetrics& m) {
   if (m.expert_load() > 0)
     line +=
         fmt::format(R"(, "expert_load": {}, "dead_experts": {})", number(m.expert_load()), m.dead_experts);
+  if (m.redone) line += R"(, "redone": true)";
   return line + (m.skipped ? R"(, "skipped": true})" : "}");
 }
 
@@ -81,6 +82,7 @@ void SpikeLines::add(const StepMetrics& m) {
 void ProgressLines::add(const StepMetrics& m) {
   elapsed_ += m.seconds;
   redone_ += m.redone ? 1 : 0;
+  in_rounds_ += m.in_rounds ? 1 : 0;
   window_.seconds += m.seconds;
   window_.tokens += static_cast<double>(m.tokens);
   window_.flops += m.flops;
@@ -90,6 +92,9 @@ void ProgressLines::add(const StepMetrics& m) {
   }
   if (++steps_ > 1 && m.progress < 1 && window_.seconds < std::clamp(elapsed_ / 20, 3.0, 60.0)) return;
 
+  const auto percent = [&](Index count) {
+    return 100 * static_cast<double>(count) / static_cast<double>(steps_);
+  };
   const double left = (1 - m.progress) / (m.progress - logged_progress_) * window_.seconds;
   log_(fmt::format(
       "step {:>6} {:3.0f}%  loss {}  grad norm {:<7.3g}  lr {:.2e}  {:.0f} tokens/s  {:.3g} TFLOP/s  {} "
@@ -97,9 +102,9 @@ void ProgressLines::add(const StepMetrics& m) {
       m.step, std::floor(100 * m.progress),
       window_.targets > 0 ? fmt::format("{:.4f}", window_.loss / window_.targets) : "none", m.grad_norm, m.lr,
       window_.tokens / window_.seconds, window_.flops / window_.seconds * 1e-12, format_duration(left),
-      redone_ > 0 ? fmt::format("  {:.1f}% of steps redone",
-                                100 * static_cast<double>(redone_) / static_cast<double>(steps_))
-                  : ""));
+      in_rounds_ > 0
+          ? fmt::format("  {:.1f}% of steps redone, {:.1f}% in rounds", percent(redone_), percent(in_rounds_))
+          : ""));
   window_ = {};
   logged_progress_ = m.progress;
 }

@@ -15,6 +15,7 @@ namespace sheaf {
 struct StepMetrics : StepReport {
   std::array<double, part_count> part_flops{};  ///< `flops` by `Part`
   bool redone = false;                          ///< because an expert all-to-all overflowed
+  bool in_rounds = false;                       ///< whether the rows reached their experts in several rounds
   bool left_out = false;                        ///< by `train.skip_steps`
   double progress = 0;                          ///< of the run, after this step
 
@@ -66,6 +67,7 @@ class ProgressLines {
   Window window_;
   Index steps_ = 0;
   Index redone_ = 0;
+  Index in_rounds_ = 0;
   double elapsed_ = 0;
   double logged_progress_;
 };

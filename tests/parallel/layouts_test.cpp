@@ -104,7 +104,10 @@ TEST_CASE("random lengths, layouts and options equal one rank") {
                           "train.recompute=" + one_of({"true", "false"}),
                           "model.tie_word_embeddings=" + one_of({"true", "false"}),
                           "model.router_balance_loss=" + one_of({"aux_loss", "seq_aux_loss"})};
-  check_step(odd_deck(), layout, options, documents_of(lengths, drawn), step);
+  const std::vector<Document> data = documents_of(lengths, drawn);
+  check_step(
+      odd_deck(), layout, options, data, step,
+      {"parallel.expert_waves=" + one_of({"1", "2", "5"}), "parallel.overlap=" + one_of({"true", "false"})});
 }
 
 TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tied head") {

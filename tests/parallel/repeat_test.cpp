@@ -110,6 +110,48 @@ TEST_CASE("expert ranks on the cuda kernels equal one to bf16 rounding") {
   check_close(ranks.whole(ranks->gradients(), gradients), gradients, check::experts_bound(DType::bf16));
 }
 
+TEST_CASE("delaying either queue changes no bit, and nor does turning overlap off") {
+  const auto [layout, option] = GENERATE(table<Layout, std::string>(
+      {{{.data = 2, .expert = 2}, "train.recompute=false"},
+       {{.data = 4, .expert = 4}, "parallel.expert_capacity=0.5"},
+       {{.data = 2, .context = 2, .expert = 2}, "train.recompute=true"},
+       {{.context = 2, .pipeline = 2, .expert = 2}, "model.tie_word_embeddings=true"}}));
+  const std::vector<Document> documents = learnable_documents(30, 100, 5);
+  const auto train = [&](std::optional<Queue> delayed, const std::string& overlap) {
+    // Before the engine is made, so that its graphs hold the delays.
+    device().delay(delayed);
+    const RanksSession ranks(
+        hybrid_deck(), layout,
+        routed_wide() + Overrides{option, "parallel.overlap=" + overlap, "parallel.expert_waves=2",
+                                  "packing.token_budget=128", "train.packs_per_step=6", "train.steps=2"},
+        documents);
+    if (ranks) {
+      ranks->poison();
+      ranks->run();
+    }
+    device().delay({});
+    return ranks ? ranks->weights() : Tensors{};
+  };
+  CAPTURE(layout.data, layout.keys(), option);
+  const Tensors in_turn = train({}, "false");
+  check_same_bits(train(Queue::compute, "true"), in_turn);
+  check_same_bits(train(Queue::messages, "true"), in_turn);
+}
+
+TEST_CASE("a step has the same bits before a redo and in the rounds that follow one") {
+  const std::vector<Document> documents = documents_of({600, 650, 90, 70});
+  const RanksSession ranks(
+      hybrid_deck(), {.data = 2, .expert = 2},
+      routed_wide() + Overrides{"train.packs_per_step=2", "parallel.expert_capacity=0.3"}, documents);
+  if (!ranks) return;
+  CHECK_FALSE(ranks->step({{2}, {3}}).in_rounds);
+  const Tensors before = ranks->gradients();
+  CHECK(ranks->step({{0}, {1}}).redone);
+  const StepResult after = ranks->step({{2}, {3}});
+  CHECK((after.in_rounds && !after.redone));
+  check_same_bits(ranks->gradients(), before);
+}
+
 TEST_CASE("graphs with their collectives give eager's bits") {
   if (!make_backend("auto", device())->can_capture() || !world().can_capture())
     SKIP("this build cannot capture graphs");

@@ -25,16 +25,21 @@ class MoeBlock final : public Block {
   void forward(const Microbatch& mb, Arenas arenas, const Matrix& x, const Matrix& out) const override {
     const Buffers b = lay_out(mb, arenas, x);
     const Matrix sum = b.residual.target(out);
+    // The routed experts add to what this writes.
+    const std::function<void()> start_sum = [&] {
+      if (shared_) shared_->forward(b.shared, sum, b.residual.addend());
+      if (!shared_ && sum) gather_rows(device_, {.per_row = 0, .addend = b.residual.addend()}, sum);
+    };
+    const std::optional<ExpertExchange>& exchange = b.experts.exchange;
     mb.forward_region(Scope::moe_router, layer_, [&] {
       residual_.enter(b.residual);
       router_.forward(b.router);
-      // The routed experts add to what this writes.
-      if (shared_) shared_->forward(b.shared, sum, b.residual.addend());
-      if (!shared_ && sum) gather_rows(device_, {.per_row = 0, .addend = b.residual.addend()}, sum);
+      if (!exchange) start_sum();
     });
-    mb.forward_region(Scope::moe_preprocess, layer_,
-                      [&] { router_.permute(b.router, b.experts.args.dispatch); });
-    experts_.forward(mb, b.experts, sum);
+    mb.forward_region(Scope::moe_preprocess, layer_, [&] {
+      exchange ? exchange->permute() : router_.permute(b.router, b.experts.args.dispatch);
+    });
+    experts_.forward(b.experts, sum, start_sum);
     residual_.leave(b.residual, out);
   }
 
@@ -43,10 +48,14 @@ class MoeBlock final : public Block {
     const Matrix d_sum = b.residual.d_branch(grad);
     const Matrix& d_normed = b.residual.d_normed;
     residual_.enter_backward(b.residual, grad);
-    experts_.backward(mb, b.experts, d_sum, d_normed);
+    const auto shared_backward = [&](const Matrix& addend) {
+      shared_->backward(b.shared, mb.accumulate, d_sum, d_normed, addend, b.router.d_shared_scale);
+    };
+    std::function<void()> meanwhile;
+    if (shared_ && b.experts.exchange) meanwhile = [&] { shared_backward({}); };
+    experts_.backward(mb, b.experts, d_sum, d_normed, meanwhile);
     mb.backward_region(Scope::moe_router, layer_, [&] {
-      if (shared_)
-        shared_->backward(b.shared, mb.accumulate, d_sum, d_normed, d_normed, b.router.d_shared_scale);
+      if (shared_ && !meanwhile) shared_backward(d_normed);
       router_.backward(mb, b.router, b.experts.args.dispatch, b.experts.d_weights, d_normed);
       residual_.leave_backward(b.residual, mb.accumulate, grad);
     });
@@ -66,7 +75,7 @@ class MoeBlock final : public Block {
     return {residual, router,
             shared_ ? shared_->lay_out(mb, arenas, residual.normed, router.args.shared_scale)
                     : SwigluMlp::Buffers{},
-            experts_.lay_out(arenas, residual.normed.x, router.args.choices)};
+            experts_.lay_out(mb, arenas, residual.normed.x, router.args.choices)};
   }
 
   const Device& device_;

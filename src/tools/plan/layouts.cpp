@@ -23,7 +23,9 @@ Index replica_size(const ParallelKeys& keys) { return keys.context * keys.pipeli
 std::vector<ParallelKeys> replica_shapes(const PlannedJob& job) {
   constexpr Index widest = 16;
   const LayoutNeeds needs = job.deck.model.layout_needs();
-  ParallelKeys keys{.expert_capacity = job.deck.parallel.expert_capacity};
+  ParallelKeys keys{.expert_capacity = job.deck.parallel.expert_capacity,
+                    .expert_waves = job.deck.parallel.expert_waves,
+                    .overlap = job.deck.parallel.overlap};
   std::vector<ParallelKeys> shapes;
   for (const Index tensor : divisors(job.ranks, widest)) {
     for (const Index context : divisors(job.ranks, widest)) {
