@@ -179,6 +179,18 @@ void Linear::backward(const Buffers& b, bool accumulate, const Matrix& dy, const
   }
 }
 
+std::function<void()> Linear::backward_deferring(bool defers, const Buffers& b, bool accumulate,
+                                                 const Matrix& dy, const Matrix& dx) const {
+  // An adapter's and fp8's two products share their operands.
+  if (!defers || adapter_ || fp8_ != nullptr || runs_.size() > 1) {
+    backward(b, accumulate, dy, dx);
+    return [] {};
+  }
+  const PartScope part(Part::products, {dy, dx});
+  backend_.multiply(linear_dgrad(dy, runs_.front().value(), dx, {}));
+  return [=, this] { backward(b, accumulate, dy, {}); };
+}
+
 void Linear::gate_backward(const Buffers& b, const Matrix& dx, const Matrix& d_gate,
                            float* d_row_scales) const {
   const LinearInput& in = b.input;

@@ -44,6 +44,10 @@ class Linear {
   /// prologue's result, plus `addend`.
   void backward(const Buffers& b, bool accumulate, const Matrix& dy, const Matrix& dx,
                 const Matrix& addend = {}) const;
+  /// As `backward`. If it `defers`, it may leave the parameters' gradients to the function that it returns,
+  /// so that they can run beside a message. `dy` must last until then.
+  std::function<void()> backward_deferring(bool defers, const Buffers& b, bool accumulate, const Matrix& dy,
+                                           const Matrix& dx) const;
   /// After `backward`, for a gate as the prologue: turns `dx` into the gradients of the gate's operands.
   /// A sigmoid gate leaves that of `x` in `dx`. For SwiGLU, `d_gate` is [gate | up].
   void gate_backward(const Buffers& b, const Matrix& dx, const Matrix& d_gate,

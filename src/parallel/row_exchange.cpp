@@ -4,6 +4,29 @@
 #include "kernels/rows.hpp"
 
 namespace sheaf {
+namespace {
+
+/// `pack` and `unpack` count as exchange too, and `meanwhile` as what it is.
+template <class Pack, class Calls, class Unpack>
+void run_beside(const Mesh& mesh, const std::function<void()>& meanwhile, std::initializer_list<Matrix> moved,
+                const Pack& pack, const Calls& calls, const Unpack& unpack) {
+  Event arrival;
+  {
+    const PartScope part(Part::exchange, moved);
+    pack();
+    if (meanwhile) {
+      arrival = mesh.start(calls);
+    } else {
+      calls();
+    }
+  }
+  if (meanwhile) meanwhile();
+  const PartScope part(Part::exchange);
+  mesh.wait(arrival);
+  unpack();
+}
+
+}  // namespace
 
 Matrix own_rows(const Communicator& ranks, const Matrix& all) {
   const Index rows = all.rows / ranks.size();
@@ -27,22 +50,28 @@ void reduce_scatter_rows(Communicator& ranks, const Matrix& all) {
 KvAllGather::KvAllGather(const Mesh& mesh, const Zigzag& rows, DType type, Index width, Arena& scratch)
     : mesh_(mesh), rows_(rows), all_(scratch.matrix(type, rows.ranks * rows.own.rows, 2 * width)) {}
 
-void KvAllGather::gather(const Matrix& k, const Matrix& v, const Matrix& whole) const {
-  const PartScope part(Part::exchange, {whole});
+void KvAllGather::gather(const Matrix& k, const Matrix& v, const Matrix& whole,
+                         const std::function<void()>& meanwhile) const {
   const Matrix own = own_rows(mesh_[Group::context], all_);
-  copy_rows(mesh_.device(), k, own.col_range(0, k.cols));
-  copy_rows(mesh_.device(), v, own.col_range(k.cols, v.cols));
-  all_gather_rows(mesh_[Group::context], all_);
-  gather_rows(mesh_.device(), {all_, rows_.home}, whole);
+  const auto pack = [&] {
+    copy_rows(mesh_.device(), k, own.col_range(0, k.cols));
+    copy_rows(mesh_.device(), v, own.col_range(k.cols, v.cols));
+  };
+  run_beside(
+      mesh_, meanwhile, {whole}, pack, [this] { all_gather_rows(mesh_[Group::context], all_); },
+      [&] { gather_rows(mesh_.device(), {all_, rows_.home}, whole); });
 }
 
-void KvAllGather::scatter(const Matrix& d_whole, const Matrix& d_k, const Matrix& d_v) const {
-  const PartScope part(Part::exchange, {d_whole});
-  gather_rows(mesh_.device(), {d_whole, rows_.origin}, all_);
-  reduce_scatter_rows(mesh_[Group::context], all_);
+void KvAllGather::scatter(const Matrix& d_whole, const Matrix& d_k, const Matrix& d_v,
+                          const std::function<void()>& meanwhile) const {
   const Matrix own = own_rows(mesh_[Group::context], all_);
-  copy_rows(mesh_.device(), own.col_range(0, d_k.cols), d_k);
-  copy_rows(mesh_.device(), own.col_range(d_k.cols, d_v.cols), d_v);
+  const auto unpack = [&] {
+    copy_rows(mesh_.device(), own.col_range(0, d_k.cols), d_k);
+    copy_rows(mesh_.device(), own.col_range(d_k.cols, d_v.cols), d_v);
+  };
+  run_beside(
+      mesh_, meanwhile, {d_whole}, [&] { gather_rows(mesh_.device(), {d_whole, rows_.origin}, all_); },
+      [this] { reduce_scatter_rows(mesh_[Group::context], all_); }, unpack);
 }
 
 UlyssesAllToAll::UlyssesAllToAll(const Mesh& mesh, const Zigzag& rows, DType type,
@@ -73,14 +102,17 @@ void UlyssesAllToAll::to_heads(const Matrix& local, const Matrix& whole) const {
   gather_rows(mesh_.device(), {all_, rows_.home}, whole);
 }
 
-void UlyssesAllToAll::to_rows(const Matrix& whole, const Matrix& local) const {
-  const PartScope scope(Part::exchange, {whole, local});
-  gather_rows(mesh_.device(), {whole, rows_.origin}, all_);
-  exchange(false);
-  for (Index col = 0; const Matrix& part : parts_) {
-    copy_rows(mesh_.device(), part, local.col_range(col, part.cols));
-    col += part.cols;
-  }
+void UlyssesAllToAll::to_rows(const Matrix& whole, const Matrix& local,
+                              const std::function<void()>& meanwhile) const {
+  const auto unpack = [&] {
+    for (Index col = 0; const Matrix& part : parts_) {
+      copy_rows(mesh_.device(), part, local.col_range(col, part.cols));
+      col += part.cols;
+    }
+  };
+  run_beside(
+      mesh_, meanwhile, {whole, local}, [&] { gather_rows(mesh_.device(), {whole, rows_.origin}, all_); },
+      [this] { exchange(false); }, unpack);
 }
 
 }  // namespace sheaf

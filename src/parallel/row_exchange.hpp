@@ -6,6 +6,7 @@
 #include "parallel/mesh.hpp"
 
 // How rows move between the ranks that share a pack. Message sizes never depend on the pack's content.
+// An optional `meanwhile` enqueues compute that runs while they travel.
 
 namespace sheaf {
 
@@ -23,9 +24,11 @@ class KvAllGather {
   KvAllGather(const Mesh& mesh, const Zigzag& rows, DType type, Index width, Arena& scratch);
 
   /// `whole` is [whole rows, 2 × width]: the keys, then the values.
-  void gather(const Matrix& k, const Matrix& v, const Matrix& whole) const;
+  void gather(const Matrix& k, const Matrix& v, const Matrix& whole,
+              const std::function<void()>& meanwhile) const;
   /// Sums the ranks' gradients of `whole` into those of each rank's own rows.
-  void scatter(const Matrix& d_whole, const Matrix& d_k, const Matrix& d_v) const;
+  void scatter(const Matrix& d_whole, const Matrix& d_k, const Matrix& d_v,
+               const std::function<void()>& meanwhile) const;
 
  private:
   const Mesh& mesh_;
@@ -42,7 +45,7 @@ class UlyssesAllToAll {
                   Arena& scratch);
 
   void to_heads(const Matrix& local, const Matrix& whole) const;
-  void to_rows(const Matrix& whole, const Matrix& local) const;
+  void to_rows(const Matrix& whole, const Matrix& local, const std::function<void()>& meanwhile = {}) const;
 
  private:
   void exchange(bool to_heads) const;

@@ -84,9 +84,9 @@ class AttentionBlock final : public Block {
     mb.forward_region(Scope::attn, layer_, [&] {
       residual_.enter(b.residual);
       project_.forward(b.project, b.projected.all);
-      queries_.forward(b.queries, b.core.q);
       keys_.forward(b.keys, b.k);
-      if (b.gather) b.gather->gather(b.k, b.projected.v, b.whole_kv);
+      const auto queries = [&] { queries_.forward(b.queries, b.core.q); };
+      b.gather ? b.gather->gather(b.k, b.projected.v, b.whole_kv, queries) : queries();
       run(core_, b.core);
       output_.forward(b.output, b.residual.target(out), b.residual.addend());
       residual_.leave(b.residual, out);
@@ -97,11 +97,15 @@ class AttentionBlock final : public Block {
     const Buffers b = lay_out(mb, arenas, x);
     mb.backward_region(Scope::attn, layer_, [&] {
       residual_.enter_backward(b.residual, grad);
-      output_.backward(b.output, mb.accumulate, b.residual.d_branch(grad), b.d_core.out);
+      const auto output_weights = output_.backward_deferring(b.gather.has_value(), b.output, mb.accumulate,
+                                                             b.residual.d_branch(grad), b.d_core.out);
       if (spec_.output_gate) output_.gate_backward(b.output, b.d_core.out, b.d_projected.gate);
       run(core_, b.core, b.d_core);
-      if (b.gather) b.gather->scatter(b.d_whole_kv, b.d_k, b.d_projected.v);
-      queries_.backward(b.queries, mb.accumulate, b.d_core.q, b.d_projected.q);
+      const auto meanwhile = [&] {
+        queries_.backward(b.queries, mb.accumulate, b.d_core.q, b.d_projected.q);
+        output_weights();
+      };
+      b.gather ? b.gather->scatter(b.d_whole_kv, b.d_k, b.d_projected.v, meanwhile) : meanwhile();
       keys_.backward(b.keys, mb.accumulate, b.d_k, b.d_projected.k);
       project_.backward(b.project, mb.accumulate, b.d_projected.all, b.residual.d_normed);
       residual_.leave_backward(b.residual, mb.accumulate, grad);

@@ -122,11 +122,12 @@ class DeltaBlock final : public Block {
     b.d_mixer.accumulate = mb.accumulate;
     mb.backward_region(Scope::attn, layer_, [&] {
       residual_.enter_backward(b.residual, grad);
-      output_.backward(b.output, mb.accumulate, b.residual.d_branch(grad), b.d_mixed);
+      const auto output_weights = output_.backward_deferring(
+          b.projections.has_value(), b.output, mb.accumulate, b.residual.d_branch(grad), b.d_mixed);
       if (b.outputs) b.outputs->to_heads(b.d_mixed, b.d_mixer.out);
       if (b.outputs && !mb.accumulate) zero_small_gradients();
       if (mixer_ != nullptr) run(*mixer_, b.mixer, b.d_mixer);
-      if (b.projections) b.projections->to_rows(b.d_mixer.projected, b.d_projected);
+      if (b.projections) b.projections->to_rows(b.d_mixer.projected, b.d_projected, output_weights);
       project_.backward(b.project, mb.accumulate, b.d_projected, b.residual.d_normed);
       residual_.leave_backward(b.residual, mb.accumulate, grad);
     });
