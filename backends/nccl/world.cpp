@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "backend/operation.hpp"
 #include "backend/versions.hpp"
 #include "core/error.hpp"
 #include "cuda/context.hpp"
@@ -72,7 +73,10 @@ class NcclWorld final : public mpi::MpiWorld {
     if (place == 0) check(ncclGetUniqueId(&id), "naming a group");
     broadcast(ranks, &id, sizeof id);
     ncclComm_t communicator = nullptr;
-    check(ncclCommInitRank(&communicator, static_cast<int>(ranks.size()), id, place), "making a group");
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.maxCTAs = message_multiprocessors;
+    check(ncclCommInitRankConfig(&communicator, static_cast<int>(ranks.size()), id, place, &config),
+          "making a group");
     communicators_.push_back({ranks, communicator});
     return communicator;
   }
