@@ -216,6 +216,7 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   if (const Value* share = root.find("data.held_out")) check_held_out(*share, deck.data);
   finish_vision(root, deck);
   finish_lora(root, use, deck);
+  deck.model.document_length = static_cast<double>(deck.packing.token_budget) / 2;
   deck.model.has_mtp = deck.train.mtp_weight > 0;
   if (deck.model.has_mtp && !deck.model.mtp_layer) {
     reject_value(root.nearest("train.mtp_weight"), "a {} model has no multi-token layer",

@@ -104,6 +104,7 @@ enum class OptimizerName : std::uint8_t { adamw, muon };
 
 struct OptimizerKeys {
   OptimizerName name = OptimizerName::adamw;
+  DType moments = DType::f32;
   double lr = 3e-4;
   std::array<double, 2> betas{0.9, 0.95};
   double eps = 1e-8;

@@ -201,10 +201,16 @@ void declare_parallel(KeyTable& keys, ParallelKeys& parallel) {
   keys.add("parallel.context", parallel.context, size, "1", "Ranks that share each pack's rows.");
   keys.add("parallel.expert", parallel.expert, size, "1",
            "Ranks that share the experts; it divides data × context.");
-  keys.add("parallel.pipeline", parallel.pipeline, size, "1", "Stages that share the layers.");
+  keys.add("parallel.pipeline", parallel.pipeline, size, "1", "Ranks that share the layers.");
   keys.add("parallel.tensor", parallel.tensor, size, "1", "Ranks that share each layer's heads and widths.");
-  keys.add_optional("parallel.stage_layers", parallel.stage_layers, list_of(size), "an even split",
-                    "The layers in each pipeline stage.");
+  keys.add("parallel.virtual_stages", parallel.virtual_stages, size, "1",
+           "Stages on each rank of a pipeline. More shorten its idle time.");
+  keys.add_optional("parallel.stage_layers", parallel.stage_layers, list_of(integer(0, 65536)),
+                    "balanced by work",
+                    "The layers in each of the `pipeline` × `virtual_stages` stages. The last may have 0.");
+  keys.add("parallel.shard", parallel.shard, enumeration<Sharded>({"auto", "optimizer", "weights"}), "auto",
+           "What replicas [divide](parallelism.md#sharding): the optimizer's state, or also the layers' "
+           "weights and gradients.");
   keys.add("parallel.expert_capacity", parallel.expert_capacity, number(open, 0, 65536, closed), "1.5",
            "The load that an expert rank has room for, over an even one: on average, and twice that in one "
            "layer. More takes extra rounds.");
@@ -248,6 +254,8 @@ void declare_device(KeyTable& keys, Deck& deck) {
 void declare_optimizer(KeyTable& keys, OptimizerKeys& optimizer) {
   keys.add("optimizer.name", optimizer.name, enumeration<OptimizerName>(optimizer_names), "adamw",
            "[`muon`](training.md#muon) takes the hidden matrices, and leaves the rest to AdamW.");
+  keys.add("optimizer.moments", optimizer.moments, enumeration<DType>({"fp32", "bf16"}), "fp32",
+           "[`bf16`](training.md#moments-in-bf16) halves the optimizer's state.");
   keys.add("optimizer.lr", optimizer.lr, number(closed, 0), "3e-4",
            "The peak learning rate. With `model.from` it must be given.");
   keys.add("optimizer.betas", optimizer.betas, betas(), "[0.9, 0.95]", "The decay of AdamW's two moments.");

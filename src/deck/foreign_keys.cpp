@@ -65,6 +65,8 @@ const std::vector<Equivalent>& equivalents() {
        "chats always train on the assistant's turns, and pairs on their completions"},
       {{"tensor_model_parallel_size", "tensor_parallel_size", "tp"}, "use 'parallel.tensor'"},
       {{"pipeline_model_parallel_size", "pipeline_parallel_size", "pp"}, "use 'parallel.pipeline'"},
+      {{"virtual_pipeline_model_parallel_size", "vpp"}, "use 'parallel.virtual_stages'"},
+      {{"fsdp", "fsdp_config", "zero_stage"}, "use 'parallel.shard'"},
       {{"context_parallel_size", "cp"}, "use 'parallel.context'"},
       {{"expert_model_parallel_size", "expert_parallel_size", "ep"}, "use 'parallel.expert'"},
       {{"r", "lora_r", "lora_rank", "use_peft"}, "use 'lora.rank'"},

@@ -1,3 +1,5 @@
+#include <fmt/format.h>
+
 #include <algorithm>
 
 #include "config/choices.hpp"
@@ -16,6 +18,11 @@ void describe_run(const Deck& deck, const RankState& rank, const Log& log) {
         "ranks: {} over {}, as data {} × context {} × pipeline {} × tensor {}, with the experts over {}",
         mesh.size(Group::world), mesh.world().name(), data_ranks, shape.context, mesh.size(Group::pipeline),
         shape.tensor, mesh.size(Group::expert)));
+  }
+  if (mesh.keys().stages() > 1) {
+    std::vector<Index> counts(mesh.keys().stages());
+    for (Index stage = 0; Index & count : counts) count = mesh.layers_of(stage++).count;
+    log(fmt::format("layers of each stage: {}", fmt::join(counts, ", ")));
   }
   log(fmt::format("backend: {} in {} on {}", backend.name(), rank.shape.precision(),
                   backend.hardware().name));
@@ -62,9 +69,12 @@ void describe_run(const Deck& deck, const RankState& rank, const Log& log) {
         "packs: each step also runs {} empty, since {} data ranks × {} in a pass does not divide it", empty,
         data_ranks, shape.packs));
   }
+  if (rank.shape.shards_weights) log("shard: the layers' weights and gradients too");
   if (const Index count = std::ssize(rank.shape.recomputed); count > 0) {
-    log(fmt::format("recompute: {} of {} blocks{}", count,
-                    mesh.own_layers(std::ssize(model.layers)).count * blocks_per_layer,
+    Index blocks = 0;
+    for (Index layer = 0; layer < std::ssize(model.layers); ++layer)
+      blocks += mesh.has_layer(layer) ? blocks_per_layer : 0;
+    log(fmt::format("recompute: {} of {} blocks{}", count, blocks,
                     mesh.is_last_stage() ? "" : " in the first stage"));
   }
   log(fmt::format("memory{}: {}", mesh.size(Group::world) > 1 ? " of rank 0" : "", rank.memory.describe()));

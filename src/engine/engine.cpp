@@ -39,7 +39,8 @@ Engine::~Engine() {
 /// Empty packs launch the same kernels as full ones, and a real step overwrites all that they leave. These
 /// lengths of step put a first, a middle and a last microbatch in every buffer set of every stage.
 void Engine::warm_up() {
-  const Index longest = std::min(rank_->shape.microbatches, rank_->mesh().size(Group::pipeline) + 2);
+  const Index most = rank_->shape.microbatches;
+  const Index longest = std::min(most, microbatches_in_flight(rank_->mesh().keys(), 0, most) + 2);
   for (Index count = rank_->mesh().size(Group::world) > 1 ? 1 : std::min<Index>(longest, 2); count <= longest;
        ++count) {
     start({.microbatches = std::vector(count, HostMicrobatch(rank_->shape.microbatch))}, {.warm_up = 1}, true,

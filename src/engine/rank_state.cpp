@@ -11,7 +11,8 @@ RankState::RankState(const Deck& deck, const RunShape& run_shape, Backend& backe
     : shape(run_shape),
       gradient_clip(deck.optimizer.clip),
       model(deck.model, shape, backend, mesh),
-      sharding(model.parameters, mesh, shape.type, shape.trains, deck.optimizer.name == OptimizerName::muon) {
+      sharding(model.parameters, mesh, shape.type, shape.trains, deck.optimizer.name == OptimizerName::muon,
+               shape.shards_weights ? std::ssize(deck.model.layers) : 0) {
   const Rates rates(deck.optimizer, deck.vision.lr);
   optimizer = deck.optimizer.name == OptimizerName::muon
                   ? make_muon(backend, mesh, sharding, deck.optimizer, rates)
@@ -53,8 +54,13 @@ void RankState::lay_out(std::array<Arena, owner_count>& arenas) {
       buffers.embeddings =
           activations.matrix(shape.type, shape.microbatches * shape.microbatch.own_rows(), spec.hidden);
   }
-  const Index sets = shape.trains ? microbatches_in_flight(mesh(), shape.microbatches) : 1;
-  while (std::ssize(buffers.in_flight) < sets) add_buffer_set(inputs, activations);
+  const ParallelKeys& keys = mesh().keys();
+  for (Index round = keys.virtual_stages; round-- > 0;) {
+    const Index stage = round * keys.pipeline + mesh().rank(Group::pipeline);
+    const Index sets = shape.trains ? microbatches_in_flight(keys, stage, shape.microbatches) : 1;
+    buffers.sets_of_stage[stage] = {std::ssize(buffers.in_flight), sets};
+    for (Index set = 0; set < sets; ++set) add_buffer_set(inputs, activations, stage);
+  }
   model.loads.bind(inputs);
 
   Arenas layers{activations, scratch};
@@ -68,7 +74,7 @@ void RankState::lay_out(std::array<Arena, owner_count>& arenas) {
   scratch = layers.scratch;
 }
 
-void RankState::add_buffer_set(Arena& inputs, Arena& saved) {
+void RankState::add_buffer_set(Arena& inputs, Arena& saved, Index stage) {
   const MicrobatchShape& bounds = shape.microbatch;
   const Index rows = bounds.rows();
   const Index own_rows = bounds.own_rows();
@@ -87,6 +93,7 @@ void RankState::add_buffer_set(Arena& inputs, Arena& saved) {
       .token_losses = saved.take<float>(own_rows),
       .router_losses = saved.take<float>(own_rows),
       .angles = saved.matrix(DType::f32, own_rows, 2 * std::ssize(model.context.spec.inverse_frequencies)),
+      .stage = stage,
       .buffer_set = std::ssize(buffers.in_flight)};
   if (const Index first = HostMicrobatch::first_shifted(bounds); bounds.has_mtp)
     mb.shifted = {

@@ -8,8 +8,9 @@ namespace sheaf {
 
 /// The device buffers of a step that are not the layers' own.
 struct StepBuffers {
-  std::vector<Microbatch> in_flight;  ///< one for each buffer set, at its largest
+  std::vector<Microbatch> in_flight;  ///< one for each buffer set, at its largest; the last stage's first
   std::vector<std::int32_t*> rows;    ///< their inputs, as `HostMicrobatch::rows`
+  std::map<Index, IndexRange> sets_of_stage;
   StepScalars* scalars = nullptr;
   StepTotals* totals = nullptr;
   float* inverse_frequencies = nullptr;
@@ -42,7 +43,7 @@ class RankState {
 
  private:
   void lay_out(std::array<Arena, owner_count>& arenas);
-  void add_buffer_set(Arena& inputs, Arena& saved);
+  void add_buffer_set(Arena& inputs, Arena& saved, Index stage);
 
   std::array<Device::Block, owner_count> blocks_;
   std::array<Arena, owner_count> arenas_;  ///< kept for a checked build's guard gaps

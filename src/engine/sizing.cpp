@@ -1,5 +1,6 @@
 #include "engine/sizing.hpp"
 
+#include <limits>
 #include <ranges>
 
 #include "core/error.hpp"
@@ -17,9 +18,9 @@ std::vector<Index> useful_sizes(const Deck& deck, const Mesh& mesh) {
   // More rows share each read of the weights, until a host's activations leave its cache.
   const Index useful_rows = (is_gpu(mesh.device()) ? 65536 : 2048) * mesh.size(Group::context);
   // Only many microbatches make a pipeline's bubble small.
-  const Index stages = mesh.size(Group::pipeline);
-  const Index most =
-      std::min(useful_rows / deck.packing.token_budget, stages > 1 ? own_packs / (4 * stages) : own_packs);
+  const ParallelKeys& keys = mesh.keys();
+  const Index passes = keys.pipeline > 1 ? keys.pipeline * ceil_div(4, keys.virtual_stages) : 1;
+  const Index most = std::min(useful_rows / deck.packing.token_budget, own_packs / passes);
   std::vector<Index> sizes;
   for (Index packs = std::max<Index>(1, most); packs > 0; --packs) {
     if (own_packs % packs == 0) sizes.push_back(packs);
@@ -88,6 +89,12 @@ std::vector<Sizes> sizes_to_try(const Deck& deck, const Mesh& mesh) {
   return sizes;
 }
 
+/// The values of `Sizes::shards_weights` to try, the fastest first.
+std::vector<bool> ways_to_shard(const Mesh& mesh) {
+  const Sharded asked = mesh.size(Group::stage) > 1 ? mesh.keys().shard : Sharded::optimizer;
+  return asked == Sharded::automatic ? std::vector{false, true} : std::vector{asked == Sharded::weights};
+}
+
 }  // namespace
 
 Sizer::Sizer(const Deck& deck, DeckUse use, const Backend& backend, Index largest_image)
@@ -114,6 +121,7 @@ RunShape Sizer::shape(const Mesh& mesh, Sizes sizes) const {
                  .fp8 = deck_.precision == Precision::fp8,
                  .trains = trains_,
                  .tuning = tuning_,
+                 .shards_weights = sizes.shards_weights,
                  .microbatch = {.packs = sizes.packs,
                                 .pack_rows = deck_.packing.token_budget,
                                 .pack_slots = deck_.packing.max_sequences,
@@ -124,40 +132,52 @@ RunShape Sizer::shape(const Mesh& mesh, Sizes sizes) const {
                                 .image_patches = largest_image_,
                                 .has_mtp = deck_.model.has_mtp},
                  .microbatches = ceil_div(deck_.train.packs_per_step, sizes.packs * mesh.size(Group::data))};
-  const IndexRange own = mesh.own_layers(std::ssize(deck_.model.layers)).times(blocks_per_layer);
   for (Index place = 0; place < all_blocks() && std::ssize(shape.recomputed) < sizes.recomputed; ++place) {
     const Index block = sizes.recomputed < all_blocks() ? survey().cheapest_first().at(place) : place;
-    if (own.contains(block) && block / blocks_per_layer >= tuning_.lowest_layer)
+    if (const Index layer = block / blocks_per_layer; mesh.has_layer(layer) && layer >= tuning_.lowest_layer)
       shape.recomputed.insert(block);
   }
   if (largest_image_ > 0) shape.encoder = encoder_shape(deck_, shape, backend_, mesh, sizes.chunk_eighths);
   return shape;
 }
 
-Sizes Sizer::smallest(const Mesh& mesh) const {
+Sizes Sizer::smallest(const Mesh& mesh, bool shards_weights) const {
   Sizes sizes = sizes_to_try(deck_, mesh).back();
   sizes.recomputed = recompute() == Recompute::never ? 0 : all_blocks();
+  sizes.shards_weights = shards_weights;
   return sizes;
 }
 
-bool Sizer::choose(const Mesh& mesh, const std::function<bool(Sizes)>& fits) const {
-  std::vector<Sizes> all = sizes_to_try(deck_, mesh);
-  for (Sizes& sizes : all) sizes.recomputed = recompute() == Recompute::always ? all_blocks() : 0;
-  const auto first = std::ranges::find_if(all, fits);
-  if (recompute() != Recompute::automatic || first == all.begin()) return first != all.end();
+Sizes Sizer::smallest(const Mesh& mesh) const { return smallest(mesh, ways_to_shard(mesh).back()); }
 
-  // Recomputation may buy a larger microbatch, which reads the weights less often.
-  std::optional<Sizes> best = first != all.end() ? std::optional(*first) : std::nullopt;
-  const auto time = [&](Sizes sizes) { return survey().time(tuning_, mesh, sizes.packs, sizes.recomputed); };
-  for (Sizes sizes : std::ranges::subrange(all.begin(), first)) {
-    if (sizes.chunk_eighths > 1) continue;
-    const auto with = [&](Index recomputed) { return Sizes{sizes.packs, sizes.chunk_eighths, recomputed}; };
-    Index most = all_blocks();
-    while (best && most > 0 && time(with(most)) >= time(*best)) --most;
-    if (most == 0 || !fits(with(most))) continue;
-    best = with(*std::ranges::partition_point(std::views::iota(Index{1}, most + 1), [&](Index count) {
-      return count < most && !fits(with(count));
-    }));
+bool Sizer::choose(const Mesh& mesh, const std::function<bool(Sizes)>& fits) const {
+  const std::vector<Sizes> all = sizes_to_try(deck_, mesh);
+  const std::vector<bool> ways = ways_to_shard(mesh);
+  const Index least = recompute() == Recompute::always ? all_blocks() : 0;
+  if (fits({all.front().packs, all.front().chunk_eighths, least, ways.front()})) return true;
+
+  // Recomputation and sharded weights may buy a larger microbatch, which reads the weights less often.
+  std::optional<Sizes> best;
+  double best_time = std::numeric_limits<double>::infinity();
+  const auto time = [&](Sizes sizes) { return survey().time(tuning_, mesh, sizes); };
+  for (const bool shards_weights : ways) {
+    if (!fits(smallest(mesh, shards_weights))) continue;
+    for (const Sizes& sizes : all) {
+      const auto with = [&](Index count) {
+        return Sizes{sizes.packs, sizes.chunk_eighths, count, shards_weights};
+      };
+      Index most = recompute() == Recompute::automatic && sizes.chunk_eighths == 1 ? all_blocks() : least;
+      while (most >= least && time(with(most)) >= best_time) --most;
+      if (most < least) continue;
+      if (fits(with(least))) {
+        best = with(least);
+      } else if (most > least && fits(with(most))) {
+        best = with(*std::ranges::partition_point(std::views::iota(least + 1, most + 1), [&](Index count) {
+          return count < most && !fits(with(count));
+        }));
+      }
+      if (best) best_time = time(*best);
+    }
   }
   return fits(best.value_or(smallest(mesh)));
 }

@@ -13,7 +13,8 @@ class Survey;
 struct Sizes {
   Index packs = 1;          ///< in a microbatch
   Index chunk_eighths = 1;  ///< of a GPU's memory, for the vision encoder's activations
-  Index recomputed = 0;     ///< the most blocks of each pipeline stage that run again in the backward pass
+  Index recomputed = 0;     ///< the most blocks of each rank that run again in the backward pass
+  bool shards_weights = false;
 };
 
 /// Gives the same answers on every rank.
@@ -34,6 +35,7 @@ class Sizer {
  private:
   const Survey& survey() const;
   Index all_blocks() const;
+  Sizes smallest(const Mesh& mesh, bool shards_weights) const;
   Recompute recompute() const { return trains_ ? deck_.train.recompute : Recompute::never; }
 
   const Deck& deck_;

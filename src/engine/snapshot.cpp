@@ -11,49 +11,6 @@ namespace {
 
 constexpr const char* loads_name = "expert_loads";
 
-/// Elements that this rank owns. (row, col) is the tensor's `first + row × stride + col`, and the bucket's
-/// `own.first + at + row × pitch + col`.
-struct Owned {
-  const NamedTensor* tensor;
-  Index rows;
-  Index cols;
-  Index first;
-  Index stride;
-  Index at;
-  Index pitch;
-};
-
-/// A rank owns a flat range, which may begin and end within a row: so up to three rectangles of each part.
-void add_owned(const MasterWeights& weights, const NamedTensor& tensor, const NamedTensor::Part& part,
-               std::vector<Owned>& owned) {
-  const IndexRange own = weights.block(part.rows, part.cols).own;
-  const Index pitch = weights.value.stride;
-  for (Index row = std::max<Index>(own.first, 0) / pitch; row < part.rows.count && row * pitch < own.end();) {
-    const Index left = std::max<Index>(own.first - row * pitch, 0);
-    const Index cols = std::min(part.cols.count, own.end() - row * pitch) - left;
-    const Index rows =
-        cols == part.cols.count ? std::min(part.rows.count, (own.end() - cols) / pitch + 1) - row : 1;
-    if (cols > 0) {
-      owned.push_back({&tensor, rows, cols, part.first + row * part.stride + left, part.stride,
-                       row * pitch + left - own.first, pitch});
-    }
-    row += rows;
-  }
-}
-
-std::vector<Owned> owned_by(std::span<const Parameter* const> parameters) {
-  std::vector<Owned> owned;
-  for (const Parameter* parameter : parameters) {
-    for (const NamedTensor& tensor : parameter->tensors) {
-      for (const NamedTensor::Part& part : tensor.parts) {
-        if (part.cols.count > 0 && !tensor.stays_in_source)
-          add_owned(parameter->weights, tensor, part, owned);
-      }
-    }
-  }
-  return owned;
-}
-
 /// `value_at` takes a place in what the rank owns.
 template <class ValueAt>
 TensorToWrite slice_of(const char* kind, const Owned& owned, ValueAt value_at) {
@@ -86,7 +43,8 @@ TensorToWrite flat_slice(const char* kind, const std::string& name, const std::v
           [&values](DurableFile& file) { file.append(bytes_of(values.data(), values.size())); }};
 }
 
-void restore_state(const Device& device, const SavedTensor& from, const Owned& owned, float* to) {
+template <class T>
+void restore_state(const Device& device, const SavedTensor& from, const Owned& owned, T* to) {
   const Index batch = std::min(owned.rows, ceil_div(Index{1} << 20, owned.pitch));
   // Where rows lie apart, the elements between them are padding.
   std::vector<float> values((batch - 1) * owned.pitch + owned.cols);
@@ -94,8 +52,8 @@ void restore_state(const Device& device, const SavedTensor& from, const Owned& o
     const Index rows = std::min(batch, owned.rows - done);
     for (Index row = 0; row < rows; ++row)
       from.read(owned.first + (done + row) * owned.stride, owned.cols, &values[row * owned.pitch]);
-    device.upload<float>(to + owned.at + done * owned.pitch,
-                         std::span(values).first((rows - 1) * owned.pitch + owned.cols));
+    const std::vector<T> rounded(values.begin(), values.begin() + (rows - 1) * owned.pitch + owned.cols);
+    device.upload<T>(to + owned.at + done * owned.pitch, rounded);
   }
 }
 
@@ -144,7 +102,7 @@ void Snapshot::gather(Arena& arena, bool copies) {
   };
   weights_.clear();
   for (const Parameter& parameter : rank_.model.parameters.all()) {
-    const auto& [value, remainder, own] = parameter.weights;
+    const auto& [value, remainder, own, kept] = parameter.weights;
     const Index start = std::max<Index>(own.first, 0);
     const Index count = std::min(own.end(), value.rows * value.stride) - start;
     if (count <= 0 || std::ranges::all_of(parameter.tensors, &NamedTensor::stays_in_source)) continue;
@@ -154,12 +112,12 @@ void Snapshot::gather(Arena& arena, bool copies) {
     }
     const Index bytes = size_of(value.type);
     weights_.push_back({&parameter, start - own.first,
-                        values_of(static_cast<std::byte*>(value.data), start * bytes, count * bytes),
+                        on_host(parameter.weights.home_of(start), count * bytes),
                         values_of(remainder, start - own.first, count)});
   }
   state_ = rank_.optimizer->state();
   for (Optimizer::State& state : state_)
-    state.values = values_of(state.values, 0, state.bucket->shard().count);
+    state.values.data = on_host(state.values.data, state.values.cols * size_of(state.values.type));
 }
 
 bool Snapshot::take(bool steps_follow) {
@@ -167,8 +125,8 @@ bool Snapshot::take(bool steps_follow) {
   const bool copies = !Device::is_host() || (steps_follow && block_);
   Arena arena = copies ? Arena(block_.get()) : Arena();
   gather(arena, copies);
-  if (const IndexRange own = rank_.model.loads.own(); own.count > 0 && rank_.mesh().rank(Group::stage) == 0)
-    loads_ = device.download(rank_.model.loads.previous() + own.first, own.count);
+  if (const Index count = rank_.model.loads.size(); count > 0 && rank_.mesh().rank(Group::world) == 0)
+    loads_ = device.download(rank_.model.loads.previous(), count);
   device.fence();
   return copies;
 }
@@ -176,8 +134,11 @@ bool Snapshot::take(bool steps_follow) {
 std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const {
   std::vector<TensorToWrite> weights;
   std::vector<TensorToWrite> optimizer;
-  const auto floats = [](const void* array) {
-    return [array](Index i) { return static_cast<const float*>(array)[i]; };
+  const auto floats = [](const void* array, DType type = DType::f32) {
+    return [=](Index i) {
+      return with_scalar(type,
+                         [&]<class T>(T) { return static_cast<float>(static_cast<const T*>(array)[i]); });
+    };
   };
   for (const Weights& part : weights_) {
     const auto joined = [part](Index i) {
@@ -193,13 +154,12 @@ std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const 
   }
   for (const auto& [name, bucket, values] : state_) {
     for (const Owned& owned : owned_by(bucket->parameters))
-      optimizer.push_back(slice_of(name, owned, floats(values)));
+      optimizer.push_back(slice_of(name, owned, floats(values.data, values.type)));
   }
   for (const CarriedWeight& weight : carried_)
     weights.push_back(flat_slice(saved::weight, weight.name, weight.shape, 0, weight.values));
   if (!loads_.empty())
-    optimizer.push_back(flat_slice(saved::count, loads_name, rank_.model.loads.shape(),
-                                   rank_.model.loads.own().first, loads_));
+    optimizer.push_back(flat_slice(saved::count, loads_name, rank_.model.loads.shape(), 0, loads_));
   const int rank = rank_.mesh().world().rank();
   make_folders(folder);
   return {write_safetensors(folder / file_name_of(FileKind::weights, rank), std::move(weights)),
@@ -208,18 +168,21 @@ std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const 
 
 void restore_optimizer(const RankState& rank, const SavedTensors& tensors) {
   const Device& device = rank.mesh().device();
-  for (const auto& [name, bucket, values] : rank.optimizer->state()) {
-    for (const Owned& owned : owned_by(bucket->parameters)) {
+  for (const Optimizer::State& state : rank.optimizer->state()) {
+    for (const Owned& owned : owned_by(state.bucket->parameters)) {
       const NamedTensor& tensor = *owned.tensor;
       // An encoder that was unused until now starts without state.
-      if (bucket->group == ParameterGroup::encoder && !tensors.has(name, tensor.name)) continue;
-      restore_state(device, tensors.at(name, tensor.name, tensor.shape), owned, values);
+      if (state.bucket->group == ParameterGroup::encoder && !tensors.has(state.name, tensor.name)) continue;
+      with_scalar(state.values.type, [&]<class T>(T) {
+        restore_state(device, tensors.at(state.name, tensor.name, tensor.shape), owned,
+                      static_cast<T*>(state.values.data));
+      });
     }
   }
-  if (const IndexRange own = rank.model.loads.own(); own.count > 0) {
-    std::vector<std::int32_t> loads(own.count);
-    tensors.at(saved::count, loads_name, rank.model.loads.shape()).read(own.first, own.count, loads.data());
-    device.upload<std::int32_t>(rank.model.loads.previous() + own.first, loads);
+  if (const Index count = rank.model.loads.size(); count > 0) {
+    std::vector<std::int32_t> loads(count);
+    tensors.at(saved::count, loads_name, rank.model.loads.shape()).read(0, count, loads.data());
+    device.upload<std::int32_t>(rank.model.loads.previous(), loads);
   }
 }
 

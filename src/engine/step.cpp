@@ -54,22 +54,24 @@ void Step::enqueue() {
   }
   start_step(device_, buffers_.scalars, buffers_.totals);
   if (staged_.images) staged_.images->enqueue_forward();
+  const Index own_rank = mesh_.rank(Group::pipeline);
+  run_timetable(mesh_, timetable(mesh_.keys(), own_rank, microbatches, staged_.trains), *this);
   if (staged_.trains) {
-    run_1f1b(mesh_, *this, microbatches);
     if (staged_.images) staged_.images->enqueue_backward();
     const ProfilerRange updating("Sheaf::Step::update");
-    microbatch(0).run({Scope::step, Region::Phase::update}, [&] { update(); });
+    microbatch({own_rank}).run({Scope::step, Region::Phase::update}, [&] { update(); });
     rank_.model.loads.report(staged_.loads);
   } else {
-    run_forward(mesh_, *this, microbatches);
     all_reduce_sums();
   }
   copy_part(device_, staged_.totals, buffers_.totals, 0, 1);
 }
 
-Microbatch Step::microbatch(Index index) const {
+Microbatch Step::microbatch(const Pass& pass) const {
+  const Index index = pass.microbatch;
+  const IndexRange sets = buffers_.sets_of_stage.at(pass.stage);
   const MicrobatchShape& shape = rank_.shape.microbatch;
-  Microbatch mb = buffers_.in_flight.at(index % buffers_.in_flight.size());
+  Microbatch mb = buffers_.in_flight.at(sets.first + index % sets.count);
   const RowsInUse& in_use = staged_.rows_in_use.at(index);
   mb.target_rows.count = in_use.targets;
   mb.shifted.target_rows.count = in_use.mtp_targets;
@@ -83,10 +85,11 @@ Microbatch Step::microbatch(Index index) const {
   return mb;
 }
 
-void Step::forward(Index index) {
+void Step::forward(const Pass& pass) const {
+  const Index index = pass.microbatch;
   const ProfilerRange range("Pass", index, "forward");
   const MicrobatchShape& shape = rank_.shape.microbatch;
-  const Microbatch mb = microbatch(index);
+  const Microbatch mb = microbatch(pass);
   std::int32_t* const rows = buffers_.rows.at(mb.buffer_set);
   copy_part(device_, mb.rows.whole.pieces, staged_.pieces, index, shape.slots());
   copy_part(device_, rows, staged_.rows, index, HostMicrobatch::arrays(shape) * shape.rows());
@@ -102,23 +105,23 @@ void Step::forward(Index index) {
     }
     if (const float scale = rank_.model.context.spec.rope_scale; scale != 1)
       add_scaled(device_, scale, mb.angles, {}, mb.angles);
-    decoder_.forward(mb);
+    decoder_.forward(mb, [&](Index layer) { return rank_.sharding.fetch(layer, false); });
   });
   if (staged_.trains) return;
   decoder_.score(mb);
   add_losses(mb);
 }
 
-void Step::backward(Index index) {
-  const ProfilerRange range("Pass", index, "backward");
-  const Microbatch mb = microbatch(index);
+void Step::backward(const Pass& pass) const {
+  const ProfilerRange range("Pass", pass.microbatch, "backward");
+  const Microbatch mb = microbatch(pass);
   device_.fill(mb.router_losses, 0, mb.table().rows * size_of(DType::f32));
   decoder_.head_backward(mb);
   mb.backward_region(Scope::step, 0, [&] {
-    decoder_.backward(mb, [&](Index layer) {
-      if (mb.reduce) rank_.sharding.start_reduce(layer);
-    });
-    if (mb.reduce) rank_.sharding.finish_reduce();
+    decoder_.backward(
+        mb, [&](Index layer) { return rank_.sharding.fetch(layer, true); },
+        [&](Index layer) { rank_.sharding.start_reduce(layer, mb); });
+    rank_.sharding.finish_reduce(mb);
     add_losses(mb);
   });
 }
@@ -129,7 +132,7 @@ void Step::add_losses(const Microbatch& mb) const {
     add_sum(device_, losses, mb.table().rows, Terms::values, buffers_.totals, sum);
   };
   // Every tensor rank has all of the token losses, but only its part of the router's.
-  if (mesh_.is_last_stage() && mesh_.rank(Group::tensor) == 0) {
+  if (mb.stage + 1 == mesh_.keys().stages() && mesh_.rank(Group::tensor) == 0) {
     add(mb.token_losses, &sums.loss);
     if (staged_.trains && rank_.shape.microbatch.has_mtp) add(mb.shifted.losses, &sums.mtp_loss);
   }

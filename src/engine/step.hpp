@@ -31,8 +31,8 @@ class StagedStep {
   Device::Block block_;
 };
 
-/// Enqueues one step: its microbatches through this pipeline stage, and the update.
-class Step final : Stage {
+/// Enqueues one step: its microbatches through this rank's pipeline stages, and the update.
+class Step final : StageRunner {
  public:
   /// `regions` may be null.
   Step(const RankState& rank, const StagedStep& staged, RegionRunner* regions)
@@ -47,16 +47,20 @@ class Step final : Stage {
   void enqueue();
 
  private:
-  Microbatch microbatch(Index index) const;
+  Microbatch microbatch(const Pass& pass) const;
+  void forward(const Pass& pass) const;
+  void backward(const Pass& pass) const;
   void add_losses(const Microbatch& mb) const;
   void all_reduce_sums() const;
   void update() const;
 
-  Matrix input(Index index) const override { return decoder_.input(microbatch(index)); }
-  Matrix output(Index index) const override { return decoder_.output(microbatch(index)); }
-  Matrix gradient(Index index) const override { return decoder_.gradient(microbatch(index)); }
-  void forward(Index index) override;
-  void backward(Index index) override;
+  Matrix input(const Pass& pass) const override {
+    return pass.is_backward ? decoder_.gradient(microbatch(pass)) : decoder_.input(microbatch(pass));
+  }
+  Matrix output(const Pass& pass) const override {
+    return pass.is_backward ? decoder_.gradient(microbatch(pass)) : decoder_.output(microbatch(pass));
+  }
+  void run(const Pass& pass) override { pass.is_backward ? backward(pass) : forward(pass); }
 
   const RankState& rank_;
   const Mesh& mesh_;

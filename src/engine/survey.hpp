@@ -1,6 +1,6 @@
 #pragma once
 
-#include "engine/rank_state.hpp"
+#include "engine/sizing.hpp"
 
 namespace sheaf {
 
@@ -13,13 +13,11 @@ class Survey {
   const Parameters& parameters() const { return state_.model.parameters; }
   /// The blocks by the work that recomputing them costs for each byte that it frees.
   const std::vector<Index>& cheapest_first() const { return cheapest_first_; }
-  /// An estimate for one token, in the time of a FLOP, where each stage recomputes so many blocks.
-  double time(const Tuning& tuning, const Mesh& mesh, Index packs, Index recomputed) const;
+  /// An estimate for one token, in the time of a FLOP.
+  double time(const Tuning& tuning, const Mesh& mesh, const Sizes& sizes) const;
 
  private:
   double forward_flops(Index block) const;
-  /// Of a typical token's document, for attention's work.
-  double length() const { return static_cast<double>(state_.shape.microbatch.pack_rows) / 2; }
 
   const ModelSpec& model_;
   std::unique_ptr<World> world_;

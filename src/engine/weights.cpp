@@ -133,7 +133,7 @@ void copy_in(const Device& device, const Parameters& parameters, const std::vect
 
 /// Casts the values that have just been loaded, and gives their memory up.
 void hold_in_fp8(Backend& backend, Parameter& parameter, bool saves) {
-  auto& [value, remainder, own] = parameter.weights;
+  auto& [value, remainder, own, kept] = parameter.weights;
   backend.hold_in_fp8(value, parameter.codes);
   if (saves && own.count > 0 && !std::ranges::all_of(parameter.tensors, &NamedTensor::stays_in_source)) {
     const Index bytes = own.count * size_of(value.type);

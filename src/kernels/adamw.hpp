@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/moments.hpp"
 #include "kernels/step_state.hpp"
 #include "kernels/weights.hpp"
 
@@ -11,12 +12,13 @@ struct AdamwSettings {
   double eps = 0;
 };
 
-/// Consecutive parameters that are treated alike. `weights` is one row, a multiple of `shard_granule` long.
+/// Consecutive parameters that are treated alike. Each matrix is one row, a multiple of `shard_granule` long.
 struct AdamwGroup {
   MasterWeights weights;
   const float* gradient = nullptr;
-  float* mean = nullptr;
-  float* variance = nullptr;
+  Matrix mean;
+  Matrix variance;
+  ShardStretch stretch;  ///< of whole granules, unless the moments are in bf16
   float weight_decay = 0;
   float rate_scale = 1;  ///< times the step's learning rate
 };
@@ -25,7 +27,7 @@ struct AdamwGroup {
 void prepare_adamw(const Device& device, const AdamwSettings& settings, StepTotals* totals);
 
 /// AdamW (Loshchilov and Hutter, arXiv:1711.05101) as PyTorch has it, on clipped gradients, with 28 bytes
-/// moved a parameter. It touches nothing unless `totals->applied`.
+/// moved a parameter, or 20 with moments in bf16. It touches nothing unless `totals->applied`.
 void adamw(const Device& device, const AdamwSettings& settings, const StepTotals* totals,
            const AdamwGroup& group);
 

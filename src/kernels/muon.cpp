@@ -42,20 +42,28 @@ void update(T, const Device& device, UnmanagedView<const StepTotals> totals, flo
       });
 }
 
+template <class Moment>
+void direct(const Device& device, UnmanagedView<const StepTotals> totals, float beta, View1<float> gradients,
+            View2<Moment> momenta, ShardStretch stretch) {
+  for_each(
+      device, "Sheaf::Muon::direction", stretch.range.count, KOKKOS_LAMBDA(Index item) {
+        if (totals().applied == 0) return;
+        const Index i = stretch.range.first + item;
+        const float share = (1 - beta) * gradients(i) * totals().gradient_scale;
+        const float momentum = beta * static_cast<float>(momenta(0, i)) + share;
+        store_moment(momenta(0, i), momentum, stretch.tensor.fork(totals().updates).bits(stretch.element(i)));
+        gradients(i) = beta * momentum + share;
+      });
+}
+
 }  // namespace
 
-void nesterov_direction(const Device& device, const StepTotals* totals, float beta, Index count,
-                        float* gradient, float* momentum) {
-  const auto step = view_of(totals);
-  const auto gradients = view_of(gradient, count);
-  const auto momenta = view_of(momentum, count);
-  for_each(
-      device, "Sheaf::Muon::direction", count, KOKKOS_LAMBDA(Index i) {
-        if (step().applied == 0) return;
-        const float share = (1 - beta) * gradients(i) * step().gradient_scale;
-        momenta(i) = beta * momenta(i) + share;
-        gradients(i) = beta * momenta(i) + share;
-      });
+void nesterov_direction(const Device& device, const StepTotals* totals, float beta, float* gradient,
+                        const Matrix& momentum, const ShardStretch& stretch) {
+  with_scalar(momentum.type, [&]<class Moment>(Moment) {
+    direct(device, view_of(totals), beta, view_of(gradient, momentum.cols), view_of<Moment>(momentum),
+           stretch);
+  });
 }
 
 void divide_by_norm(const Device& device, const ConstMatrix& x, const double* squares, float eps,

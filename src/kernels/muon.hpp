@@ -1,5 +1,6 @@
 #pragma once
 
+#include "kernels/moments.hpp"
 #include "kernels/step_state.hpp"
 #include "kernels/weights.hpp"
 
@@ -7,9 +8,9 @@
 
 namespace sheaf {
 
-/// Moves `momentum` toward the clipped gradient, and overwrites that with Nesterov's direction.
-void nesterov_direction(const Device& device, const StepTotals* totals, float beta, Index count,
-                        float* gradient, float* momentum);
+/// Moves a stretch of `momentum` toward the clipped gradient, and overwrites that with Nesterov's direction.
+void nesterov_direction(const Device& device, const StepTotals* totals, float beta, float* gradient,
+                        const Matrix& momentum, const ShardStretch& stretch);
 
 /// out = x / max(√squares, eps), for an fp32 `x`.
 void divide_by_norm(const Device& device, const ConstMatrix& x, const double* squares, float eps,

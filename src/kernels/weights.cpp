@@ -10,6 +10,7 @@ template <class T, class Source>
 void assign_as(const Device& device, const char* label, const MasterWeights& weights, const Source& source) {
   const auto value = view_of<T>(weights.value);
   const auto remainder = view_of(weights.remainder, weights.own.count);
+  const auto kept = view_of(static_cast<T*>(weights.kept), weights.own.count);
   const IndexRange own = weights.own;
   const Index stride = weights.value.stride;
   for_values<float>(
@@ -18,6 +19,7 @@ void assign_as(const Device& device, const char* label, const MasterWeights& wei
         std::int16_t low = 0;
         split_master(source(row, col), value(row, col), low);
         if (remainder.data() && own.contains(at)) remainder(at - own.first) = low;
+        if (kept.data() && own.contains(at)) kept(at - own.first) = value(row, col);
       });
 }
 
@@ -30,14 +32,15 @@ template <class T>
 void read_masters(T, const Device& device, const MasterWeights& weights, const View2<float>& out) {
   const auto value = view_of<const T>(weights.value);
   const auto remainder = view_of<const std::int16_t>(weights.remainder, weights.own.count);
+  const auto kept = view_of(static_cast<const T*>(weights.kept), weights.own.count);
   const IndexRange own = weights.own;
   const Index stride = weights.value.stride;
   for_values<float>(
       device, "Sheaf::Weights::get", rows_of(value), cols_of(value), KOKKOS_LAMBDA(Index row, Index col) {
         const Index at = row * stride + col;
         if (!own.contains(at)) return;
-        out(row, col) =
-            join_master(value(row, col), remainder.data() ? remainder(at - own.first) : std::int16_t{0});
+        out(row, col) = join_master(kept.data() ? kept(at - own.first) : value(row, col),
+                                    remainder.data() ? remainder(at - own.first) : std::int16_t{0});
       });
 }
 

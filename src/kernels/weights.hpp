@@ -22,11 +22,21 @@ struct MasterWeights {
   std::int16_t* remainder = nullptr;
   /// What this rank updates, in elements from `value.data`. It may reach past either end.
   IndexRange own{0, INT64_MAX};
+  /// If `value` is a buffer that layers take turns in: the values of the elements in `own`.
+  void* kept = nullptr;
 
   MasterWeights block(IndexRange rows, IndexRange cols) const {
     return {value.row_range(rows.first, rows.count).col_range(cols.first, cols.count),
             remainder,
-            {own.first - rows.first * value.stride - cols.first, own.count}};
+            {own.first - rows.first * value.stride - cols.first, own.count},
+            kept};
+  }
+
+  /// Where an element in `own` has its value from step to step.
+  void* home_of(Index element) const {
+    const Index bytes = size_of(value.type);
+    return kept != nullptr ? static_cast<std::byte*>(kept) + (element - own.first) * bytes
+                           : static_cast<std::byte*>(value.data) + element * bytes;
   }
 };
 

@@ -7,12 +7,7 @@
 namespace sheaf {
 
 ExpertLoads::ExpertLoads(const ModelSpec& model, const Mesh& mesh)
-    : mesh_(mesh),
-      layers_(model.all_layers()),
-      experts_(model.layout_needs().experts),
-      own_layers_(mesh.own_layers(std::ssize(model.layers))) {
-  if (model.has_mtp && mesh.is_last_stage()) ++own_layers_.count;
-}
+    : mesh_(mesh), layers_(model.all_layers()), experts_(model.layout_needs().experts) {}
 
 void ExpertLoads::bind(Arena& state) {
   current_ = state.take<std::int32_t>(size());
@@ -23,8 +18,8 @@ void ExpertLoads::end_step(const StepTotals* totals) const {
   if (size() == 0) return;
   const PartScope part(Part::exchange);
   mesh_[Group::replicas].all_reduce(current_, size(), Element::i32);
-  keep_loads(mesh_.device(), totals, current_, size(), previous_);
   mesh_[Group::pipeline].all_reduce(current_, size(), Element::i32);
+  keep_loads(mesh_.device(), totals, current_, size(), previous_);
 }
 
 void ExpertLoads::report(std::int32_t* counts) const {

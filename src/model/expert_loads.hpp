@@ -24,8 +24,6 @@ class ExpertLoads {
 
   std::vector<Index> shape() const { return {layers_, experts_}; }
   Index size() const { return layers_ * experts_; }
-  /// The elements of this pipeline stage's layers.
-  IndexRange own() const { return own_layers_.times(experts_); }
 
   std::int32_t* current(Index layer) const { return current_ + layer * experts_; }
   std::int32_t* previous(Index layer = 0) const { return previous_ + layer * experts_; }
@@ -41,7 +39,6 @@ class ExpertLoads {
   const Mesh& mesh_;
   Index layers_;
   Index experts_;
-  IndexRange own_layers_;
   std::int32_t* current_ = nullptr;
   std::int32_t* previous_ = nullptr;
 };

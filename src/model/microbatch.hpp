@@ -105,7 +105,8 @@ struct Microbatch {
   float* router_losses = nullptr;
   Matrix angles;  ///< for RoPE
 
-  Index buffer_set = 0;     ///< a pipeline stage has one for each microbatch in flight
+  Index stage = 0;
+  Index buffer_set = 0;     ///< among all of the rank's; a stage has one for each microbatch in flight
   bool accumulate = false;  ///< a step's first microbatch overwrites the gradients, which saves zeroing them
   bool reduce = false;      ///< its last one sums them over the ranks
   ExpertRounds expert_rounds;

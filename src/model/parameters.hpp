@@ -89,6 +89,11 @@ struct OutputRun {
 /// Where `tensor` lies in its fused weight. `own` has a row for each of its outputs, in the same order.
 std::vector<OutputRun> runs_of(const NamedTensor& tensor, const Parameter& own);
 
+/// Whether it is a matrix that only one of the first `layers` reads.
+inline bool is_in_layers(const Parameter& parameter, Index layers) {
+  return IndexRange{0, layers}.contains(parameter.layer) && parameter.holders != Group::embedding;
+}
+
 /// The parameters that this rank's layers declare. References to them stay valid.
 class Parameters {
  public:

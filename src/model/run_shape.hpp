@@ -32,6 +32,7 @@ struct RunShape {
   Tuning tuning;
   /// The blocks that the backward pass runs again (Chen et al., arXiv:1604.06174), counted over all layers.
   std::set<Index> recomputed;
+  bool shards_weights = false;  ///< see `Sharding`
   MicrobatchShape microbatch;
   Index microbatches = 1;  ///< of each data rank in a step
   std::optional<EncoderShape> encoder;

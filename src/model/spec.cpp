@@ -33,6 +33,17 @@ Flops ModelSpec::flops(double tokens, double length_squares) const {
 LayoutNeeds ModelSpec::layout_needs() const {
   LayoutNeeds needs{.layers = std::ssize(layers), .widths = {vocabulary}};
   for_each_block(*this, [&](const auto& spec) { spec.require(needs); });
+  Flops so_far{1, document_length};
+  Index counted = 0;
+  const auto add_work = [&](const Flops& up_to) {
+    counted += needs.work.emplace_back(static_cast<Index>(up_to.total()) - counted);
+  };
+  for (const LayerSpec& blocks : layers) {
+    for (const BlockSpec& block : blocks)
+      std::visit([&](const auto& spec) { spec.count(so_far, hidden); }, block);
+    add_work(so_far);
+  }
+  add_work(flops(1, document_length));
   return needs;
 }
 

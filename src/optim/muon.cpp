@@ -3,7 +3,8 @@
 //
 // It needs whole matrices, and ranks have flat shards. So each matrix has an owner among its holders, who
 // gets the others' pieces and sends the result back. Both land in the gradient's own memory, which every
-// holder has whole. Tensor ranks join their parts, and all repeat the iteration.
+// holder has whole; where that memory is lent, the layers take turns. Tensor ranks join their parts, and all
+// repeat the iteration.
 
 #include <algorithm>
 #include <cmath>
@@ -94,6 +95,19 @@ struct Traffic {
   std::vector<Transfer> from_holders;
 };
 
+struct Work {
+  LogicalMatrix matrix;
+  DType type;
+  Arena scratch;
+};
+
+/// Buckets whose gradients are whole at the same time.
+struct Round {
+  std::vector<const Bucket*> buckets;
+  std::map<Group, Traffic> traffic;
+  std::vector<Work> own;
+};
+
 class Muon final : public Optimizer {
  public:
   Muon(Backend& backend, const Mesh& mesh, const Sharding& sharding, const OptimizerKeys& keys,
@@ -102,23 +116,26 @@ class Muon final : public Optimizer {
         mesh_(mesh),
         sharding_(sharding),
         rates_(rates),
+        moments_(keys.moments),
         adamw_(make_adamw(mesh.device(), sharding, keys, rates)) {}
 
   void bind(Arena& state, Arena& scratch) override {
     adamw_->bind(state, scratch);
     state_ = adamw_->state();
-    traffic_.clear();
-    own_.clear();
+    rounds_.clear();
     for (const Bucket* bucket : sharding_.trainable()) {
       if (!bucket->takes_muon) continue;
-      state_.push_back({"momentum", bucket, state.take<float>(bucket->shard().count)});
+      state_.push_back({"momentum", bucket, state.matrix(moments_, 1, bucket->shard().count)});
+      Round& round = rounds_[bucket->is_lent ? bucket->layer : Parameters::no_layer];
+      round.buckets.push_back(bucket);
       for (const LogicalMatrix& matrix : matrices_of(*bucket)) {
         // Every rank has room for every matrix, so that the first rank's plan holds for all.
         const Index mark = scratch.used();
         const Arena start = scratch;
         lay_out(scratch, matrix, bucket->weights.value.type);
         scratch.rewind(mark);
-        if (assign(*bucket, matrix)) own_.push_back({matrix, bucket->weights.value.type, start});
+        if (assign(*bucket, matrix, round.traffic[bucket->holders]))
+          round.own.push_back({matrix, bucket->weights.value.type, start});
       }
     }
   }
@@ -131,27 +148,29 @@ class Muon final : public Optimizer {
     const auto momenta = std::span(state_).subspan(adamw_->state().size());
     for (const auto& [name, bucket, values] : momenta) {
       const IndexRange shard = bucket->shard();
-      const PartScope part(Part::optimizer, {}, 16 * shard.count);
-      nesterov_direction(device, totals, momentum, shard.count, bucket->grad + shard.first, values);
+      const PartScope part(Part::optimizer, {}, (8 + 2 * size_of(moments_)) * shard.count);
+      for (const ShardStretch& stretch : stretches_of(*bucket, moments_)) {
+        nesterov_direction(device, totals, momentum, bucket->own_grad, values, stretch);
+      }
     }
-    exchange(&Traffic::to_owners, &Traffic::from_holders);
-    for (const Work& work : own_) orthogonalize(work);
-    exchange(&Traffic::from_holders, &Traffic::to_owners);
-    for (const auto& [name, bucket, values] : momenta) {
-      const IndexRange shard = bucket->shard();
-      const PartScope part(Part::optimizer, {}, 12 * shard.count);
-      descend(device, totals, rates_.scale(*bucket), rates_.weight_decay(*bucket), bucket->grad + shard.first,
-              bucket->weights.block({0, 1}, shard));
+    for (const auto& [layer, round] : rounds_) {
+      for (const Bucket* bucket : round.buckets) {
+        const IndexRange shard = bucket->shard();
+        device.copy_staged(bucket->grad + shard.first, bucket->own_grad, shard.count * size_of(DType::f32));
+      }
+      exchange(round, &Traffic::to_owners, &Traffic::from_holders);
+      for (const Work& work : round.own) orthogonalize(work);
+      exchange(round, &Traffic::from_holders, &Traffic::to_owners);
+      for (const Bucket* bucket : round.buckets) {
+        const IndexRange shard = bucket->shard();
+        const PartScope part(Part::optimizer, {}, 12 * shard.count);
+        descend(device, totals, rates_.scale(*bucket), rates_.weight_decay(*bucket),
+                bucket->grad + shard.first, bucket->own_weights());
+      }
     }
   }
 
  private:
-  struct Work {
-    LogicalMatrix matrix;
-    DType type;
-    Arena scratch;
-  };
-
   static Buffers lay_out(Arena& arena, const LogicalMatrix& matrix, DType type) {
     const auto like = [&](DType of) { return arena.matrix(of, matrix.rows, matrix.cols); };
     const auto square = [&](DType of) { return arena.matrix(of, matrix.side(), matrix.side()); };
@@ -160,9 +179,8 @@ class Muon final : public Optimizer {
   }
 
   /// Gives the matrix to the holder with the least work so far, and says whether that is this rank.
-  bool assign(const Bucket& bucket, const LogicalMatrix& matrix) {
+  bool assign(const Bucket& bucket, const LogicalMatrix& matrix, Traffic& traffic) const {
     const Communicator& holders = mesh_[bucket.holders];
-    Traffic& traffic = traffic_[bucket.holders];
     traffic.loads.resize(holders.size());
     const auto owner = static_cast<int>(std::ranges::min_element(traffic.loads) - traffic.loads.begin());
     traffic.loads[owner] += matrix.flops();
@@ -184,9 +202,10 @@ class Muon final : public Optimizer {
     return owner == holders.rank();
   }
 
-  void exchange(std::vector<Transfer> Traffic::* sends, std::vector<Transfer> Traffic::* receives) const {
+  void exchange(const Round& round, std::vector<Transfer> Traffic::* sends,
+                std::vector<Transfer> Traffic::* receives) const {
     const PartScope part(Part::exchange);
-    for (const auto& [holders, traffic] : traffic_)
+    for (const auto& [holders, traffic] : round.traffic)
       mesh_[holders].exchange(traffic.*sends, traffic.*receives);
   }
 
@@ -225,10 +244,10 @@ class Muon final : public Optimizer {
   const Mesh& mesh_;
   const Sharding& sharding_;
   Rates rates_;
+  DType moments_;
   std::unique_ptr<Optimizer> adamw_;
   std::vector<State> state_;  ///< AdamW's, and then the momenta
-  std::map<Group, Traffic> traffic_;
-  std::vector<Work> own_;
+  std::map<Index, Round> rounds_;
 };
 
 }  // namespace

@@ -17,7 +17,7 @@ class Adamw final : public Optimizer {
     for (const Bucket* bucket : sharding_.trainable()) {
       if (bucket->takes_muon) continue;
       for (const char* name : {"mean", "variance"})
-        state_.push_back({name, bucket, state.take<float>(bucket->shard().count)});
+        state_.push_back({name, bucket, state.matrix(keys_.moments, 1, bucket->shard().count)});
     }
   }
 
@@ -29,14 +29,17 @@ class Adamw final : public Optimizer {
     for (std::size_t i = 0; i < state_.size(); i += 2) {
       const Bucket& bucket = *state_[i].bucket;
       const IndexRange shard = bucket.shard();
-      const PartScope part(Part::optimizer, {}, 28 * shard.count);
-      adamw(device_, settings, totals,
-            {.weights = bucket.weights.block({0, 1}, shard),
-             .gradient = bucket.grad + shard.first,
-             .mean = state_[i].values,
-             .variance = state_[i + 1].values,
-             .weight_decay = rates_.weight_decay(bucket),
-             .rate_scale = rates_.scale(bucket)});
+      const PartScope part(Part::optimizer, {}, (12 + 4 * size_of(keys_.moments)) * shard.count);
+      for (const ShardStretch& stretch : stretches_of(bucket, keys_.moments)) {
+        adamw(device_, settings, totals,
+              {.weights = bucket.own_weights(),
+               .gradient = bucket.own_grad,
+               .mean = state_[i].values,
+               .variance = state_[i + 1].values,
+               .stretch = stretch,
+               .weight_decay = rates_.weight_decay(bucket),
+               .rate_scale = rates_.scale(bucket)});
+      }
     }
   }
 
@@ -50,6 +53,21 @@ class Adamw final : public Optimizer {
 
 }  // namespace
 
+std::vector<ShardStretch> stretches_of(const Bucket& bucket, DType moments) {
+  if (moments == DType::f32) return {{{0, bucket.shard().count}}};
+  std::vector<ShardStretch> stretches;
+  for (const Owned& owned : owned_by(bucket.parameters)) {
+    Random tensor(0);
+    for (const char letter : owned.tensor->name) tensor = tensor.fork(static_cast<unsigned char>(letter));
+    stretches.push_back({{owned.at, (owned.rows - 1) * owned.pitch + owned.cols},
+                         tensor,
+                         owned.first,
+                         owned.pitch,
+                         owned.stride});
+  }
+  return stretches;
+}
+
 std::unique_ptr<Optimizer> make_adamw(const Device& device, const Sharding& sharding,
                                       const OptimizerKeys& keys, const Rates& rates) {
   return std::make_unique<Adamw>(device, sharding, keys, rates);
@@ -59,8 +77,7 @@ void add_gradient_squares(const Device& device, const Sharding& sharding, StepTo
   for (const Bucket* bucket : sharding.trainable()) {
     const IndexRange shard = bucket->shard();
     const PartScope part(Part::optimizer, {}, shard.count * size_of(DType::f32));
-    add_sum(device, bucket->grad + shard.first, shard.count, Terms::squares, totals,
-            &totals->sums.gradient_squares);
+    add_sum(device, bucket->own_grad, shard.count, Terms::squares, totals, &totals->sums.gradient_squares);
   }
 }
 

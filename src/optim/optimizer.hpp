@@ -4,6 +4,7 @@
 
 #include "backend/backend.hpp"
 #include "deck/deck.hpp"
+#include "kernels/moments.hpp"
 #include "kernels/step_state.hpp"
 #include "optim/sharding.hpp"
 
@@ -16,7 +17,7 @@ class Optimizer {
   struct State {
     const char* name;
     const Bucket* bucket;
-    float* values;
+    Matrix values;  ///< one row
   };
 
   virtual ~Optimizer() = default;
@@ -49,6 +50,9 @@ class Rates {
   float encoder_scale_;
   float weight_decay_;
 };
+
+/// The whole shard, or for moments that are rounded each rectangle of a tensor.
+std::vector<ShardStretch> stretches_of(const Bucket& bucket, DType moments);
 
 /// Muon for the buckets that take it, and AdamW for the others.
 std::unique_ptr<Optimizer> make_muon(Backend& backend, const Mesh& mesh, const Sharding& sharding,

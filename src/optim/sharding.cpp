@@ -1,8 +1,11 @@
 #include "optim/sharding.hpp"
 
 #include <algorithm>
+#include <map>
+#include <utility>
 
 #include "backend/profiling.hpp"
+#include "kernels/affine.hpp"
 
 namespace sheaf {
 namespace {
@@ -28,9 +31,56 @@ bool is_hidden_matrix(const Parameter& parameter) {
          (parameter.is_linear && !parameter.is_router && tensor.shape.size() == 2);
 }
 
+/// A rank owns a flat range, which may begin and end within a row: so up to three rectangles of each part.
+void add_owned(const MasterWeights& weights, const NamedTensor& tensor, const NamedTensor::Part& part,
+               std::vector<Owned>& owned) {
+  const IndexRange own = weights.block(part.rows, part.cols).own;
+  const Index pitch = weights.value.stride;
+  for (Index row = std::max<Index>(own.first, 0) / pitch; row < part.rows.count && row * pitch < own.end();) {
+    const Index left = std::max<Index>(own.first - row * pitch, 0);
+    const Index cols = std::min(part.cols.count, own.end() - row * pitch) - left;
+    const Index rows =
+        cols == part.cols.count ? std::min(part.rows.count, (own.end() - cols) / pitch + 1) - row : 1;
+    if (cols > 0) {
+      owned.push_back({&tensor, rows, cols, part.first + row * part.stride + left, part.stride,
+                       row * pitch + left - own.first, pitch});
+    }
+    row += rows;
+  }
+}
+
+/// Two buffers, for the even and the odd layers. A layer's buckets lie side by side in one.
+struct Lender {
+  std::map<Index, Index> bytes;  ///< by layer
+  std::array<std::byte*, 2> buffers{};
+
+  void take(Arena& arena) {
+    for (const Index parity : {0, 1}) {
+      Index most = 0;
+      for (const auto& [layer, size] : bytes) most = std::max(most, layer % 2 == parity ? size : 0);
+      buffers.at(parity) = arena.take<std::byte>(most);
+    }
+  }
+  void* lend(Index layer, Index size) { return buffers.at(layer % 2) + (bytes.at(layer) -= size); }
+};
+
 }  // namespace
 
-Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool trains, bool with_muon)
+std::vector<Owned> owned_by(std::span<const Parameter* const> parameters) {
+  std::vector<Owned> owned;
+  for (const Parameter* parameter : parameters) {
+    for (const NamedTensor& tensor : parameter->tensors) {
+      for (const NamedTensor::Part& part : tensor.parts) {
+        if (part.cols.count > 0 && !tensor.stays_in_source)
+          add_owned(parameter->weights, tensor, part, owned);
+      }
+    }
+  }
+  return owned;
+}
+
+Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool trains, bool with_muon,
+                   Index lent_layers)
     : mesh_(mesh), type_(type) {
   for (Parameter& parameter : parameters.all()) {
     if (parameter.fp8_bytes > 0) {
@@ -46,9 +96,11 @@ Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool tr
                         trains && parameter.trainable,
                         are_replicas ? Group::replicas : parameter.holders,
                         holder_count > 1 ? parameter.layer : Parameters::no_layer,
-                        with_muon && is_hidden_matrix(parameter)};
+                        with_muon && is_hidden_matrix(parameter),
+                        holder_count > 1 && is_in_layers(parameter, lent_layers)};
+    lends_ = lends_ || wanted.is_lent;
     const auto key = [](const Bucket& b) {
-      return std::tuple(b.kind, b.group, b.trainable, b.holders, b.layer, b.takes_muon);
+      return std::tuple(b.kind, b.group, b.trainable, b.holders, b.layer, b.takes_muon, b.is_lent);
     };
     auto bucket = std::ranges::find(buckets_, key(wanted), key);
     if (bucket == buckets_.end()) bucket = buckets_.insert(bucket, wanted);
@@ -57,6 +109,12 @@ Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool tr
   for (const Bucket& bucket : buckets_) {
     if (bucket.trainable) trainable_.push_back(&bucket);
   }
+}
+
+Index Sharding::size_of_whole(const Bucket& bucket) const {
+  Index size = 0;
+  for (const Parameter* parameter : bucket.parameters) size += padded_size(*parameter);
+  return round_up(size, shard_granule * mesh_.size(bucket.holders));
 }
 
 void Sharding::bind(Arena& weights, Arena& grads, Arena& scratch) {
@@ -68,15 +126,36 @@ void Sharding::bind(Arena& weights, Arena& grads, Arena& scratch) {
                           mesh_.own_range(value.rows, parameter->holders).times(value.stride)};
     parameter->codes = weights.take<std::byte>(parameter->fp8_bytes);
   }
+
+  Lender weights_lender;
+  Lender grads_lender;
+  for (const Bucket& bucket : buckets_) {
+    if (bucket.is_lent)
+      weights_lender.bytes[bucket.layer] += size_of_whole(bucket) * size_of(type_of(bucket));
+    if (bucket.is_lent && bucket.trainable)
+      grads_lender.bytes[bucket.layer] += size_of_whole(bucket) * size_of(DType::f32);
+  }
+  weights_lender.take(weights);
+  grads_lender.take(grads);
+
   for (Bucket& bucket : buckets_) {
-    Index size = 0;
-    for (const Parameter* parameter : bucket.parameters) size += padded_size(*parameter);
-    size = round_up(size, shard_granule * mesh_.size(bucket.holders));
-    const DType type = bucket.kind == ParameterKind::matrix ? type_ : DType::f32;
-    bucket.weights = {weights.matrix(type, 1, size), nullptr, mesh_.own_range(size, bucket.holders)};
-    if (bucket.trainable && type == DType::bf16)
-      bucket.weights.remainder = weights.take<std::int16_t>(bucket.shard().count);
-    if (bucket.trainable) bucket.grad = grads.take<float>(size);
+    const Index size = size_of_whole(bucket);
+    const IndexRange shard = mesh_.own_range(size, bucket.holders);
+    const DType type = type_of(bucket);
+    const Index kept = bucket.is_lent ? shard.count : size;
+    void* const values = weights.take<std::byte>(kept * size_of(type));
+    bucket.weights = {{values, type, 1, size, size}, nullptr, shard};
+    if (bucket.is_lent)
+      bucket.weights.kept =
+          std::exchange(bucket.weights.value.data, weights_lender.lend(bucket.layer, size * size_of(type)));
+    if (bucket.trainable) {
+      if (type == DType::bf16) bucket.weights.remainder = weights.take<std::int16_t>(shard.count);
+      float* const grad = grads.take<float>(kept);
+      bucket.grad = bucket.is_lent
+                        ? static_cast<float*>(grads_lender.lend(bucket.layer, size * size_of(DType::f32)))
+                        : grad;
+      bucket.own_grad = bucket.is_lent ? grad : grad + shard.first;
+    }
 
     Index first = 0;
     for (Parameter* parameter : bucket.parameters) {
@@ -101,18 +180,37 @@ void Sharding::zero_gradients(ParameterGroup group) const {
   }
 }
 
-void Sharding::start_reduce(Index layer) const {
+Event Sharding::fetch(Index layer, bool is_backward) const {
+  if (!lends_) return {};
+  return mesh_.start([this, layer, is_backward] {
+    for (const Bucket& bucket : buckets_) {
+      if (!bucket.is_lent || bucket.layer != layer) continue;
+      all_gather(bucket);
+      // The layer adds to it, or leaves its padding alone.
+      if (is_backward && bucket.trainable)
+        mesh_.device().fill(bucket.grad, 0, bucket.weights.value.cols * size_of(DType::f32));
+    }
+  });
+}
+
+void Sharding::start_reduce(Index layer, const Microbatch& mb) const {
   for (const Bucket* bucket : trainable_) {
-    if (bucket->layer != layer || is_reduced_late(*bucket)) continue;
-    mesh_.start([this, bucket] {
+    if (bucket->layer != layer || is_reduced_late(*bucket) || !(bucket->is_lent || mb.reduce)) continue;
+    mesh_.start([this, bucket, accumulate = mb.accumulate] {
       const IndexRange shard = bucket->shard();
-      mesh_[bucket->holders].reduce_scatter(bucket->grad, bucket->grad + shard.first, shard.count,
-                                            Element::f32);
+      const bool adds = bucket->is_lent && accumulate;
+      float* const sum = adds ? bucket->grad + shard.first : bucket->own_grad;
+      mesh_[bucket->holders].reduce_scatter(bucket->grad, sum, shard.count, Element::f32);
+      const auto rows = [&](float* values) {
+        return Matrix{values, DType::f32, shard.count / shard_granule, shard_granule, shard_granule};
+      };
+      if (adds) add_scaled(mesh_.device(), 1, rows(sum), rows(bucket->own_grad), rows(bucket->own_grad));
     });
   }
 }
 
-void Sharding::finish_reduce() const {
+void Sharding::finish_reduce(const Microbatch& mb) const {
+  if (!mb.reduce && !lends_) return;
   const PartScope part(Part::exchange);
   mesh_.device().finish_messages();
 }
@@ -120,19 +218,22 @@ void Sharding::finish_reduce() const {
 void Sharding::reduce_late() const {
   const PartScope part(Part::exchange);
   for (const Bucket* bucket : trainable_) {
-    const IndexRange shard = bucket->shard();
     if (is_reduced_late(*bucket))
-      mesh_[bucket->holders].reduce_scatter(bucket->grad, bucket->grad + shard.first, shard.count,
+      mesh_[bucket->holders].reduce_scatter(bucket->grad, bucket->own_grad, bucket->shard().count,
                                             Element::f32);
   }
+}
+
+void Sharding::all_gather(const Bucket& bucket) const {
+  const MasterWeights& all = bucket.weights;
+  mesh_[bucket.holders].all_gather(all.home_of(all.own.first), all.value.data,
+                                   all.own.count * size_of(all.value.type));
 }
 
 void Sharding::all_gather_weights() const {
   const PartScope part(Part::exchange);
   for (const Bucket* bucket : trainable_) {
-    const Matrix& all = bucket->weights.value;
-    const Matrix own = all.col_range(bucket->shard().first, bucket->shard().count);
-    mesh_[bucket->holders].all_gather(own.data, all.data, own.cols * size_of(all.type));
+    if (!bucket->is_lent) all_gather(*bucket);
   }
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <utility>
 
 #include "core/error.hpp"
 
@@ -32,12 +33,20 @@ std::string misfit(const LayoutNeeds& model, const ParallelKeys& keys, Index ran
   }
   if (keys.pipeline > layers)
     return fmt::format("parallel.pipeline, {}, is above the model's {} layers", keys.pipeline, layers);
+  if (keys.virtual_stages > 1 && keys.pipeline == 1)
+    return fmt::format("parallel.virtual_stages, {}, needs a parallel.pipeline above 1", keys.virtual_stages);
+  if (keys.stages() > layers) {
+    return fmt::format("parallel.pipeline × virtual_stages, {}, is above the model's {} layers",
+                       keys.stages(), layers);
+  }
   const Index listed = std::accumulate(keys.stage_layers.begin(), keys.stage_layers.end(), Index{0});
-  if (!keys.stage_layers.empty() && (std::ssize(keys.stage_layers) != keys.pipeline || listed != layers)) {
+  if (!keys.stage_layers.empty() && (std::ssize(keys.stage_layers) != keys.stages() || listed != layers)) {
     return fmt::format(
         "parallel.stage_layers lists {} layers in {} stages, but there are {} layers in {} stages", listed,
-        keys.stage_layers.size(), layers, keys.pipeline);
+        keys.stage_layers.size(), layers, keys.stages());
   }
+  if (!keys.stage_layers.empty() && std::count(keys.stage_layers.begin(), keys.stage_layers.end() - 1, 0) > 0)
+    return "parallel.stage_layers has a 0, and only the last stage can do without layers";
   const Index replicas = ranks / (keys.pipeline * keys.tensor);
   if (replicas % keys.expert != 0)
     return fmt::format("parallel.expert, {}, does not divide data × context, {}", keys.expert, replicas);
@@ -57,6 +66,44 @@ ParallelKeys nearest_fit(const LayoutNeeds& model, const ParallelKeys& asked, In
     while (!misfit(model, keys, ranks).empty()) --(keys.*size);
   }
   return keys;
+}
+
+/// The busiest rank's work, which bounds a step, and then how uneven the ranks and the stages are.
+std::pair<Index, double> unevenness(const LayoutNeeds& model, const ParallelKeys& keys,
+                                    const std::vector<Index>& counts) {
+  std::vector<Index> ranks(keys.pipeline);
+  double squares = 0;
+  auto first = model.work.begin();
+  for (Index stage = 0; stage < keys.stages(); ++stage) {
+    const auto end = stage + 1 < keys.stages() ? first + counts[stage] : model.work.end();
+    const Index work = std::accumulate(std::exchange(first, end), end, Index{0});
+    ranks[stage % keys.pipeline] += work;
+    squares += static_cast<double>(work) * static_cast<double>(work);
+  }
+  for (const Index work : ranks) squares += static_cast<double>(work) * static_cast<double>(work);
+  return {std::ranges::max(ranks), squares};
+}
+
+/// From an even split, moves the layer that helps most to another stage, until none helps.
+std::vector<Index> balanced_counts(const LayoutNeeds& model, const ParallelKeys& keys) {
+  const Index stages = keys.stages();
+  std::vector<Index> best;
+  for (Index stage = 0; stage < stages; ++stage)
+    best.push_back(split_evenly(model.layers, stages, stage).count);
+  auto least = unevenness(model, keys, best);
+  for (std::vector<Index> start; start != best;) {
+    start = best;
+    for (Index from = 0; from < stages; ++from) {
+      for (Index to = 0; to < stages && start[from] > (from + 1 < stages ? 1 : 0); ++to) {
+        std::vector<Index> counts = start;
+        --counts[from];
+        ++counts[to];
+        if (const auto now = unevenness(model, keys, counts); now < least)
+          std::tie(least, best) = std::tie(now, counts);
+      }
+    }
+  }
+  return best;
 }
 
 }  // namespace
@@ -121,10 +168,11 @@ std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank
   return members;
 }
 
-IndexRange layers_of_stage(const ParallelKeys& keys, Index layers, Index stage) {
-  if (keys.stage_layers.empty()) return split_evenly(layers, keys.pipeline, stage);
-  return {std::accumulate(keys.stage_layers.begin(), keys.stage_layers.begin() + stage, Index{0}),
-          keys.stage_layers.at(stage)};
+std::vector<IndexRange> layers_of_stages(const LayoutNeeds& model, const ParallelKeys& keys) {
+  std::vector<IndexRange> stages;
+  for (const Index count : keys.stage_layers.empty() ? balanced_counts(model, keys) : keys.stage_layers)
+    stages.push_back({stages.empty() ? 0 : stages.back().end(), count});
+  return stages;
 }
 
 }  // namespace sheaf

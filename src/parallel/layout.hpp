@@ -9,17 +9,24 @@
 
 namespace sheaf {
 
+/// What the ranks that hold a parameter divide among them.
+enum class Sharded : std::uint8_t { automatic, optimizer, weights };
+
 /// Data parallelism takes the ranks that the other kinds leave.
 struct ParallelKeys {
   Index context = 1;
   Index expert = 1;
   Index pipeline = 1;
   Index tensor = 1;
-  std::vector<Index> stage_layers;  ///< empty for an even split
+  Index virtual_stages = 1;         ///< on each rank of a pipeline: stage s is on rank s % `pipeline`
+  std::vector<Index> stage_layers;  ///< empty to balance the stages by their work
+  Sharded shard = Sharded::automatic;
   double expert_capacity = 1.5;
   std::optional<Index> expert_waves;
   bool overlap = true;   ///< whether messages run beside compute
   double timeout = 600;  ///< seconds
+
+  Index stages() const { return pipeline * virtual_stages; }
 };
 
 /// What a model asks of a layout.
@@ -29,6 +36,7 @@ struct LayoutNeeds {
   Index top_k = 1;                                     ///< the most experts that a row visits
   std::set<std::pair<std::string_view, Index>> heads;  ///< `tensor` must divide each; with its config key
   std::set<Index> widths;                              ///< `tensor` must not be above any
+  std::vector<Index> work;  ///< FLOPs for a token: of each layer, and last of all that follows them
 };
 
 /// A set of ranks that exchange something.
@@ -67,6 +75,7 @@ inline Index data_rank_of(const ParallelKeys& keys, Index ranks, Index rank) {
   return rank % (ranks / keys.pipeline) / (keys.context * keys.tensor);
 }
 
-IndexRange layers_of_stage(const ParallelKeys& keys, Index layers, Index stage);
+/// The layers of each stage. The last may have none, and only the head.
+std::vector<IndexRange> layers_of_stages(const LayoutNeeds& model, const ParallelKeys& keys);
 
 }  // namespace sheaf

@@ -31,8 +31,10 @@ class Mesh {
   /// `Device::wait_for`. A profile counts the wait as exchange.
   void wait(Event event) const;
 
-  /// Those of a model's `layers` that this pipeline stage has.
-  IndexRange own_layers(Index layers) const { return layers_of_stage(keys_, layers, rank(Group::pipeline)); }
+  IndexRange layers_of(Index stage) const { return layers_.at(stage); }
+  /// Whether one of this rank's stages has the layer.
+  bool has_layer(Index layer) const;
+  // Whether this rank has that stage, perhaps among others.
   bool is_first_stage() const { return rank(Group::pipeline) == 0; }
   bool is_last_stage() const { return rank(Group::pipeline) == size(Group::pipeline) - 1; }
 
@@ -40,6 +42,7 @@ class Mesh {
   World& world_;
   const Device& device_;
   ParallelKeys keys_;
+  std::vector<IndexRange> layers_;  ///< of each stage
   std::array<std::unique_ptr<Communicator>, group_count> groups_;
 };
 

@@ -1,13 +1,14 @@
 #include "train/waste.hpp"
 
 #include "core/error.hpp"
+#include "parallel/pipeline.hpp"
 
 namespace sheaf {
 
 double idle_share(const Deck& deck, const RankState& rank) {
-  const Index passes = rank.shape.microbatches + rank.mesh().size(Group::pipeline) - 1;
-  const Index places = passes * rank.shape.microbatch.packs * rank.mesh().size(Group::data);
-  return 1 - static_cast<double>(deck.train.packs_per_step) / static_cast<double>(places);
+  const double passes = step_length(rank.mesh().keys(), rank.shape.microbatches);
+  const Index places = rank.shape.microbatch.packs * rank.mesh().size(Group::data);
+  return 1 - static_cast<double>(deck.train.packs_per_step) / (passes * static_cast<double>(places));
 }
 
 void warn_of_waste(const Deck& deck, const RankState& rank, const RunSchedule& schedule, const Log& log) {

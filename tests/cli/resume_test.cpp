@@ -33,9 +33,9 @@ void flip_last_bit(const Trainer& user, const std::string& file, std::size_t fro
 
 TEST_CASE("a run that stops after every step equals the uninterrupted one bit for bit") {
   const Trainer user;
-  const std::string keys =
-      std::string("data.eval=eval.jsonl train.eval_every=4 ") +
-      GENERATE("precision=bf16", "packing.policy=greedy train.packs_per_step=5 train.packs_per_pass=1");
+  const std::string keys = std::string("data.eval=eval.jsonl train.eval_every=4 ") +
+                           GENERATE("precision=bf16", "optimizer.moments=bf16",
+                                    "packing.policy=greedy train.packs_per_step=5 train.packs_per_pass=1");
   user.complete("whole", keys);
   const std::size_t steps = user.metrics("whole").size();
   for (std::size_t step = 1; step <= steps; ++step) {
@@ -104,6 +104,7 @@ TEST_CASE("a run continues on other layouts, with the same packs") {
   user.complete("whole");
   user.complete("out", "train.stop_after=3", 4);
   user.complete("out", "train.stop_after=6 parallel.context=2 parallel.pipeline=2", 4);
+  user.complete("out", "train.stop_after=8 parallel.shard=weights", 3);
   user.complete("out", "train.stop_after=9 parallel.tensor=2 parallel.expert=2", 4);
   user.complete("out", "train.stop_after=11 backend=portable", 3);
   user.complete("out");
@@ -114,6 +115,50 @@ TEST_CASE("a run continues on other layouts, with the same packs") {
   for (const json& record : user.records("train.jsonl"))
     tokens -= 2 * (record.at("text").get<std::string>().size() + 1);
   CHECK(tokens == 0);
+}
+
+TEST_CASE("a run with sharded weights resumes bit for bit") {
+  const Trainer user;
+  const std::string keys =
+      std::string("parallel.shard=weights precision=bf16 optimizer.moments=bf16 train.packs_per_pass=1 ") +
+      GENERATE("", "lora.rank=2");
+  user.complete("whole", keys, 2);
+  user.complete("out", keys + " train.stop_after=5", 2);
+  user.complete("out", keys, 2);
+  check_same_bits(user, "out", "whole");
+}
+
+TEST_CASE("a run continues with other stages, and evaluates on them") {
+  const Trainer user;
+  const std::string keys =
+      "model.num_hidden_layers=5 model.layer_types=null model.full_attention_interval=2 ";
+  const std::string interleaved = "parallel.pipeline=2 parallel.virtual_stages=2";
+  user.complete("whole", keys + "data.eval=eval.jsonl");
+  user.complete("out", keys + "train.stop_after=3 parallel.expert=2 " + interleaved, 4);
+  user.complete("out", keys + "train.stop_after=6 parallel.pipeline=3", 3);
+  user.complete("out", keys + "train.stop_after=8");
+  user.complete("out", keys + "data.eval=eval.jsonl 'parallel.stage_layers=[1,2,1,1]' " + interleaved, 2);
+  check_same_steps(user.metrics("out"), user.metrics("whole"));
+  const auto loss = [&](const std::string& dir) {
+    return user.records(dir + "/eval.jsonl").back().at("loss").get<double>();
+  };
+  CHECK(std::abs(loss("out") / loss("whole") - 1) < 1e-5);
+}
+
+TEST_CASE("moments in bf16 move between layouts, and to and from fp32") {
+  const Trainer user;
+  const std::string rounded = " optimizer.moments=bf16";
+  user.complete("whole", "train.stop_after=3" + rounded);
+  user.complete("whole", "train.stop_after=6");
+  user.complete("whole", rounded);
+  user.complete("out", "train.stop_after=2 parallel.tensor=2 parallel.expert=2" + rounded, 4);
+  user.complete("out", "train.stop_after=3" + rounded, 3);
+  user.complete("out", "train.stop_after=6 parallel.pipeline=2", 2);
+  user.complete("out", rounded, 2);
+  check_same_steps(user.metrics("out"), user.metrics("whole"));
+  user.complete("exact");
+  const double loss = user.metrics("exact").back().at("loss");
+  CHECK(std::abs(user.metrics("out").back().at("loss").get<double>() / loss - 1) < 1e-3);
 }
 
 TEST_CASE("a checkpoint of every format version continues") {

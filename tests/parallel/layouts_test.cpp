@@ -5,6 +5,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/generators/catch_generators_range.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
+#include <numeric>
 
 #include "core/random.hpp"
 #include "ranks_session.hpp"
@@ -51,6 +52,38 @@ TEST_CASE("loss and every gradient equal one rank's") {
       Layout{.data = 2, .pipeline = 2, .tensor = 2},
       Layout{.data = 2, .context = 2, .tensor = 2, .expert = 2});
   check_step(odd_deck(), layout, {}, documents, packs);
+}
+
+TEST_CASE("interleaved stages equal one rank's") {
+  const auto [layout, options, split] = GENERATE(table<Layout, Overrides, std::string>(
+      {{{.pipeline = 2, .virtual_stages = 2}, {"train.recompute=true"}, "[1,3,2,0]"},
+       {{.pipeline = 2, .virtual_stages = 3}, {"model.tie_word_embeddings=true"}, "null"},
+       {{.pipeline = 3, .virtual_stages = 2}, {"train.mtp_weight=0.5", "packing.static=false"}, "null"},
+       {{.pipeline = 2}, {"train.mtp_weight=0.5", "train.recompute=true"}, "[6,0]"},
+       {{.data = 2, .pipeline = 2, .expert = 2, .virtual_stages = 2},
+        {"lora.rank=2", "model.router_balance_loss=global_aux_loss"},
+        "null"},
+       {{.context = 2, .pipeline = 2, .tensor = 2, .virtual_stages = 3},
+        {"train.freeze=['*embed_tokens*', '*.layers.[012].*']"},
+        "null"}}));
+  check_step(odd_deck(), layout, with_layers(6) + options, documents, packs,
+             {"parallel.stage_layers=" + split});
+}
+
+TEST_CASE("sharded weights equal one rank's, whichever queue is late") {
+  const auto [layout, options] = GENERATE(table<Layout, Overrides>(
+      {{{.data = 2, .shard = true}, {}},
+       {{.context = 3, .shard = true}, {"train.recompute=true", "model.tie_word_embeddings=true"}},
+       {{.tensor = 2, .shard = true}, {"packing.static=false"}},
+       {{.data = 2, .context = 2, .expert = 2, .shard = true}, {"lora.rank=2"}},
+       {{.data = 2, .tensor = 2, .shard = true},
+        {"train.freeze=['*embed_tokens*', '*.layers.0.*', '*.k_proj.*']"}},
+       {{.data = 2, .pipeline = 2, .expert = 2, .virtual_stages = 2, .shard = true},
+        {"train.mtp_weight=0.5"}}}));
+  device().delay(GENERATE(Queue::compute, Queue::messages));
+  check_step(odd_deck(), layout, with_layers(5) + options + Overrides{"train.packs_per_pass=1"}, documents,
+             packs);
+  device().delay({});
 }
 
 TEST_CASE("multi-token prediction equals one rank's") {
@@ -104,9 +137,13 @@ TEST_CASE("random lengths, layouts and options equal one rank") {
                           "train.recompute=" + one_of({"true", "false"}),
                           "model.tie_word_embeddings=" + one_of({"true", "false"}),
                           "model.router_balance_loss=" + one_of({"aux_loss", "seq_aux_loss"})};
+  if (layout.pipeline > 1) layout.virtual_stages = 1 + below(2);
+  layout.shard = below(2) == 0;
+  const int stages = layout.pipeline * layout.virtual_stages;
+  const Overrides layers = with_layers(std::max(4, stages + below(2)));
   const std::vector<Document> data = documents_of(lengths, drawn);
   check_step(
-      odd_deck(), layout, options, data, step,
+      odd_deck(), layout, options + layers, data, step,
       {"parallel.expert_waves=" + one_of({"1", "2", "5"}), "parallel.overlap=" + one_of({"true", "false"})});
 }
 
@@ -129,6 +166,7 @@ TEST_CASE("an adapter's gradients equal one rank's") {
   const auto [model, layout] =
       GENERATE(table<std::string, Layout>({{"qwen2", {.pipeline = 2, .tensor = 2}},
                                            {"qwen2", {.data = 2, .context = 3}},
+                                           {"qwen3_5_moe", {.context = 3, .shard = true}},
                                            {"qwen3_5_moe", {.context = 3, .tensor = 2}},
                                            {"qwen3_5_moe", {.data = 5, .expert = 5}},
                                            {"qwen3_moe", {.data = 4, .tensor = 2, .expert = 2}},
@@ -200,7 +238,9 @@ TEST_CASE("a step that was already enqueued waits for the redo of the one before
 TEST_CASE("a whole run, with a short last step and evaluation, equals one rank's") {
   const Layout layout =
       GENERATE(Layout{.data = 4, .expert = 2}, Layout{.data = 2, .pipeline = 2, .tensor = 2},
-               Layout{.context = 2, .pipeline = 4, .expert = 2});
+               Layout{.data = 2, .context = 2, .expert = 2, .shard = true},
+               Layout{.context = 2, .pipeline = 4, .expert = 2},
+               Layout{.context = 2, .pipeline = 2, .virtual_stages = 2});
   const Overrides overrides{"packing.token_budget=110", "train.packs_per_step=3", "train.steps=4",
                             "model.tie_word_embeddings=true", "model.router_balance_loss=global_aux_loss"};
   CAPTURE(layout.keys());
@@ -226,6 +266,7 @@ TEST_CASE("a whole run, with a short last step and evaluation, equals one rank's
 TEST_CASE("Muon's steps equal one rank's, with matrices that span shards and tensor ranks") {
   const auto [model, layout] =
       GENERATE(table<std::string, Layout>({{"llama", {.data = 7}},
+                                           {"qwen3_5_moe", {.data = 3, .tensor = 2, .shard = true}},
                                            {"qwen2", {.data = 2, .pipeline = 2, .tensor = 2}},
                                            {"qwen3_5_moe", {.data = 5, .expert = 5}},
                                            {"qwen3_5_vl", {.context = 3, .tensor = 2}},
@@ -257,6 +298,8 @@ TEST_CASE("with images, loss and every gradient equal one rank's, wherever they 
 
 TEST_CASE("multi-token prediction with images equals one rank's") {
   check_step(odd_deck(), {.context = 2, .pipeline = 2, .tensor = 2},
+             with_images + Overrides{"train.mtp_weight=0.5"}, {}, image_packs);
+  check_step(odd_deck(), {.data = 2, .pipeline = 2, .virtual_stages = 2, .shard = true},
              with_images + Overrides{"train.mtp_weight=0.5"}, {}, image_packs);
 }
 
@@ -310,7 +353,7 @@ TEST_CASE("in bf16, sharded master weights are those of one rank") {
   // Copies of one pack give each data rank the gradient of the whole, halved exactly.
   const Overrides overrides{"precision=bf16", "train.packs_per_step=2", "train.packs_per_pass=1",
                             "optimizer.clip=0"};
-  const RanksSession ranks(odd_deck(), {.data = 2}, overrides, documents);
+  const RanksSession ranks(odd_deck(), {.data = 2, .shard = GENERATE(false, true)}, overrides, documents);
   if (!ranks) return;
   const auto reference = alone(odd_deck(), overrides, documents);
   for (int step = 0; step < 3; ++step) {
@@ -319,6 +362,28 @@ TEST_CASE("in bf16, sharded master weights are those of one rank") {
   }
   const Tensors weights = reference->weights();
   check_same_bits(ranks.whole(ranks->weights(), weights), weights);
+}
+
+TEST_CASE("moments in bf16 round alike on every layout") {
+  const Layout layout =
+      GENERATE(Layout{.data = 3, .shard = true}, Layout{.data = 2, .pipeline = 2, .tensor = 2, .expert = 2});
+  const Overrides overrides{"optimizer.moments=bf16", GENERATE("lora.rank=null", "lora.rank=3")};
+  CAPTURE(layout.keys());
+  const RanksSession ranks(odd_deck(), layout, overrides, documents);
+  if (!ranks) return;
+  const auto reference = alone(odd_deck(), overrides, documents);
+  for (int step = 0; step < 2; ++step) {
+    ranks->step(packs);
+    reference->step(packs);
+  }
+  // Gradients differ in their last bits, which tips few roundings. Other noise would tip a third.
+  const Tensors expected = reference->state("mean");
+  for (const auto& [name, values] : ranks.whole(ranks->state("mean"), expected)) {
+    INFO(name);
+    const Index tipped = std::inner_product(values.begin(), values.end(), expected.at(name).begin(), Index{0},
+                                            std::plus(), std::not_equal_to());
+    CHECK(tipped <= 1 + std::ssize(values) / 50);
+  }
 }
 
 TEST_CASE("memory falls with the ranks that share it") {

@@ -24,8 +24,9 @@ std::unique_ptr<Session> make_session(const std::string& yaml, const Overrides& 
 }  // namespace
 
 Overrides Layout::keys() const {
-  return {fmt::format("parallel={{context: {}, pipeline: {}, tensor: {}, expert: {}}}", context, pipeline,
-                      tensor, expert)};
+  return {fmt::format(
+      "parallel={{context: {}, pipeline: {}, tensor: {}, expert: {}, virtual_stages: {}, shard: {}}}",
+      context, pipeline, tensor, expert, virtual_stages, shard ? "weights" : "optimizer")};
 }
 
 std::string odd_deck() {
@@ -58,6 +59,11 @@ optimizer: {{lr: 1.0e-2, eps: 1.0e-2, schedule: constant}}  # a small eps would 
 train: {{steps: 3, packs_per_step: 5}}
 )",
                      vocabulary);
+}
+
+Overrides with_layers(int count) {
+  return {"model.num_hidden_layers=" + std::to_string(count), "model.layer_types=null",
+          "model.full_attention_interval=2"};
 }
 
 RanksSession::RanksSession(const std::string& yaml, const Layout& layout, const Overrides& overrides,

@@ -11,6 +11,8 @@ struct Layout {
   int pipeline = 1;
   int tensor = 1;
   int expert = 1;
+  int virtual_stages = 1;
+  bool shard = false;  ///< the weights too
 
   int ranks() const { return data * context * pipeline * tensor; }
   Overrides keys() const;
@@ -18,6 +20,8 @@ struct Layout {
 
 /// A small hybrid MoE with large weights, odd widths and the router losses on.
 std::string odd_deck();
+/// For that deck or `hybrid_deck`: DeltaNet and attention in turn.
+Overrides with_layers(int count);
 
 /// A session on the first ranks of the job. Its DeltaNet decays slowly, so that a leak would show.
 class RanksSession {

@@ -37,7 +37,7 @@ void check_repeats(const Layout& layout, int runs, int seeds) {
       ranks->step({{0}});
       std::vector<float> values = ranks->engine().token_losses();
       for (const Bucket& bucket : ranks->engine().rank().sharding.buckets()) {
-        std::ranges::copy(device().download(bucket.grad + bucket.weights.own.first, bucket.weights.own.count),
+        std::ranges::copy(device().download(bucket.own_grad, bucket.weights.own.count),
                           std::back_inserter(values));
       }
       return values;
@@ -155,14 +155,17 @@ TEST_CASE("a step has the same bits before a redo and in the rounds that follow 
 TEST_CASE("graphs with their collectives give eager's bits") {
   if (!make_backend("auto", device())->can_capture() || !world().can_capture())
     SKIP("this build cannot capture graphs");
-  const Layout layout = GENERATE(Layout{.context = 2}, Layout{.data = 2, .expert = 2}, Layout{.pipeline = 2},
-                                 Layout{.pipeline = 2, .tensor = 2});
+  const Layout layout =
+      GENERATE(Layout{.context = 2}, Layout{.data = 2, .expert = 2}, Layout{.pipeline = 2},
+               Layout{.pipeline = 2, .tensor = 2}, Layout{.pipeline = 2, .virtual_stages = 2},
+               Layout{.context = 2, .shard = true});
   const std::vector<Document> documents = learnable_documents(50, 300, 5);
   const auto train = [&](const std::string& graphs) {
     CAPTURE(layout.keys(), graphs);
     const RanksSession ranks(hybrid_deck(), layout,
-                             routed_wide() + Overrides{"graphs=" + graphs, "train.packs_per_step=3",
-                                                       "train.steps=3", "model.tie_word_embeddings=true"},
+                             routed_wide() + with_layers(layout.virtual_stages > 1 || layout.shard ? 4 : 2) +
+                                 Overrides{"graphs=" + graphs, "train.packs_per_step=3", "train.steps=3",
+                                           "model.tie_word_embeddings=true"},
                              documents);
     if (!ranks) return Tensors{};
     check_nothing_declined(ranks);

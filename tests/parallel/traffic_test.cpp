@@ -105,8 +105,9 @@ Traffic check_first_step(const Layout& layout, const Overrides& overrides,
 
   RankPlan own(job, ranks->rank());
   const Sizer sizer(deck, DeckUse::train, real.backend(), job.largest_image);
-  const RankState& planned = own.make(
-      sizer, {.packs = stage.shape.microbatch.packs, .recomputed = std::ssize(real.shape.recomputed)});
+  const RankState& planned = own.make(sizer, {.packs = stage.shape.microbatch.packs,
+                                              .recomputed = std::ssize(real.shape.recomputed),
+                                              .shards_weights = layout.shard});
   CHECK(planned.memory.total() == real.memory.total());
   CHECK(traffic_of(deck, planned, session.corpus(), packs).bytes == counted.sent.bytes);
   CHECK(counted.sent.total() > 0);
@@ -122,6 +123,8 @@ TEST_CASE("the planned bytes are those that each rank sends") {
        {{.context = 4}, {}},
        {{.context = 8}, {"model.router_balance_loss=seq_aux_loss"}},
        {{.pipeline = 3}, {"model.tie_word_embeddings=true"}},
+       {{.data = 2, .pipeline = 2, .virtual_stages = 2}, {}},
+       {{.data = 2, .context = 2, .expert = 2, .shard = true}, {"train.packs_per_pass=1"}},
        {{.tensor = 2}, {}},
        {{.data = 4, .expert = 4}, {"precision=bf16"}},
        {{.data = 2, .context = 2, .tensor = 2, .expert = 2}, {"train.recompute=true", "precision=bf16"}},

@@ -92,6 +92,24 @@ TEST_CASE("the encoder's chunks grow into the memory that the pass leaves") {
   CHECK(rank.memory.total() <= room_in(target.memory_bytes(), rank.mesh()));
 }
 
+TEST_CASE("the 35B model fits one node without a pipeline, and shards its weights where that pays") {
+  const auto first_rank = [](const std::string& gpu, Index ranks, const Keys& keys) {
+    const Deck deck = input("qwen3_5_35b_node", keys);
+    const Target target(deck, gpu);
+    const StagePlans stages = fit_stages({deck, target.backend(), ranks, 0, target.memory_bytes()});
+    REQUIRE(stages.size() == 1);
+    return std::pair(stages.front()->state().shape.shards_weights, stages.front()->state().memory);
+  };
+  first_rank("h100", 8, {});
+  CHECK_FALSE(first_rank("1000GiB", 8, {}).first);
+  // Without expert ranks nothing else fits. A rank then has an eighth of all but the vocabulary and two
+  // layers.
+  const auto [shards, memory] = first_rank("h200", 8, {"parallel.expert=1"});
+  CHECK(shards);
+  CHECK(memory.bytes(Owner::gradients) ==
+        Catch::Approx(4 * (33.64e9 / 8 + 1.02e9 + 2 * 0.843e9)).epsilon(0.01));
+}
+
 TEST_CASE("a plan for GPUs leaves NCCL its buffers") {
   const Deck deck = input("qwen3_5_35b_h100", {});
   const Target target(deck, "h100");

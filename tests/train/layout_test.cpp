@@ -4,6 +4,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "parallel/pipeline.hpp"
 #include "session.hpp"
 
 namespace sheaf::test {
@@ -23,10 +24,70 @@ TEST_CASE("a layout that does not fit is refused with the numbers and one that w
       {"{expert: 8, pipeline: 2}", 8, "data × context, 4", "{context: 1, expert: 4, pipeline: 2, tensor: 1}"},
       {"{pipeline: 2, stage_layers: [1, 2]}", 2, "lists 3 layers in 2 stages",
        "{context: 1, expert: 1, pipeline: 2, tensor: 1}"},
+      {"{pipeline: 2, stage_layers: [0, 4]}", 2, "only the last stage",
+       "{context: 1, expert: 1, pipeline: 2, tensor: 1}"},
+      {"{virtual_stages: 2}", 2, "needs a parallel.pipeline",
+       "{context: 1, expert: 1, pipeline: 1, tensor: 1}"},
+      {"{pipeline: 2, virtual_stages: 3}", 2, "6, is above the model's 4 layers",
+       "{context: 1, expert: 1, pipeline: 2, tensor: 1}"},
   }));
   const Deck deck = load_deck(source_dir() / "inputs/slice.yaml", {"parallel=" + keys});
   CHECK_THROWS_WITH(check_layout(deck.model.layout_needs(), deck.parallel, ranks),
                     ContainsSubstring(reason) && ContainsSubstring(advice));
+}
+
+TEST_CASE("default stages share the work evenly, the head's included") {
+  const Deck deck = load_deck(source_dir() / "inputs/qwen3_5_35b_h100.yaml", {"packing.token_budget=4096"});
+  const LayoutNeeds model = deck.model.layout_needs();
+  const ParallelKeys keys{.pipeline = GENERATE(2, 3, 4, 5), .virtual_stages = GENERATE(1, 2, 3)};
+  CAPTURE(keys.pipeline, keys.virtual_stages);
+  std::vector<Index> work(keys.pipeline);
+  work.back() = 6 * deck.model.hidden * deck.model.vocabulary;
+  Index layer = 0;
+  for (Index stage = 0; const IndexRange layers : layers_of_stages(model, keys)) {
+    CHECK(layers.first == layer);
+    for (; layer < layers.end(); ++layer) work[stage % keys.pipeline] += model.work.at(layer);
+    ++stage;
+  }
+  CHECK(layer == 40);
+  CHECK(std::ranges::max(work) - std::ranges::min(work) <= 2 * model.work.front());
+}
+
+TEST_CASE("a timetable runs each pass once and in order, within its buffers and its length") {
+  const Index ranks = GENERATE(2, 3, 4);
+  const ParallelKeys keys{.pipeline = ranks, .virtual_stages = GENERATE(1, 2, 3)};
+  const Index count = GENERATE(1, 2, 5, 12);
+  CAPTURE(ranks, keys.virtual_stages, count);
+  std::vector<Timetable> tables(ranks);
+  for (Index rank = 0; rank < ranks; ++rank) tables[rank] = timetable(keys, rank, count, true);
+
+  // A pass starts once its rank is free and its input is there. Backward takes twice as long as forward.
+  std::map<Pass, std::pair<std::size_t, Index>> done;  // its tick, and when it ends
+  std::vector<Index> free_at(ranks);
+  std::vector<Index> in_flight(keys.stages());
+  for (std::size_t tick = 0; tick < tables.front().size(); ++tick) {
+    for (Index rank = 0; rank < ranks; ++rank) {
+      if (tick >= tables[rank].size()) continue;
+      for (const Pass& pass : tables[rank][tick]) {
+        const Pass before{pass.stage + (pass.is_backward ? 1 : -1), pass.microbatch, pass.is_backward};
+        if (before.stage == keys.stages()) {
+          CHECK(done.contains({pass.stage, pass.microbatch}));
+        } else if (before.stage >= 0) {
+          CHECK(done.at(before).first + 1 == tick);
+          free_at[rank] = std::max(free_at[rank], done.at(before).second);
+        }
+        free_at[rank] += pass.is_backward ? 2 : 1;
+        CHECK(done.emplace(pass, std::pair(tick, free_at[rank])).second);
+        in_flight[pass.stage] += pass.is_backward ? -1 : 1;
+        CHECK(in_flight[pass.stage] <= microbatches_in_flight(keys, pass.stage, count));
+      }
+    }
+  }
+  CHECK(std::ssize(done) == 2 * count * keys.stages());
+  CHECK(static_cast<double>(free_at.front()) <=
+        3.0001 * static_cast<double>(keys.virtual_stages) * step_length(keys, count));
+  if (count % ranks == 0) CHECK(free_at.front() == 3 * (count * keys.virtual_stages + ranks - 1));
+  if (keys.virtual_stages == 1) CHECK(microbatches_in_flight(keys, 0, count) == std::min(count, ranks));
 }
 
 TEST_CASE("tensor ranks are neighbours, and pipeline stages furthest apart") {

@@ -21,20 +21,21 @@ namespace {
 constexpr std::int32_t hybrid_vocabulary = 256;
 
 /// Fused experts are there one by one too, so that each is compared on its own.
-Tensors read_all(const Parameters& parameters, const Deck& deck, bool gradients) {
+Tensors read_all(const Sharding& sharding, const Deck& deck, bool gradients) {
   const TensorNames& names = family_of(deck.model.model_type).names;
   Tensors tensors;
-  for (const Parameter& parameter : parameters.all()) {
-    if (gradients && !parameter.grad) continue;
-    for (const NamedTensor& tensor : parameter.tensors) {
-      const std::vector<float> whole = tensors[tensor.name] = read_tensor(
-          device(),
-          gradients ? MasterWeights{parameter.grad, nullptr, parameter.weights.own} : parameter.weights,
-          tensor);
-      const std::vector<TensorPart> parts = names.parts(tensor.name, tensor.shape);
-      const Index size = std::ssize(whole) / std::ssize(parts);
-      for (Index i = 0; i < std::ssize(parts); ++i)
-        tensors[parts[i].name].assign(whole.begin() + i * size, whole.begin() + (i + 1) * size);
+  for (const Bucket& bucket : sharding.buckets()) {
+    if (gradients && !bucket.trainable) continue;
+    for (const Parameter* parameter : bucket.parameters) {
+      const MasterWeights grad{parameter->grad, nullptr, parameter->weights.own, bucket.own_grad};
+      for (const NamedTensor& tensor : parameter->tensors) {
+        const std::vector<float> whole = tensors[tensor.name] =
+            read_tensor(device(), gradients ? grad : parameter->weights, tensor);
+        const std::vector<TensorPart> parts = names.parts(tensor.name, tensor.shape);
+        const Index size = std::ssize(whole) / std::ssize(parts);
+        for (Index i = 0; i < std::ssize(parts); ++i)
+          tensors[parts[i].name].assign(whole.begin() + i * size, whole.begin() + (i + 1) * size);
+      }
     }
   }
   return tensors;
@@ -183,14 +184,30 @@ std::vector<StepMetrics> Session::run() {
   return run_steps(*engine_, *corpus_, [this](std::string_view line) { log_ += fmt::format("{}\n", line); });
 }
 
-Tensors Session::gradients() const { return read_all(engine_->rank().model.parameters, deck_, true); }
+Tensors Session::gradients() const { return read_all(engine_->rank().sharding, deck_, true); }
 
-Tensors Session::weights() const { return read_all(engine_->rank().model.parameters, deck_, false); }
+Tensors Session::weights() const { return read_all(engine_->rank().sharding, deck_, false); }
+
+Tensors Session::state(std::string_view name) const {
+  Tensors tensors;
+  for (const Optimizer::State& state : engine_->rank().optimizer->state()) {
+    if (state.name != name) continue;
+    const std::vector<float> shard = read(state.values);
+    for (const Owned& owned : owned_by(state.bucket->parameters)) {
+      std::vector<float>& values =
+          tensors.try_emplace(owned.tensor->name, owned.tensor->elements()).first->second;
+      for (Index row = 0; row < owned.rows; ++row)
+        std::copy_n(&shard[owned.at + row * owned.pitch], owned.cols,
+                    &values[owned.first + row * owned.stride]);
+    }
+  }
+  return tensors;
+}
 
 std::vector<float> Session::moments() const {
   std::vector<float> all;
   for (const Optimizer::State& state : engine_->rank().optimizer->state())
-    std::ranges::copy(device().download(state.values, state.bucket->shard().count), std::back_inserter(all));
+    std::ranges::copy(read(state.values), std::back_inserter(all));
   return all;
 }
 
@@ -198,6 +215,12 @@ void Session::poison() const {
   const RankState& rank = engine_->rank();
   for (const Owner owner : {Owner::activations, Owner::scratch})
     fill_with_nan(rank.block(owner), rank.memory.bytes(owner));
+  for (const Bucket& bucket : rank.sharding.buckets()) {
+    if (!bucket.is_lent) continue;
+    const Matrix& whole = bucket.weights.value;
+    fill_with_nan(whole.data, whole.cols * size_of(whole.type));
+    if (bucket.trainable) fill_with_nan(bucket.grad, whole.cols * size_of(DType::f32));
+  }
 }
 
 void set_embedding(Session& session, Index token, float value) {

@@ -54,6 +54,7 @@ class Session {
   // By declared name, with the experts both fused and one by one. Zero where another rank owns them.
   Tensors gradients() const;
   Tensors weights() const;
+  Tensors state(std::string_view name) const;  ///< of the optimizer, by declared name alone
   std::vector<float> moments() const;
 
   /// Fills everything that a step must not depend on with NaN.

@@ -37,9 +37,7 @@ StagePlans fit_stages(const PlannedJob& job) {
     return std::ranges::all_of(
         stages, [&](const auto& stage) { return job.has_room_for(stage->make(sizer, tried)); });
   };
-  const Mesh& mesh = stages.front()->mesh();
-  // The smallest settles a hopeless case at once.
-  if (!fit(sizer.smallest(mesh)) || !sizer.choose(mesh, fit)) return {};
+  if (!sizer.choose(stages.front()->mesh(), fit)) return {};
   return stages;
 }
 
