@@ -49,7 +49,11 @@ constexpr Entry entries[] = {
 #ifdef SHEAF_WITH_CPU
     {"cpu", make_cpu_backend},
 #endif
+#ifdef SHEAF_WITH_CUDA
+    {"portable", make_portable_on_cuda},
+#else
     {"portable", make_portable_backend},
+#endif
 };
 
 constexpr std::array version_lists{

@@ -4,52 +4,77 @@
 #include "cuda/operation.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/stream.hpp"
+#include "portable/backend.hpp"
 
 namespace sheaf {
 namespace cuda {
 namespace {
 
-class CudaBackend final : public Planner<CudaBackend> {
+/// What the CUDA runtime and cuBLAS give to either backend.
+template <class Base>
+class OnCuda : public Base {
  public:
-  CudaBackend(const Device& device, const Context& context)
-      : Planner(device, context),
-        runtime_{device, context},
-        counter_(device.allocate("Cuda::tile_counter", sizeof(std::int32_t))) {}
-
-  auto make(const auto& shape, const Plan& plan) { return make_operation(runtime_, shape, plan); }
+  using Base::Base;
 
   Hardware hardware() const override {
     int ordinal = 0;
     cudaDeviceProp gpu{};
     check(cudaGetDevice(&ordinal), "finding the GPU");
     check(cudaGetDeviceProperties(&gpu, ordinal), "describing the GPU");
-    return {gpu.name, static_cast<Index>(gpu.totalGlobalMem), gpu_.compute_capability >= 80, gpu_.has_fp8()};
+    return {gpu.name, static_cast<Index>(gpu.totalGlobalMem), gpu.major >= 8};
   }
 
-  void multiply(const Gemm& product) override { runtime_.cublas.multiply(product); }
+  void multiply(const Gemm& product) override { runtime().cublas.multiply(product); }
 
-  bool multiply_both(const Gemm& wide, const Gemm& thin) override {
-    return cuda::multiply_both(runtime_.context, wide, thin, static_cast<std::int32_t*>(counter_.get()));
-  }
-
-  void hold_in_fp8(const Matrix& weight, void* codes) override {
-    fp8::quantize(runtime_.context, weight, {fp8::held(weight, codes)});
-  }
-
-  std::unique_ptr<Marker> marker() override { return make_marker(runtime_.context); }
+  std::unique_ptr<Marker> marker() override { return make_marker(context_); }
 
   bool can_capture() const override { return true; }
 
   std::unique_ptr<Graph> capture(const std::function<void()>& enqueue) override {
-    device().finish_messages();
-    return cuda::capture(runtime_.context, [&] {
+    this->device().finish_messages();
+    return cuda::capture(context_, [&] {
       enqueue();
-      device().finish_messages();
+      this->device().finish_messages();
     });
   }
 
+ protected:
+  /// Made on demand, since a backend that only stands in for operations needs no cuBLAS.
+  Runtime& runtime() {
+    if (!runtime_) runtime_.reset(new Runtime{this->device(), context_});
+    return *runtime_;
+  }
+
+  Context context_ = context_of(this->device());
+
  private:
-  Runtime runtime_;
+  std::unique_ptr<Runtime> runtime_;
+};
+
+class CudaBackend final : public OnCuda<Planner<CudaBackend>> {
+ public:
+  CudaBackend(const Device& device, const Context& context)
+      : OnCuda(device, context), counter_(device.allocate("Cuda::tile_counter", sizeof(std::int32_t))) {
+    context_ = context;
+  }
+
+  auto make(const auto& shape, const Plan& plan) { return make_operation(runtime(), shape, plan); }
+
+  Hardware hardware() const override {
+    Hardware hardware = OnCuda::hardware();
+    hardware.fp8 = context_.has_fp8();
+    return hardware;
+  }
+
+  bool multiply_both(const Gemm& wide, const Gemm& thin) override {
+    return cuda::multiply_both(context_, wide, thin, static_cast<std::int32_t*>(counter_.get()));
+  }
+
+  void hold_in_fp8(const Matrix& weight, void* codes) override {
+    fp8::quantize(context_, weight, {fp8::held(weight, codes)});
+  }
+
+ private:
   Device::Block counter_;
 };
 
@@ -63,6 +88,11 @@ std::unique_ptr<Backend> make_backend(const Device& device, const Context& conte
 
 std::unique_ptr<Backend> make_cuda_backend(const Device& device) {
   return cuda::make_backend(device, cuda::context_of(device));
+}
+
+std::unique_ptr<Backend> make_portable_on_cuda(const Device& device) {
+  if (device.is_absent()) return make_portable_backend(device);
+  return std::make_unique<cuda::OnCuda<PortableBackend>>(device);
 }
 
 std::unique_ptr<Backend> make_cuda_fallback(const Device& device) {

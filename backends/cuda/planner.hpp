@@ -15,6 +15,8 @@ namespace sheaf::cuda {
 template <class Self>
 class Planner : public Backend {
  public:
+  Planner(const Device& device, const Gpu& gpu) : Backend(device), gpu_(gpu) {}
+
   std::string name() const final { return "cuda"; }
 
   Offer<Attention> attention(const AttentionShape& shape) final { return offer<Attention>(shape); }
@@ -35,9 +37,6 @@ class Planner : public Backend {
   }
 
  private:
-  friend Self;
-  Planner(const Device& device, const Gpu& gpu) : Backend(device), gpu_(gpu) {}
-
   template <class Op, class Shape>
   Offer<Op> offer(const Shape& shape) {
     const Plan plan = plan_for(gpu_, shape);

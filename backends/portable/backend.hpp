@@ -5,7 +5,8 @@
 
 namespace sheaf {
 
-/// Kokkos and Kokkos Kernels alone: any device, any shape, and fp32 arithmetic whatever the storage.
+/// Kokkos and Kokkos Kernels alone: any device, any shape, and in fp32 the reference for all others.
+/// A GPU's vendor may derive from it, to add its BLAS and graphs.
 class PortableBackend : public Backend {
  public:
   using Backend::Backend;
@@ -25,7 +26,7 @@ class PortableBackend : public Backend {
 
  protected:
   /// The arithmetic of the tiled operations on data of this type.
-  virtual TileMath tile_math(DType /*type*/) const { return {}; }
+  virtual TileMath tile_math(DType type) const { return {.rounds = type == DType::bf16}; }
 };
 
 std::unique_ptr<Backend> make_portable_backend(const Device& device);

@@ -55,7 +55,7 @@ class ProjectedCuda final : public cuda::Planner<ProjectedCuda> {
  public:
   explicit ProjectedCuda(const GpuModel& gpu)
       : Planner(absent_gpu(), cuda::Gpu::with_current_libraries(gpu.compute_capability, gpu.multiprocessors)),
-        hardware_{gpu.name, gpu.memory_bytes, true, gpu_.has_fp8()} {}
+        hardware_{gpu.name, gpu.memory_bytes, true, cuda::Gpu{gpu.compute_capability}.has_fp8()} {}
 
   Hardware hardware() const override { return hardware_; }
   void multiply(const Gemm&) override { cannot_run(); }
@@ -73,13 +73,15 @@ class ProjectedCuda final : public cuda::Planner<ProjectedCuda> {
 
 class ProjectedPortable final : public PortableBackend {
  public:
-  explicit ProjectedPortable(std::string gpu) : PortableBackend(absent_gpu()), gpu_(std::move(gpu)) {}
+  explicit ProjectedPortable(GpuModel gpu) : PortableBackend(absent_gpu()), gpu_(std::move(gpu)) {}
 
-  /// As on a real GPU, it knows neither the memory nor whether bf16 is fast.
-  Hardware hardware() const override { return {gpu_}; }
+  /// As on a real GPU, only NVIDIA's runtime tells it the memory.
+  Hardware hardware() const override {
+    return gpu_.compute_capability > 0 ? Hardware{gpu_.name, gpu_.memory_bytes, true} : Hardware{gpu_.name};
+  }
 
  private:
-  std::string gpu_;
+  GpuModel gpu_;
 };
 
 }  // namespace
@@ -87,7 +89,7 @@ class ProjectedPortable final : public PortableBackend {
 std::unique_ptr<Backend> project_backend(const std::string& name, const GpuModel& gpu) {
   const bool has_cuda = gpu.compute_capability > 0;
   if (has_cuda && (name == "cuda" || name == "auto")) return std::make_unique<ProjectedCuda>(gpu);
-  if (name == "portable" || name == "auto") return std::make_unique<ProjectedPortable>(gpu.name);
+  if (name == "portable" || name == "auto") return std::make_unique<ProjectedPortable>(gpu);
   reject_input("{} has no backend '{}'; set `backend` to one of: auto, {}portable", gpu.name, name,
                has_cuda ? "cuda, " : "");
 }

@@ -4,6 +4,7 @@
 
 #include "core/arena.hpp"
 #include "kernels/team_math.hpp"
+#include "kernels/team_product.hpp"
 #include "kernels/tiled.hpp"
 
 namespace sheaf {
@@ -14,7 +15,8 @@ class TileTeam : public TeamLoops {
   SHEAF_INLINE TileTeam(const Team& member, const TileMath& math, const View1<float>& tiles)
       : TeamLoops(member), math_(math), tiles_(tiles) {
     if (!math.multiply)
-      staging_ = static_cast<team_math::Staging*>(member.team_shmem().get_shmem(sizeof *staging_));
+      staging_ =
+          static_cast<team_math::Staging*>(member.team_shmem().get_shmem_aligned(sizeof *staging_, 16));
   }
 
   /// The tiles hold whatever an earlier task left.
@@ -22,6 +24,11 @@ class TileTeam : public TeamLoops {
 
   SHEAF_INLINE void multiply(const Gemm& product) const {
     KOKKOS_IF_ON_HOST((if (math_.multiply) return math_.multiply(product);))
+#ifdef SHEAF_HAS_MATRIX_CORES
+    static_assert(sizeof(team_product::Staging) <= sizeof *staging_);
+    if (math_.rounds)
+      return team_product::multiply(member(), *reinterpret_cast<team_product::Staging*>(staging_), product);
+#endif
     team_math::multiply(*this, *staging_, product);
   }
 
@@ -37,7 +44,7 @@ class TileTeam : public TeamLoops {
   /// x = (1 + lower)⁻¹ · x, where `lower` is a tile with zeros from its diagonal up, or the transpose of one.
   SHEAF_INLINE void solve(const Operand& lower, const Tile& x) const {
     KOKKOS_IF_ON_HOST((if (math_.solve) return math_.solve(lower.matrix, lower.transposed, as_matrix(x));))
-    team_math::solve(*this, lower, x);
+    team_math::solve(*this, *staging_, lower, x);
   }
 
   /// Converts between the types as needed. Row `r` comes from row `picked[r]`, if that is given.
@@ -62,7 +69,7 @@ class TeamPool {
   TeamPool(const Device& device, const TileMath& math)
       : device_(device),
         math_(math),
-        teams_(exec_is_host ? device.concurrency() : ceil_div(device.concurrency(), 4 * gpu_threads)) {}
+        teams_(exec_is_host ? device.concurrency() : ceil_div(device.concurrency(), 4 * team_lanes)) {}
 
   const Device& device() const { return device_; }
   const char* name() const { return math_.name; }
@@ -85,12 +92,12 @@ class TeamPool {
   template <class Work>
   void run(const char* label, Index tasks, const Tile& tiles, const Work& work) const {
     if (tasks == 0) return;
-    const int lanes = lanes_for(gpu_threads, 1);
-    const League league{std::min(teams_, tasks), exec_is_host ? 1 : gpu_threads / lanes, lanes,
-                        math_.multiply ? 0 : sizeof(team_math::Staging)};
+    const int lanes = lanes_for(team_lanes, 1);
+    const League league{std::min(teams_, tasks), exec_is_host ? 1 : team_lanes / lanes, lanes,
+                        math_.multiply ? 0 : sizeof(team_math::Staging) + 16};
     Index taken = 0;
-    for_teams<Kokkos::LaunchBounds<gpu_threads, 2>>(device_, label, league,
-                                                    Worker<Work>{work, math_, tiles, tasks, &taken});
+    for_teams<Kokkos::LaunchBounds<team_lanes, 2>>(device_, label, league,
+                                                   Worker<Work>{work, math_, tiles, tasks, &taken});
   }
 
   template <class Work>
@@ -114,8 +121,6 @@ class TeamPool {
   };
 
  private:
-  static constexpr int gpu_threads = 256;
-
   const Device& device_;
   TileMath math_;
   Index teams_;

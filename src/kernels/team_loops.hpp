@@ -13,6 +13,9 @@
 
 namespace sheaf {
 
+/// Of a team on a GPU: its threads times their vector lanes.
+inline constexpr int team_lanes = 256;
+
 /// Loops that a team shares: rows go to its threads, and columns to their vector lanes. A host team is one
 /// thread, whose column loops are vectorised. The iterations of a loop must not depend on each other.
 class TeamLoops {

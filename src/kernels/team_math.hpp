@@ -119,8 +119,33 @@ __attribute__((noinline)) KOKKOS_FUNCTION inline void multiply(const TeamLoops& 
   }
 }
 
-__attribute__((noinline)) KOKKOS_FUNCTION inline void solve(const TeamLoops& team, const Operand& lower,
-                                                            const Tile& x) {
+/// Each lane takes a column through the whole substitution, in its registers.
+SHEAF_INLINE void solve_by_columns(const TeamLoops& team, Staging& staged, const Operand& lower,
+                                   const Tile& x) {
+  const auto a = view_of<const float>(lower.matrix);
+  const Index n = rows_of(x);
+  // From the last row up, the transpose is lower triangular too.
+  const auto row = [&](Index i) { return lower.transposed ? n - 1 - i : i; };
+  team.each(side, side, [&](Index i, Index j) {
+    staged.sums[i][j] = i >= n || j >= i ? 0.0F : lower.transposed ? a(row(j), row(i)) : a(i, j);
+  });
+  team.each(cols_of(x), [&](Index c) {
+    float column[side];
+    SHEAF_UNROLL(64)
+    for (int i = 0; i < side; ++i) column[i] = i < n ? x(row(i), c) : 0.0F;
+    SHEAF_UNROLL(64)
+    for (int i = 1; i < side; ++i) {
+      SHEAF_UNROLL(64)
+      for (int j = 0; j < i; ++j) column[i] -= staged.sums[i][j] * column[j];
+      if (i < n) x(row(i), c) = column[i];
+    }
+  });
+}
+
+__attribute__((noinline)) KOKKOS_FUNCTION inline void solve(const TeamLoops& team, Staging& staged,
+                                                            const Operand& lower, const Tile& x) {
+  static_assert(side >= chunk_rows);
+  if constexpr (!exec_is_host) return solve_by_columns(team, staged, lower, x);
   namespace batched = KokkosBatched;
   const auto a = view_of<const float>(lower.matrix);
   const auto run = [&](auto form) {
@@ -136,11 +161,40 @@ __attribute__((noinline)) KOKKOS_FUNCTION inline void solve(const TeamLoops& tea
   team.member().team_barrier();
 }
 
+SHEAF_INLINE bool is_in_packets(const ConstMatrix& matrix) {
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0 &&
+         (matrix.cols | matrix.stride) % packet_size == 0;
+}
+
+/// Each lane has several loads in flight, which a GPU needs.
+template <class Out, class In>
+SHEAF_INLINE void copy_packets(const TeamLoops& team, const Out& out, const In& in,
+                               const View1<const std::int32_t>& picked) {
+  constexpr int batch = 4;
+  const auto across = static_cast<int>(cols_of(out)) / packet_size;
+  const int count = static_cast<int>(rows_of(out)) * across;
+  const auto turns = static_cast<int>(ceil_div(count, batch));
+  team.each(turns, [&](int turn) {
+    Packet values[batch];
+    for (int i = 0; i < batch; ++i) {
+      const int at = Kokkos::min(turn + i * turns, count - 1);
+      values[i] = load<Packet>(in, Index{picked.data() ? picked(at / across) : at / across},
+                               at % across * packet_size);
+    }
+    for (int i = 0; i < batch; ++i) {
+      const int at = turn + i * turns;
+      if (at < count) store(out, at / across, at % across * packet_size, values[i]);
+    }
+  });
+}
+
 __attribute__((noinline)) KOKKOS_FUNCTION inline void copy(const TeamLoops& team, const Matrix& to,
                                                            const ConstMatrix& from,
                                                            const View1<const std::int32_t>& picked) {
   with_view(to, [&](const auto out) {
     with_view(from, [&](const auto in) {
+      if (!exec_is_host && is_in_packets(to) && is_in_packets(from))
+        return copy_packets(team, out, in, picked);
       team.each_row(rows_of(out), [&](Index r) {
         const Index source = picked.data() ? picked(r) : r;
         team.across(cols_of(out), [&](Index c) { convert(out(r, c), in(source, c)); });

@@ -16,6 +16,7 @@ struct TileMath {
   void (*multiply)(const Gemm& product) = nullptr;
   /// See `TileTeam::solve`.
   void (*solve)(const ConstMatrix& lower, bool transposed, const Matrix& x) = nullptr;
+  bool rounds = false;  ///< products may round their operands to bf16, for a GPU's matrix cores
 };
 
 void multiply_tiled(const Device& device, const TileMath& math, const Gemm& product);

@@ -7,21 +7,19 @@ namespace sheaf {
 namespace {
 
 /// Slots in a task, and rows of a weight's gradient. A host packs an expert's weights anew for each task.
-constexpr Index block_rows = exec_is_host ? 256 : 64;
+constexpr Index block_rows = exec_is_host ? 256 : 128;
 
 struct Tiles {
   Matrix x;
   Tile gate_up;
   Tile active;
   Tile thin;
-  View1<float> row_sum;
 
   SHEAF_INLINE Tiles(TileArena& arena, const ExpertsShape& shape)
       : x(arena.matrix(shape.type, block_rows, shape.hidden)),
         gate_up(arena.tile(block_rows, 2 * shape.width)),
         active(arena.tile(block_rows, shape.width)),
-        thin(arena.tile(block_rows, shape.rank)),
-        row_sum(arena.vector(shape.hidden)) {}
+        thin(arena.tile(block_rows, shape.rank)) {}
 };
 
 /// A matrix's input and its output's gradient, at its adapter's rank.
@@ -193,30 +191,23 @@ struct WeightGrad : GradCall {
 
 /// Sums each row's results in the order of its choices: weighted and added to `out` in the forward pass,
 /// plain and alone in the backward pass.
-template <class T>
-struct Combine : Call {
-  static constexpr Index rows_each = 32;
-
-  View2<const T> results;
-  View2<T> out;
-  bool forward;
-
-  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
-    TileArena arena = team.tiles();
-    const View1<float> sum = Tiles(arena, shape).row_sum;
-    const Index cols = cols_of(out);
-    for (Index r = task * rows_each; r < Kokkos::min((task + 1) * rows_each, rows_of(out)); ++r) {
-      team.each(cols, [&](Index c) { sum(c) = forward && args.add ? static_cast<float>(out(r, c)) : 0.0F; });
-      for (Index choice = 0; choice < shape.top_k; ++choice) {
-        const Index slot = dispatch.slot_of(r, choice);
-        if (slot < 0) continue;
-        const float weight = forward ? dispatch.prob(slot) : 1.0F;
-        team.each(cols, [&](Index c) { sum(c) += weight * static_cast<float>(results(slot, c)); });
-      }
-      team.each(cols, [&](Index c) { team_math::convert(out(r, c), sum(c)); });
-    }
-  }
-};
+template <class T, class V>
+void combine_as(const Device& device, const Call& call, const Matrix& sums, bool forward) {
+  const DispatchView dispatch = call.dispatch;
+  const auto results = view_of<const T>(call.buffers.results);
+  const auto out = view_of<T>(sums);
+  const bool add = forward && call.args.add;
+  for_values<V>(
+      device, "Sheaf::Experts::combine", sums.rows, sums.cols, KOKKOS_LAMBDA(Index row, Index col) {
+        V sum = add ? load<V>(out, row, col) : V{};
+        SHEAF_UNROLL(4)
+        for (Index choice = 0; choice < cols_of(dispatch.slot_of); ++choice) {
+          const Index slot = dispatch.slot_of(row, choice);
+          if (slot >= 0) sum += (forward ? dispatch.prob(slot) : 1.0F) * load<V>(results, slot, col);
+        }
+        store(out, row, col, sum);
+      });
+}
 
 class TiledExperts final : public Experts {
  public:
@@ -245,7 +236,7 @@ class TiledExperts final : public Experts {
     const Tile tiles = pool_.take_tiles(scratch);
     const Call call = bind(args, saved, scratch);
     pool_.run("Sheaf::Experts::forward", most_runs(args), tiles, Forward{call});
-    if (args.out) combine(call, tiles, args.out, true);
+    if (args.out) combine(call, args.out, true);
   }
 
   void backward(const ExpertsArgs& args, const ExpertsGrads& grads) override {
@@ -255,7 +246,7 @@ class TiledExperts final : public Experts {
     const GradCall call{bind(args, saved, scratch), grads, view_of(grads.prob, args.dispatch.slots)};
     if (grads.parts != ExpertsGrads::Parts::weights) {
       pool_.run("Sheaf::Experts::backward", most_runs(args), tiles, Backward{call});
-      combine(call, tiles, grads.x, false);
+      combine(call, grads.x, false);
     }
     if (grads.parts == ExpertsGrads::Parts::rows) return;
     const Buffers& b = call.buffers;
@@ -295,11 +286,9 @@ class TiledExperts final : public Experts {
             view_of(args.pool.first)};
   }
 
-  void combine(const Call& call, const Tile& tiles, const Matrix& out, bool forward) const {
-    with_scalar(shape_.type, [&]<class T>(T) {
-      pool_.run("Sheaf::Experts::combine", ceil_div(out.rows, Combine<T>::rows_each), tiles,
-                Combine<T>{call, view_of<const T>(call.buffers.results), view_of<T>(out), forward});
-    });
+  void combine(const Call& call, const Matrix& out, bool forward) const {
+    with_values(shape_.type, holds_packets({out}),
+                [&]<class T, class V>(T, V) { combine_as<T, V>(pool_.device(), call, out, forward); });
   }
 
   ExpertsShape shape_;

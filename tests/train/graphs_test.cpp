@@ -90,6 +90,7 @@ TEST_CASE("a region that should have been captured and was not is an error") {
 }
 
 TEST_CASE("a backend without capture gets one line, and trains") {
+  if (make_backend("portable", device())->can_capture()) SKIP("every backend of this build captures graphs");
   Session session(fixture_deck("qwen3_moe"), {"backend=portable", "graphs=[attn,moe_router]"});
   CHECK_THAT(session.log(),
              ContainsSubstring("graphs: none, since the portable backend cannot capture them"));
