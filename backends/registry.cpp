@@ -1,6 +1,7 @@
 #include "backend/registry.hpp"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <array>
 #include <cstdlib>
@@ -10,6 +11,7 @@
 #include "core/error.hpp"
 #include "core/regions.hpp"
 #include "portable/backend.hpp"
+#include "portable/host_memory.hpp"
 #include "single/world.hpp"
 #ifdef SHEAF_WITH_CPU
 #include "cpu/backend.hpp"
@@ -79,14 +81,21 @@ void push_range(const char* label) {
 #endif
 }
 
+/// What a user types in the shell of `srun -n 8 --pty bash` inherits that step's variables. A task of a step
+/// within it has no terminal, and one that `--pty` starts itself leads its session.
+bool is_typed_in_a_step() {
+  return std::getenv("SLURM_PTY_PORT") != nullptr && ::getsid(0) != ::getpid() &&
+         (::isatty(STDIN_FILENO) != 0 || ::isatty(STDERR_FILENO) != 0);
+}
+
 /// Slurm comes last, since `mpirun` starts its daemons through it. Its SLURM_NTASKS is no sign of a launcher:
 /// a batch script has that too.
 int launched_ranks() {
-  for (const char* name :
-       {"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"}) {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "PMI_SIZE"}) {
     if (const char* value = std::getenv(name)) return std::atoi(value);
   }
-  return 1;
+  const char* const tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  return tasks != nullptr && !is_typed_in_a_step() ? std::atoi(tasks) : 1;
 }
 
 }  // namespace
@@ -116,6 +125,8 @@ std::string missing_hardware() {
 void require_hardware() {
   if (const std::string missing = missing_hardware(); !missing.empty()) fail("{}", missing);
 }
+
+Index host_memory() { return host_memory_bytes(); }
 
 std::string sheaf_version() { return SHEAF_VERSION; }
 

@@ -1,4 +1,4 @@
-# Qwen3.5-35B-A3B on 72 GB300s: 18 nodes of four. It is planned, and has not run at this size.
+# Qwen3.5-35B-A3B on 72 GB300s: 18 nodes of four. It has not run at this size.
 #   sheaf plan inputs/qwen3_5_35b_gb300.yaml --gpu gb300 --ranks 72
 # As it stands, it has fresh weights and random tokens, so it tries a cluster out and needs no files.
 # To fine-tune, make `model` {from: FOLDER} and `data` {train: FILES}.
@@ -21,9 +21,9 @@ model:
   moe_intermediate_size: 512
   shared_expert_intermediate_size: 512
 data:
-  synthetic: {mean: 2048, sigma: 1.1, min: 512, max: 4096}
-packing: {token_budget: 8192, max_sequences: 16}
+  synthetic: {mean: 4096, sigma: 0, min: 4096, max: 4096}
+packing: {token_budget: 4096, max_sequences: 16}
 parallel: {expert: 8}   # the most that divides both the 256 experts and the 72 ranks
 optimizer: {lr: 1.0e-5, warmup_steps: 50}
-train: {steps: 1000, packs_per_step: 576}
-output: {checkpoint_every: 500}
+train: {steps: 1000, packs_per_step: 1152}
+output: {checkpoint_every: 100}

@@ -1,5 +1,5 @@
-# Qwen3.5-35B-A3B on 16 H100s: two nodes of eight. It is planned, and has not run at this size.
-#   sheaf plan inputs/qwen3_5_35b_h100.yaml --gpu h100 --ranks 16
+# Qwen3.5-35B-A3B on 16 H100s: two nodes of eight. It has not run at this size.
+#   sheaf bench inputs/qwen3_5_35b_h100.yaml --ranks 16
 # As it stands, it has fresh weights and random tokens, so it tries a cluster out and needs no files.
 # To fine-tune, make `model` {from: FOLDER} and `data` {train: FILES}.
 model:
@@ -21,9 +21,9 @@ model:
   moe_intermediate_size: 512
   shared_expert_intermediate_size: 512
 data:
-  synthetic: {mean: 2048, sigma: 1.1, min: 512, max: 4096}
-packing: {token_budget: 8192, max_sequences: 16}
-parallel: {context: 2, pipeline: 2, expert: 8}   # a stage on each node, so only activations cross the network
+  synthetic: {mean: 4096, sigma: 0, min: 4096, max: 4096}
+packing: {token_budget: 4096, max_sequences: 16}
+parallel: {pipeline: 2, expert: 8}   # a stage on each node, so only activations cross the network
 optimizer: {lr: 1.0e-5, warmup_steps: 50}
-train: {steps: 1000, packs_per_step: 128}
-output: {checkpoint_every: 500}
+train: {steps: 1000, packs_per_step: 1024}
+output: {checkpoint_every: 100}

@@ -1,5 +1,5 @@
-# Qwen3.5-35B-A3B on one node of eight H100s, without a pipeline. It is planned, and has not run at this size.
-#   sheaf plan inputs/qwen3_5_35b_node.yaml --gpu h100
+# Qwen3.5-35B-A3B on one node of eight H100s, without a pipeline. It has not run at this size.
+#   sheaf bench inputs/qwen3_5_35b_node.yaml --ranks 8
 # As it stands, it has fresh weights and random tokens, so it tries a cluster out and needs no files.
 # To fine-tune, make `model` {from: FOLDER} and `data` {train: FILES}.
 model:

@@ -14,7 +14,7 @@
 #SBATCH --mem=0
 #SBATCH --time=4:00:00
 # Ten minutes before the limit, the ranks get the signal and this script does not. That must be enough for
-# three steps and a checkpoint.
+# three steps and two checkpoints, whose size `sheaf plan` gives.
 #SBATCH --signal=USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -28,19 +28,32 @@ deck=$1
 run=$2
 shift 2
 
-# docs/clusters.md says why. Your own values win.
-export NCCL_DEBUG=${NCCL_DEBUG:-WARN} NCCL_GRAPH_REGISTER=${NCCL_GRAPH_REGISTER:-0}
+# An error quotes only NCCL's last warning, and the first often says more.
+export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
 
 progress() { cat "$run/metrics.jsonl" "$run/eval.jsonl" 2>/dev/null | cksum || true; }
 before=$(progress)
 
-# An error ends the script here, since it may have left an older status in place. The folder goes in YAML's
-# quotes, and some versions of srun do not inherit the CPUs.
+# The folder goes in YAML's quotes, and some versions of srun do not inherit the CPUs.
+status=0
 srun --kill-on-bad-exit=1 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" \
-  sheaf train "$deck" "$@" "output.dir='${run//\'/\'\'}'"
+  sheaf train "$deck" "$@" "output.dir='${run//\'/\'\'}'" || status=$?
+checkpoints=("$run"/checkpoints/step-*[0-9])
+
+if ((status != 0)); then
+  # A fault of the network, a time-out or a lost rank leaves the run `running`. Another job may get past that,
+  # unless three have failed since the last checkpoint. Status 2 is a wrong input.
+  if ((status == 2)) || ! grep -qsx running "$run/status"; then exit "$status"; fi
+  last=${checkpoints[-1]##*/}
+  echo "$last" >>"$run/faults"
+  if (($(grep -cxF -- "$last" "$run/faults") >= 3)); then
+    echo "not requeued: three jobs have failed since the last checkpoint" >&2
+    exit "$status"
+  fi
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
 
 [[ $(<"$run/status") == interrupted ]] || exit 0
-checkpoints=("$run"/checkpoints/step-*)
 if [[ ! -e ${checkpoints[0]} ]]; then
   echo "not requeued: the run saves nothing, and would start anew; set output.checkpoint_every" >&2
   exit 1

@@ -45,7 +45,7 @@ sheaf_folder(checkpoint PUBLIC sheaf_io PRIVATE sheaf_data ${json} simdjson::sim
 sheaf_folder(report PUBLIC sheaf_io PRIVATE sheaf_registry sheaf_deck ${json} utf8proc::utf8proc)
 sheaf_folder(batch PUBLIC sheaf_pack sheaf_parallel)
 sheaf_folder(engine PUBLIC sheaf_batch sheaf_optim sheaf_checkpoint PRIVATE xxHash::xxHash)
-sheaf_folder(train PUBLIC sheaf_engine sheaf_report PRIVATE ${json} xxHash::xxHash)
+sheaf_folder(train PUBLIC sheaf_engine sheaf_report PRIVATE sheaf_check ${json} xxHash::xxHash)
 sheaf_folder(tools PUBLIC sheaf_train PRIVATE ${json})
 sheaf_folder(api PRIVATE sheaf_train)
 

@@ -64,9 +64,17 @@ Watchdog::Watchdog(MPI_Comm job, double timeout_seconds, TimeoutHandler on_timeo
   thread_ = std::jthread([this](const std::stop_token& stop) { run(stop); });
 }
 
-void Watchdog::watch_device(WaitMark* mark) {
+void Watchdog::watch_device(WaitMark* mark, std::function<std::string()> fault) {
   const std::lock_guard lock(device_mutex_);
   device_ = mark;
+  fault_ = std::move(fault);
+}
+
+std::string Watchdog::take_fault() {
+  const std::lock_guard lock(device_mutex_);
+  std::string fault = fault_ ? fault_() : "";
+  if (!fault.empty()) fault_ = nullptr;
+  return fault;
 }
 
 void Watchdog::claim_failure() {
@@ -85,8 +93,9 @@ void Watchdog::run(const std::stop_token& stop) {
     look_at_marks();
     read_notices();
     announce_start_up_work();
+    if (const std::string fault = take_fault(); !fault.empty()) on_timeout_(fault);
     if (Seconds(Clock::now() - last_progress_).count() > timeout_) {
-      on_timeout_(call_the_roll());
+      on_timeout_(call_the_roll() + ". If that is too soon, raise parallel.timeout");
       last_progress_ = Clock::now();
     }
   }
@@ -108,6 +117,7 @@ void Watchdog::read_notices() {
   while (const auto notice = take_arrival(notices_)) {
     if (notice->tag == at_work) {
       last_progress_ = Clock::now();
+      if (rank_ == 0) relay_work();
     } else if (notice->tag == roll_call) {
       tell(notices_, notice->source, first_answer + static_cast<int>(waiting_in_));
     } else {
@@ -121,9 +131,16 @@ void Watchdog::announce_start_up_work() {
   if (!host_.starting || interval < timeout_ / 4) return;
   const double work = seconds_on(CLOCK_PROCESS_CPUTIME_ID) - seconds_on(CLOCK_THREAD_CPUTIME_ID);
   if (waiting_in_ == Wait::nothing && work - work_seconds_ > working_share * interval)
-    tell_others(notices_, at_work);
+    rank_ == 0 ? relay_work() : tell(notices_, 0, at_work);
   work_seconds_ = work;
   last_work_check_ = Clock::now();
+}
+
+/// Through rank 0, since notices from all to all would connect every pair of ranks.
+void Watchdog::relay_work() {
+  if (Seconds(Clock::now() - last_relay_).count() < timeout_ / 8) return;
+  tell_others(notices_, at_work);
+  last_relay_ = Clock::now();
 }
 
 std::string Watchdog::call_the_roll() {

@@ -22,8 +22,8 @@ class Watchdog {
   Watchdog(MPI_Comm job, double timeout_seconds, TimeoutHandler on_timeout);
 
   HostMark& host_mark() { return host_; }
-  /// Also times a GPU's waits; null ends that.
-  void watch_device(WaitMark* mark);
+  /// Also times a GPU's waits, and reports at once what `fault` gives, unless that is empty. Null ends both.
+  void watch_device(WaitMark* mark, std::function<std::string()> fault);
 
   void set_timeout(double seconds) { timeout_ = seconds; }
   /// As `Job::claim_failure`, from any thread.
@@ -34,8 +34,10 @@ class Watchdog {
 
   void run(const std::stop_token& stop);
   void look_at_marks();
+  std::string take_fault();
   void read_notices();
   void announce_start_up_work();
+  void relay_work();
   std::string call_the_roll();
   void tell_others(MPI_Comm channel, int tag) const;
 
@@ -48,11 +50,13 @@ class Watchdog {
   HostMark host_;
   std::mutex device_mutex_;
   WaitMark* device_ = nullptr;
+  std::function<std::string()> fault_;
 
   // These belong to the thread.
   Wait waiting_in_ = Wait::nothing;
   Clock::time_point last_progress_ = Clock::now();
   Clock::time_point last_work_check_ = Clock::now();
+  Clock::time_point last_relay_;
   double work_seconds_ = 0;
   std::vector<std::optional<Wait>> answers_;
 

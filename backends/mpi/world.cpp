@@ -161,6 +161,10 @@ std::vector<std::string> MpiWorld::gather_text(const std::string& own) {
 
 void MpiWorld::set_timeout(double seconds) { watchdog_->set_timeout(seconds); }
 
+std::set<std::string> MpiWorld::transports() {
+  return {mpi_versions().front().number + (Device::is_host() ? "" : ", through the hosts' memory")};
+}
+
 void MpiWorld::claim_failure() { watchdog_->claim_failure(); }
 
 void MpiWorld::abort(int status) { MPI_Abort(MPI_COMM_WORLD, status); }
@@ -181,7 +185,9 @@ void MpiWorld::broadcast(const std::vector<int>& ranks, void* data, Index bytes)
 
 HostMark& MpiWorld::host_mark() { return watchdog_->host_mark(); }
 
-void MpiWorld::watch_device(WaitMark* mark) { watchdog_->watch_device(mark); }
+void MpiWorld::watch_device(WaitMark* mark, std::function<std::string()> fault) {
+  watchdog_->watch_device(mark, std::move(fault));
+}
 
 }  // namespace mpi
 

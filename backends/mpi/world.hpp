@@ -38,16 +38,20 @@ class MpiWorld : public Job {
   std::vector<std::string> gather_text(const std::string& own) override;
 
   void set_timeout(double seconds) override;
+  std::set<std::string> transports() override;
   void claim_failure() override;
   void abort(int status) override;
   void leave(const std::exception& error) override;
+
+  /// As `Watchdog::watch_device`.
+  void watch_device(WaitMark* mark, std::function<std::string()> fault);
 
  protected:
   /// Copies host memory from the first of `ranks` to the others.
   void broadcast(const std::vector<int>& ranks, void* data, Index bytes);
   bool has_failed() const;
   HostMark& host_mark();
-  void watch_device(WaitMark* mark);
+  int ranks_on_node() const { return ranks_on_node_; }
 
  private:
   /// The parts of all ranks, which are of one size, from this rank's on and round to the one before it.

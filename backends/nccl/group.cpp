@@ -1,7 +1,7 @@
 #include "nccl/group.hpp"
 
-#include "core/error.hpp"
 #include "cuda/backend.hpp"
+#include "nccl/faults.hpp"
 #include "single/world.hpp"
 
 namespace sheaf::nccl {
@@ -86,11 +86,6 @@ class NcclGroup final : public Communicator {
 };
 
 }  // namespace
-
-void check(ncclResult_t result, const char* what) {
-  if (result != ncclSuccess)
-    fail("NCCL, {}: {}. {}", what, ncclGetErrorString(result), ncclGetLastError(nullptr));
-}
 
 std::unique_ptr<Communicator> make_group(const Device& device, ncclComm_t communicator, const Marks& marks) {
   return std::make_unique<NcclGroup>(device, communicator, marks);

@@ -9,8 +9,6 @@
 
 namespace sheaf::nccl {
 
-void check(ncclResult_t result, const char* what);
-
 struct Marks {
   mpi::HostMark& host;
   mpi::WaitMark& device;  ///< in host memory that the GPU can write

@@ -21,6 +21,9 @@ std::string missing_hardware();
 /// Throws that. Call it before making a `Device`.
 void require_hardware();
 
+/// The machine's memory, or the lower limit of a container or a batch job.
+Index host_memory();
+
 /// A world of one rank, however the program was started.
 std::unique_ptr<World> single_world();
 

@@ -147,7 +147,7 @@ AttentionProblem shard_of(const AttentionShape& heads, Index rows) {
   return with_tables(heads, queries, rows / 2, keys, rows);
 }
 
-constexpr const char* columns = "{:<11}  {:<30}  {:<4}  {:>7}  {:>7}  {:<6}  {}";
+constexpr const char* columns = "{:<14}  {:<30}  {:<4}  {:>7}  {:>7}  {:<6}  {}";
 
 }  // namespace
 

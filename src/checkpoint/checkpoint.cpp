@@ -6,32 +6,56 @@
 #include <sheaf/run.hpp>
 #include <sstream>
 
-#include "checkpoint/stored_type.hpp"
-#include "io/file.hpp"
+#include "io/file_digest.hpp"
 
 namespace sheaf {
 namespace {
 
 namespace fs = std::filesystem;
 
-void check_file(const fs::path& file, const FileSum& sum, bool reads_it) {
-  const Mapping mapping(file);
-  if (mapping.size() != sum.bytes)
-    reject_input("{}: it has {} bytes, and was saved with {}", file.string(), mapping.size(), sum.bytes);
-  if (reads_it && checksum_of(bytes_of(mapping.data(), mapping.size())) != sum.checksum)
-    reject_input("{}: its checksum is wrong", file.string());
-}
-
-Checkpoint open_checkpoint(const World& world, const fs::path& folder, FileKind needed) {
-  Manifest manifest = read_manifest(folder);
-  std::vector<fs::path> files;
-  for (const FileSum& sum : manifest.files) {
-    if (needed == FileKind::weights && !is_of_kind(sum.name, FileKind::weights)) continue;
-    check_file(folder / sum.name, sum, std::ssize(files) % world.size() == world.rank());
-    files.push_back(folder / sum.name);
+/// A checkpoint that the ranks open together. File `i` is checked by rank `i` modulo the ranks, which on the
+/// same layout is the one that loads it, from its node's cache. The others get the header from that rank.
+class Opening {
+ public:
+  /// Throws `InputError` for damage in this rank's share.
+  Opening(const World& world, fs::path folder, FileKind needed)
+      : folder_(std::move(folder)), manifest_(read_manifest(folder_)) {
+    for (const FileSum& sum : manifest_.files) {
+      if (needed == FileKind::weights && !is_of_kind(sum.name, FileKind::weights)) continue;
+      const auto file = std::make_shared<StoredFile>(folder_ / sum.name);
+      if (std::ssize(files_) % world.size() == world.rank()) check(*file, sum);
+      files_.emplace_back(file, sum.bytes);
+    }
   }
-  return {folder, std::move(manifest), SavedTensors(files)};
-}
+
+  /// All ranks call it, once none has found damage.
+  Checkpoint finish(World& world) {
+    const std::vector<std::string> texts = world.gather_text(headers_);
+    std::vector<std::string_view> rest(texts.begin(), texts.end());
+    std::vector<std::map<std::string, StoredTensor>> tensors;
+    for (const auto& [file, bytes] : files_) {
+      std::string_view& headers = rest[tensors.size() % rest.size()];
+      const std::string_view header = headers.substr(0, headers.find('\0'));
+      tensors.push_back(tensors_in(file, bytes, header));
+      headers = headers.substr(header.size() + 1);
+    }
+    return {folder_, std::move(manifest_), SavedTensors(tensors)};
+  }
+
+ private:
+  void check(const StoredFile& file, const FileSum& sum) {
+    const std::string name = file.path().string();
+    if (file.size() != sum.bytes)
+      reject_input("{}: it has {} bytes, and was saved with {}", name, file.size(), sum.bytes);
+    if (checksum_of_file(file) != sum.checksum) reject_input("{}: its checksum is wrong", name);
+    headers_ += read_header(file) + '\0';  // which JSON cannot hold
+  }
+
+  fs::path folder_;
+  Manifest manifest_;
+  std::vector<std::pair<std::shared_ptr<StoredFile>, Index>> files_;  ///< with their sizes
+  std::string headers_;
+};
 
 std::vector<fs::path> candidates(World& world, const fs::path& path, std::optional<Index> step) {
   // All use rank 0's list, since a network file system may give other nodes a stale one.
@@ -63,17 +87,23 @@ std::optional<Checkpoint> first_sound(World& world, const std::vector<fs::path>&
   std::string damage;
   for (const fs::path& folder : folders) {
     if (!damage.empty()) log(fmt::format("passing over a damaged checkpoint: {}", damage));
+    const auto is_sound = [&](const auto& work) {
+      std::string own_damage;
+      try {
+        work();
+      } catch (const NewerFormat&) {
+        throw;
+      } catch (const InputError& error) {
+        own_damage = error.what();
+      }
+      damage = std::ranges::max(world.gather_text(own_damage));
+      return damage.empty();
+    };
+    std::optional<Opening> opening;
     std::optional<Checkpoint> checkpoint;
-    std::string own_damage;
-    try {
-      checkpoint = open_checkpoint(world, folder, needed);
-    } catch (const NewerFormat&) {
-      throw;
-    } catch (const InputError& error) {
-      own_damage = error.what();
-    }
-    damage = std::ranges::max(world.gather_text(own_damage));
-    if (damage.empty()) return checkpoint;
+    if (is_sound([&] { opening.emplace(world, folder, needed); }) &&
+        is_sound([&] { checkpoint = opening.value().finish(world); }))
+      return checkpoint;
     // Training can redo the lost steps, but eval or export would silently use another step's weights.
     if (needed == FileKind::weights && folders.size() > 1) {
       reject_input(
@@ -109,11 +139,8 @@ std::string digest_of_weights(const fs::path& folder) {
   constexpr Index sampled_bytes = 1024;
   std::uint64_t digest = 0;
   try {
-    for (const auto& [name, tensor] : open_weight_folder(folder)) {
-      const StoredType* type = find_stored_type(tensor.dtype);
-      const Index bytes = type == nullptr ? 0 : elements_of(tensor.shape) * type->bytes;
-      digest = checksum_of(bytes_of(tensor.data.get(), std::min(bytes, sampled_bytes)), digest);
-    }
+    for (const auto& [name, tensor] : open_weight_folder(folder))
+      digest = checksum_of(tensor.bytes(0, sampled_bytes), digest);
   } catch (const InputError&) {
     return "";  // a run that continues does not need them, and one that starts will say what is wrong
   }

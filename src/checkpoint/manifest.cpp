@@ -124,6 +124,9 @@ Manifest read_fields(const json& root, Index version, const fs::path& file) {
                      root.value("chat_template", ""),
                      root.value("resolved", Settings()),
                      root.value("companions", Settings())};
+  const json choices = root.value("choices", json::object());
+  for (const auto& [name, count] : choices.items())
+    manifest.origin.choices[name] = read_count(count, "choices", file);
   add_implied_keys(manifest.origin, manifest.data_revision);
   for (const auto& [name, entry] : root.at("files").items()) {
     if (name.find('/') != std::string::npos)
@@ -156,6 +159,7 @@ void write_manifest(const fs::path& checkpoint, const Manifest& manifest) {
   root["deck"] = origin.given;
   root["resolved"] = origin.resolved;
   root["companions"] = origin.companions;
+  root["choices"] = origin.choices;
   root["fixed"] = origin.fixed;
   root["source"] = origin.source.string();
   root["config"] = origin.config;

@@ -19,6 +19,7 @@ struct RunOrigin {
   std::string chat_template;        ///< the text of `data.chat_template`
   Settings resolved;                ///< as `Deck::resolved`; empty in early checkpoints
   Settings companions;              ///< `digest_companions`; empty in early checkpoints
+  std::map<std::string, Index> choices;  ///< the job's ranks, and the sizes that it chose; likewise
 };
 
 /// A checkpoint's manifest.json, which docs/checkpoints.md describes. Every version must stay readable.

@@ -2,14 +2,11 @@
 
 #include <nlohmann/json.hpp>
 
-#include "checkpoint/weight_folder.hpp"
 #include "config/yaml.hpp"
 #include "deck/rope_changes.hpp"
 #include "io/file.hpp"
-#include "io/file_digest.hpp"
 #include "io/json_object.hpp"
 #include "io/unicode.hpp"
-#include "model/spec.hpp"
 #include "tokenizer/tokenizer.hpp"
 
 namespace sheaf {
@@ -145,23 +142,6 @@ void check_export_inputs(const RunOrigin& origin, const fs::path& source, const 
         "--source or --tokenizer; the export can be edited afterwards",
         name, now[name].empty() ? "gone" : "changed");
   }
-}
-
-std::string digest_of_base(const fs::path& folder, const fs::path& cache) {
-  if (folder.empty() || !has_weight_files(folder)) return "";
-  std::set<fs::path> files;
-  for (const auto& [name, tensor] : open_weight_folder(folder, multi_token_prefix)) files.insert(tensor.file);
-  std::uint64_t digest = 0;
-  for (const fs::path& file : files) {
-    const std::uint64_t part = digest_of_file(file, cache);
-    digest = checksum_of(bytes_of(&part), digest);
-  }
-  return fmt::format("digest {:016x}", digest);
-}
-
-bool has_frozen_weights(const RunOrigin& origin, const fs::path& folder, const fs::path& cache) {
-  const auto expected = origin.fixed.find(base_key);
-  return expected == origin.fixed.end() || expected->second == digest_of_base(folder, cache);
 }
 
 void check_no_adapter(const fs::path& folder) {

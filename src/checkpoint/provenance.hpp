@@ -9,7 +9,7 @@ namespace sheaf {
 /// In `RunOrigin::fixed`. Early checkpoints lack it, and so do runs on ids that name no tokenizer.
 inline constexpr const char* tokenizer_key = "data.tokenizer";
 
-/// In `RunOrigin::fixed`, where checkpoints leave frozen weights to `model.from`.
+/// In `RunOrigin::fixed`, where checkpoints leave frozen weights to `model.from`: its `BaseDigest`.
 inline constexpr const char* base_key = "model.from's content";
 
 // In `RunOrigin::fixed` too, where the run had one. A resume does not compare them, since it compares the
@@ -35,13 +35,6 @@ Settings digest_companions(const std::filesystem::path& source, const std::files
 /// The paths are where `model.from` and the tokenizer are now.
 void check_export_inputs(const RunOrigin& origin, const std::filesystem::path& source,
                          const std::filesystem::path& tokenizer);
-
-/// Of all bytes of a folder's weights; empty if it has none. `cache` is as for `digest_of_file`.
-std::string digest_of_base(const std::filesystem::path& folder, const std::filesystem::path& cache);
-
-/// Whether `folder` has the frozen weights that the run's checkpoints lack, if they lack any.
-bool has_frozen_weights(const RunOrigin& origin, const std::filesystem::path& folder,
-                        const std::filesystem::path& cache);
 
 /// Throws `InputError` if transformers would add an adapter to this folder's weights.
 void check_no_adapter(const std::filesystem::path& folder);

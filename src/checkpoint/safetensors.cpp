@@ -1,11 +1,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <cstring>
 #include <limits>
 #include <nlohmann/json.hpp>
 #include <set>
 #include <tuple>
+#include <utility>
 
 #include "checkpoint/stored_type.hpp"
 #include "checkpoint/weight_folder.hpp"
@@ -46,24 +46,6 @@ void refuse_lfs_pointer(std::string_view bytes, const fs::path& file) {
   if (bytes.starts_with("version https://git-lfs")) {
     reject_input("{}: this is a Git LFS pointer and not the file; run 'git lfs pull' there", file.string());
   }
-}
-
-std::string_view header_text(std::string_view bytes, const fs::path& file) {
-  refuse_lfs_pointer(bytes, file);
-  if (std::ssize(bytes) < length_bytes) {
-    reject_input("{}: {} bytes are too few for a safetensors file; download it again", file.string(),
-                 bytes.size());
-  }
-  std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), sizeof(length));
-  if (length > max_json_bytes) {
-    reject_input("{}: not a safetensors file: its header would have {} bytes, and the limit is {}",
-                 file.string(), length, max_json_bytes);
-  }
-  if (length > bytes.size() - length_bytes) {
-    reject_input("{}: the file is cut short within its header; download it again", file.string());
-  }
-  return bytes.substr(length_bytes, length);
 }
 
 std::vector<Index> read_sizes(const json& entry, const char* field, const StoredTensor& tensor) {
@@ -191,27 +173,62 @@ void StoredTensor::read(Index first, std::span<float> values) const {
     fail("{}: cannot read {} elements from {} on: tensor '{}' has {}", file.string(), values.size(), first,
          name, elements);
   }
-  derived ? derived(first, values) : type->convert(data.get() + first * type->bytes, values);
+  if (derived) return derived(first, values);
+  thread_local std::vector<char> stored;
+  const Index most = reading_bytes / type->bytes;
+  for (Index done = 0; done < std::ssize(values); done += most) {
+    const std::span<float> part = values.subspan(done, std::min(most, std::ssize(values) - done));
+    const std::size_t count = part.size() * type->bytes;
+    stored.resize(std::max(stored.size(), count));
+    data.file->read(data.offset + (first + done) * type->bytes, {stored.data(), count});
+    type->convert(stored.data(), part);
+  }
+}
+
+std::string StoredTensor::bytes(Index first, Index count) const {
+  const StoredType* type = find_stored_type(dtype);
+  const Index all = type == nullptr ? 0 : elements_of(shape) * type->bytes;
+  return data.file->read(data.offset + first, std::clamp<Index>(all - first, 0, count));
+}
+
+std::string read_header(const StoredFile& file) {
+  const std::string name = file.path().string();
+  const Index size = file.size();
+  const std::string start = file.read(0, std::min<Index>(size, 64));
+  refuse_lfs_pointer(start, name);
+  if (size < length_bytes)
+    reject_input("{}: {} bytes are too few for a safetensors file; download it again", name, size);
+  const auto length = load<std::uint64_t>(start.data());
+  if (length > max_json_bytes) {
+    reject_input("{}: not a safetensors file: its header would have {} bytes, and the limit is {}", name,
+                 length, max_json_bytes);
+  }
+  if (std::cmp_greater(length, size - length_bytes))
+    reject_input("{}: the file is cut short within its header; download it again", name);
+  return file.read(length_bytes, static_cast<Index>(length));
 }
 
 std::map<std::string, StoredTensor> open_safetensors(const fs::path& file) {
-  const auto mapping = std::make_shared<const Mapping>(file);
-  const std::string_view text = header_text(text_of(*mapping), file);
-  const json header = parse_json_object(text, file, "safetensors header");
+  const auto stored = std::make_shared<StoredFile>(file);
+  return tensors_in(stored, stored->size(), read_header(*stored));
+}
 
+std::map<std::string, StoredTensor> tensors_in(const std::shared_ptr<StoredFile>& file, Index file_bytes,
+                                               std::string_view header) {
+  const json entries = parse_json_object(header, file->path(), "safetensors header");
   std::map<std::string, StoredTensor> tensors;
   std::vector<Extent> extents;
-  for (const auto& [name, entry] : header.items()) {
+  for (const auto& [name, entry] : entries.items()) {
     if (name == "__metadata__") continue;
     StoredTensor& tensor = tensors[name];
-    tensor.file = file;
+    tensor.file = file->path();
     tensor.name = name;
     extents.push_back(read_entry(entry, tensor));
   }
-  const Index data_start = length_bytes + std::ssize(text);
-  check_cover(extents, mapping->size() - data_start, file);
+  const Index data_start = length_bytes + std::ssize(header);
+  check_cover(extents, file_bytes - data_start, file->path());
   for (const Extent& extent : extents) {
-    tensors.at(extent.name).data = {mapping, mapping->data() + data_start + extent.begin};
+    tensors.at(extent.name).data = {file, data_start + extent.begin};
   }
   return tensors;
 }

@@ -8,11 +8,56 @@
 
 #include "checkpoint/stored_type.hpp"
 #include "core/error.hpp"
+#include "core/index_range.hpp"
 
 namespace sheaf {
 namespace {
 
 constexpr Index element_bytes = 4;
+
+/// Consecutive elements that two blocks share, by their places within each.
+struct Run {
+  Index stored;
+  Index wanted;
+  Index count;
+};
+
+/// The rows of `block` that may have elements from `first` to before `end`.
+IndexRange rows_within(const TensorBlock& block, Index first, Index end) {
+  const Index low = std::max<Index>(first - block.first, 0) / block.stride;
+  const Index high = std::min(block.rows, ceil_div(std::max<Index>(end - block.first, 0), block.stride));
+  return {low, high - low};
+}
+
+std::vector<Run> shared_runs(const TensorBlock& stored, const TensorBlock& wanted) {
+  std::vector<Run> runs;
+  const IndexRange rows = rows_within(stored, wanted.first, wanted.end());
+  for (Index row = rows.first; row < rows.end(); ++row) {
+    const Index start = stored.first + row * stored.stride;
+    const IndexRange others = rows_within(wanted, start, start + stored.cols);
+    for (Index other = others.first; other < others.end(); ++other) {
+      const Index other_start = wanted.first + other * wanted.stride;
+      const Index from = std::max(start, other_start);
+      const Index count = std::min(start + stored.cols, other_start + wanted.cols) - from;
+      if (count > 0)
+        runs.push_back({row * stored.cols + from - start, other * wanted.cols + from - other_start, count});
+    }
+  }
+  return runs;
+}
+
+/// With one read, which takes in what lies between the runs.
+void read_runs(const StoredTensor::Place& slice, const std::vector<Run>& runs, char* values) {
+  const Index first = runs.front().stored;
+  const Index offset = slice.offset + first * element_bytes;
+  const Index bytes = (runs.back().stored + runs.back().count - first) * element_bytes;
+  if (runs.size() == 1)
+    return slice.file->read(offset, std::span(values + runs.front().wanted * element_bytes, bytes));
+  const std::string all = slice.file->read(offset, bytes);
+  for (const auto& [stored, wanted, count] : runs)
+    std::memcpy(values + wanted * element_bytes, &all[(stored - first) * element_bytes],
+                count * element_bytes);
+}
 
 }  // namespace
 
@@ -21,45 +66,34 @@ std::string slice_name(const std::string& kind, const std::string& tensor, const
   return fmt::format("{} {} {} {} {}", kind, tensor, first, stride, fmt::join(shape, " "));
 }
 
-void SavedTensor::read(Index first, Index count, void* values) const {
-  const Index end = first + count;
+void SavedTensor::read_block(const TensorBlock& block, void* values) const {
+  if (block.rows * block.cols == 0) return;
   Index found = 0;
-  for (auto slice = std::ranges::upper_bound(slices_, first, {}, &Slice::reach);
-       slice != slices_.end() && slice->first < end; ++slice) {
-    const Index rows = slice->stored.shape[0];
-    const Index cols = slice->stored.shape[1];
-    for (Index row = std::max<Index>(first - slice->first, 0) / slice->stride; row < rows; ++row) {
-      const Index start = slice->first + row * slice->stride;
-      if (start >= end) break;
-      const Index from = std::max(start, first);
-      const Index length = std::min(start + cols, end) - from;
-      if (length <= 0) continue;
-      std::memcpy(static_cast<char*>(values) + (from - first) * element_bytes,
-                  slice->stored.data.get() + (row * cols + from - start) * element_bytes,
-                  length * element_bytes);
-      found += length;
-    }
+  for (auto slice = std::ranges::upper_bound(slices_, block.first, {}, &Slice::reach);
+       slice != slices_.end() && slice->block.first < block.end(); ++slice) {
+    const std::vector<Run> runs = shared_runs(slice->block.joined(), block.joined());
+    if (!runs.empty()) read_runs(slice->stored.data, runs, static_cast<char*>(values));
+    for (const Run& run : runs) found += run.count;
   }
-  if (found == count) return;
+  if (found == block.rows * block.cols) return;
   const StoredTensor& any = slices_.front().stored;
   reject_input("{}: the slices beside '{}' do not hold each of the elements {} to {} once", any.file.string(),
-               any.name, first, end - 1);
+               any.name, block.first, block.end() - 1);
 }
 
-SavedTensors::SavedTensors(const std::vector<std::filesystem::path>& files) {
-  for (const std::filesystem::path& file : files) {
-    folder_ = file.parent_path();
-    for (const auto& [name, stored] : open_safetensors(file)) add(stored);
+SavedTensors::SavedTensors(const std::vector<std::map<std::string, StoredTensor>>& files) {
+  for (const auto& file : files) {
+    for (const auto& [name, stored] : file) add(stored);
+    if (!file.empty()) folder_ = file.begin()->second.file.parent_path();
   }
   for (auto& [kind, tensors] : kinds_) {
     for (auto& [name, tensor] : tensors) {
-      std::ranges::sort(tensor.slices_, {}, &SavedTensor::Slice::first);
+      std::ranges::sort(tensor.slices_, {}, [](const SavedTensor::Slice& it) { return it.block.first; });
       Index reach = 0;
       Index elements = 0;
       for (SavedTensor::Slice& slice : tensor.slices_) {
-        const std::vector<Index>& extents = slice.stored.shape;
-        slice.reach = reach = std::max(reach, slice.first + (extents[0] - 1) * slice.stride + extents[1]);
-        elements += elements_of(extents);
+        slice.reach = reach = std::max(reach, slice.block.end());
+        elements += elements_of(slice.stored.shape);
       }
       if (elements != elements_of(tensor.shape_) || reach != elements)
         reject_input("{}: the slices of {} {} do not make up the tensor", folder_.string(), kind, name);
@@ -72,7 +106,7 @@ void SavedTensors::add(const StoredTensor& stored) {
   std::istringstream words(stored.name);
   std::string kind;
   std::string name;
-  SavedTensor::Slice slice{-1, -1, stored};
+  TensorBlock slice{.first = -1, .stride = -1};
   words >> kind >> name >> slice.first >> slice.stride;
   std::vector<Index> shape;
   Index elements = 1;
@@ -86,7 +120,7 @@ void SavedTensors::add(const StoredTensor& stored) {
                         elements_of(stored.shape) > 0 && slice.first >= 0 && slice.first < most &&
                         slice.stride >= stored.shape[1] && slice.stride <= most / stored.shape[0];
   if (!is_slice) reject_input("{}: '{}' is not a slice of a tensor", stored.file.string(), stored.name);
-  tensor.slices_.push_back(std::move(slice));
+  tensor.slices_.push_back({{slice.first, stored.shape[0], stored.shape[1], slice.stride}, stored});
 }
 
 const SavedTensors::ByName& SavedTensors::all(const std::string& kind) const {

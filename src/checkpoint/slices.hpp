@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "checkpoint/weight_folder.hpp"
+#include "core/tensor_block.hpp"
 
 // A checkpoint stores each tensor as slices, in whichever files the ranks that owned them wrote.
 
@@ -18,19 +19,23 @@ inline constexpr const char* weight = "weight";
 inline constexpr const char* count = "count";  ///< int32; the others are fp32
 }  // namespace saved
 
-/// The name in its file of a matrix whose element (row, col) is the tensor's `first + row × stride + col`.
+/// The name of a block in its file.
 std::string slice_name(const std::string& kind, const std::string& tensor, const std::vector<Index>& shape,
                        Index first, Index stride);
 
 /// Reads a tensor's elements from `first` on.
 using TensorReader = std::function<void(Index first, std::span<float> values)>;
+/// Reads a block's rows, one after the other. Several threads may call it.
+using TensorBlockReader = std::function<void(const TensorBlock& block, float* values)>;
 
 /// A whole tensor of 4-byte elements, which are read only on demand.
 class SavedTensor {
  public:
   const std::vector<Index>& shape() const { return shape_; }
-  void read(Index first, Index count, void* values) const;
-  /// The tensor must outlive it.
+  void read_block(const TensorBlock& block, void* values) const;
+  void read(Index first, Index count, void* values) const { read_block({first, 1, count, count}, values); }
+  // The tensor must outlive these.
+  TensorBlockReader block_reader() const { return std::bind_front(&SavedTensor::read_block, this); }
   TensorReader reader() const {
     return [this](Index first, std::span<float> values) { read(first, std::ssize(values), values.data()); };
   }
@@ -39,8 +44,7 @@ class SavedTensor {
   friend class SavedTensors;
 
   struct Slice {
-    Index first;
-    Index stride;
+    TensorBlock block;
     StoredTensor stored;
     Index reach = 0;  ///< the end of this slice or an earlier one, whichever is greater
   };
@@ -54,7 +58,7 @@ class SavedTensors {
   using ByName = std::map<std::string, SavedTensor>;
 
   /// Throws `InputError` unless the files hold whole tensors.
-  explicit SavedTensors(const std::vector<std::filesystem::path>& files);
+  explicit SavedTensors(const std::vector<std::map<std::string, StoredTensor>>& files);
 
   const ByName& all(const std::string& kind) const;
   bool has(const std::string& kind, const std::string& name) const { return all(kind).contains(name); }

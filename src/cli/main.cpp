@@ -53,7 +53,10 @@ int end_with_error(Job* job, std::string_view message, int status) {
 void run(const Shell& shell, int argc, char** argv) {
   const std::vector<Command> commands{train_command(), eval_command(),  generate_command(), plan_command(),
                                       bench_command(), check_command(), export_command()};
-  if (const Command* command = parse_arguments(commands, argc, argv, shell.out)) command->run(shell);
+  const Command* command = parse_arguments(commands, argc, argv, shell.out);
+  if (command == nullptr) return;
+  if (const std::string warning = shell.job.warning(); !warning.empty()) shell.err("warning: " + warning);
+  command->run(shell);
 }
 
 }  // namespace
@@ -67,8 +70,7 @@ int main(int argc, char** argv) {
   static std::atomic<Job*> to_end = nullptr;
   try {
     job = make_world(ParallelKeys().timeout, [](const std::string& message) {
-      std::_Exit(
-          end_with_error(to_end, message + ". If that is too soon, raise parallel.timeout", failure_status));
+      std::_Exit(end_with_error(to_end, message, failure_status));
     });
     to_end = job.get();
     const Log out = lines_to(stdout, *job);

@@ -1,7 +1,7 @@
 #include <charconv>
 
 #include "checkpoint/provenance.hpp"
-#include "cli/command.hpp"
+#include "cli/link_options.hpp"
 #include "core/error.hpp"
 #include "data/verify.hpp"
 #include "report/text.hpp"
@@ -55,6 +55,7 @@ void plan(const Arguments& given, const Shell& shell) {
     const std::vector<StepRecord> records = records_of_step(deck, *given.step, shell.err);
     return given.json ? shell.out(to_json(records)) : print_records(records, shell.out);
   }
+  check_links(given.links);
   const PlanReport report = plan_deck(deck, given, shell.err);
   given.json ? shell.out(to_json(report)) : print_plan(report, shell.out);
 }
@@ -69,7 +70,8 @@ Command plan_command() {
       .examples = {"inputs/qwen3_5_35b_h100.yaml --gpu h100 --ranks 16",
                    "inputs/quickstart.yaml parallel.context=2", "deck.yaml --record chats.jsonl:12",
                    "deck.yaml --step 4120", "deck.yaml --verify"},
-      .options = given->options_with(
+      .options = given->options_with(with_link_options(
+          given->links,
           {{"--ranks",
             &given->ranks,
             "Plan for so many ranks; by default, the fewest that the layout takes",
@@ -85,7 +87,7 @@ Command plan_command() {
             false,
             {{1, Index{1} << 53}}},
            {"--verify", &given->verify, "First read every record and image, and list the bad ones"},
-           {"--json", &given->json, "Print the plan as one line of JSON"}}),
+           {"--json", &given->json, "Print the plan as one line of JSON"}})),
       .run = [given](const Shell& shell) { plan(*given, shell); }};
 }
 

@@ -9,8 +9,7 @@
 
 namespace sheaf {
 
-Engine::Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log, const SavedTensors* saved,
-               bool saves)
+Engine::Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log, const Start& from)
     : deck_(deck),
       rank_(std::move(rank)),
       device_(rank_->mesh().device()),
@@ -21,7 +20,9 @@ Engine::Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log
   if (rank_->shape.trains) check_targets(deck, rank_->shape.tuning, rank_->model.encoder.has_value());
   rank_->allocate();
   for (auto& marker : ends_) marker = rank_->backend().marker();
-  load_weights(rank_->backend(), rank_->model.parameters, rank_->shape.tuning, deck, saved, saves);
+  // Before the first collective, from which on a slow rank would count against the time-out.
+  if (from.updates) restore_optimizer(*rank_, *from.saved, *from.updates);
+  load_weights(*rank_, deck, from);
   restart_clock();
   graphs_.capture([&] { warm_up(); }, log);
   restart_clock();
@@ -47,11 +48,6 @@ void Engine::warm_up() {
           nullptr);
     collect();
   }
-}
-
-void Engine::restore(const SavedTensors& saved, Index updates) {
-  restore_optimizer(*rank_, saved);
-  device_.upload<std::int64_t>(&rank_->buffers.totals->updates, {&updates, 1});
 }
 
 void Engine::restart_clock() {

@@ -5,11 +5,10 @@
 #include "engine/graphs.hpp"
 #include "engine/redo_policy.hpp"
 #include "engine/sizing.hpp"
+#include "engine/start.hpp"
 #include "engine/step.hpp"
 
 namespace sheaf {
-
-class SavedTensors;
 
 /// Over all ranks.
 struct StepResult {
@@ -32,10 +31,8 @@ struct StepResult {
 /// for the step before, so that a redo wastes no other. All ranks make the same calls.
 class Engine {
  public:
-  /// Allocates the rank's memory, draws or loads the weights, and captures the graphs. `saved` weights take
-  /// the place of the deck's. Only a run that `saves` may take a `Snapshot`.
-  Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log,
-         const SavedTensors* saved = nullptr, bool saves = false);
+  /// Allocates the rank's memory, draws or loads the weights, and captures the graphs.
+  Engine(const Deck& deck, std::unique_ptr<RankState> rank, const Log& log, const Start& from = {});
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
@@ -51,9 +48,6 @@ class Engine {
   bool is_full() const { return in_flight() >= (end_of(0).is_timed_by_device() ? depth : 1); }
   /// Leaves the time until now out of the next step's. Nothing may be in flight.
   void restart_clock();
-
-  /// Takes the optimizer's state from a checkpoint, before the first step.
-  void restore(const SavedTensors& saved, Index updates);
 
   const Deck& deck() const { return deck_; }
   const RankState& rank() const { return *rank_; }

@@ -218,7 +218,7 @@ std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index r
 }
 
 std::unique_ptr<RankState> plan_rank(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh,
-                                     Index largest_image) {
+                                     Index largest_image, std::optional<Sizes>* sizes) {
   const Hardware hardware = backend.hardware();
   const Index room = room_in(hardware.memory_bytes / mesh.world().ranks_on_device(), mesh);
   const std::string who =
@@ -226,9 +226,10 @@ std::unique_ptr<RankState> plan_rank(const Deck& deck, DeckUse use, Backend& bac
   const Sizer sizer(deck, use, backend, largest_image);
   std::unique_ptr<RankState> rank;
   std::string problem;
-  const auto fits_all = [&](Sizes sizes) {
+  const auto fits_all = [&](Sizes tried) {
+    if (sizes != nullptr) *sizes = tried;
     rank.reset();
-    rank = std::make_unique<RankState>(deck, sizer.shape(mesh, sizes), backend, mesh);
+    rank = std::make_unique<RankState>(deck, sizer.shape(mesh, tried), backend, mesh);
     const bool fits = hardware.memory_bytes == 0 || rank->memory.total() <= room;
     const std::vector<std::string> problems = mesh.world().gather_text(
         fits ? ""
@@ -238,6 +239,7 @@ std::unique_ptr<RankState> plan_rank(const Deck& deck, DeckUse use, Backend& bac
     problem = first != problems.end() ? *first : "";
     return problem.empty();
   };
+  if (sizes != nullptr && *sizes && fits_all(**sizes)) return rank;
   if (!sizer.choose(mesh, fits_all)) reject_input("the run does not fit: {}", problem);
   return rank;
 }

@@ -56,9 +56,10 @@ Index room_in(Index memory_bytes, const Mesh& mesh);
 std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index room);
 
 /// Takes the fastest sizes that fit on every rank, and allocates nothing. Throws `InputError`,
-/// with what the run needs, if none do.
+/// with what the run needs, if none do. If `sizes` holds any, those come first; it gets the ones that are
+/// taken.
 std::unique_ptr<RankState> plan_rank(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh,
-                                     Index largest_image = 0);
+                                     Index largest_image = 0, std::optional<Sizes>* sizes = nullptr);
 
 /// Logs the ranks, the hardware, the model, the kernels that run, and the memory.
 void describe_run(const Deck& deck, const RankState& rank, const Log& log);

@@ -3,8 +3,9 @@
 #include <algorithm>
 
 #include "checkpoint/safetensors_writer.hpp"
-#include "engine/weights.hpp"
+#include "engine/upload.hpp"
 #include "io/file.hpp"
+#include "optim/owned.hpp"
 
 namespace sheaf {
 namespace {
@@ -14,21 +15,22 @@ constexpr const char* loads_name = "expert_loads";
 /// `value_at` takes a place in what the rank owns.
 template <class ValueAt>
 TensorToWrite slice_of(const char* kind, const Owned& owned, ValueAt value_at) {
-  return {slice_name(kind, owned.tensor->name, owned.tensor->shape, owned.first, owned.stride),
+  const TensorBlock block = owned.in_tensor;
+  return {slice_name(kind, owned.tensor->name, owned.tensor->shape, block.first, block.stride),
           "F32",
-          {owned.rows, owned.cols},
+          {block.rows, block.cols},
           [=](DurableFile& file) {
             // Enough at once that the writes are large.
-            const Index batch = std::min(owned.rows, ceil_div(Index{1} << 18, owned.cols));
-            std::vector<float> values(batch * owned.cols);
-            for (Index done = 0; done < owned.rows; done += batch) {
-              const Index rows = std::min(batch, owned.rows - done);
+            const Index batch = std::min(block.rows, ceil_div(Index{1} << 18, block.cols));
+            std::vector<float> values(batch * block.cols);
+            for (Index done = 0; done < block.rows; done += batch) {
+              const Index rows = std::min(batch, block.rows - done);
               for (Index row = 0; row < rows; ++row) {
-                const Index start = owned.at + (done + row) * owned.pitch;
-                for (Index col = 0; col < owned.cols; ++col)
-                  values[row * owned.cols + col] = value_at(start + col);
+                const Index start = owned.at() + (done + row) * owned.pitch();
+                for (Index col = 0; col < block.cols; ++col)
+                  values[row * block.cols + col] = value_at(start + col);
               }
-              file.append(bytes_of(values.data(), rows * owned.cols));
+              file.append(bytes_of(values.data(), rows * block.cols));
             }
           }};
 }
@@ -41,20 +43,6 @@ TensorToWrite flat_slice(const char* kind, const std::string& name, const std::v
           std::is_integral_v<T> ? "I32" : "F32",
           {1, std::ssize(values)},
           [&values](DurableFile& file) { file.append(bytes_of(values.data(), values.size())); }};
-}
-
-template <class T>
-void restore_state(const Device& device, const SavedTensor& from, const Owned& owned, T* to) {
-  const Index batch = std::min(owned.rows, ceil_div(Index{1} << 20, owned.pitch));
-  // Where rows lie apart, the elements between them are padding.
-  std::vector<float> values((batch - 1) * owned.pitch + owned.cols);
-  for (Index done = 0; done < owned.rows; done += batch) {
-    const Index rows = std::min(batch, owned.rows - done);
-    for (Index row = 0; row < rows; ++row)
-      from.read(owned.first + (done + row) * owned.stride, owned.cols, &values[row * owned.pitch]);
-    const std::vector<T> rounded(values.begin(), values.begin() + (rows - 1) * owned.pitch + owned.cols);
-    device.upload<T>(to + owned.at + done * owned.pitch, rounded);
-  }
 }
 
 }  // namespace
@@ -78,12 +66,15 @@ Snapshot::Snapshot(const RankState& rank, std::span<const CarriedWeight> carried
   Arena counter;
   gather(counter, false);
   bytes_ = counter.peak();
+}
+
+void Snapshot::allocate() {
   if (Device::is_host()) {
-    const Index memory = rank.backend().hardware().memory_bytes / rank.mesh().world().ranks_on_device();
-    if (rank.memory.total() + bytes_ > memory / 4 * 3) return;
+    const Index memory = rank_.backend().hardware().memory_bytes / rank_.mesh().world().ranks_on_device();
+    if (rank_.memory.total() + bytes_ > memory / 4 * 3) return;
   }
   try {
-    block_ = rank.mesh().device().allocate_staging("Snapshot::copy", bytes_);
+    block_ = rank_.mesh().device().allocate_staging("Snapshot::copy", bytes_);
   } catch (const std::exception&) {
     fail("checkpoints need {} of host memory for this rank, and that much is not free", format_bytes(bytes_));
   }
@@ -146,7 +137,7 @@ std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const 
                          part.remainder != nullptr ? part.remainder[i] : std::int16_t{0});
     };
     for (Owned owned : owned_by({&part.parameter, 1})) {
-      owned.at -= part.first;
+      owned.weights.own.first += part.first;  // the copy starts there
       weights.push_back(part.parameter->value().type == DType::f32
                             ? slice_of(saved::weight, owned, floats(part.value))
                             : slice_of(saved::weight, owned, joined));
@@ -166,19 +157,23 @@ std::vector<FileSum> Snapshot::write(const std::filesystem::path& folder) const 
           write_safetensors(folder / file_name_of(FileKind::optimizer, rank), std::move(optimizer))};
 }
 
-void restore_optimizer(const RankState& rank, const SavedTensors& tensors) {
+void restore_optimizer(const RankState& rank, const SavedTensors& tensors, Index updates) {
   const Device& device = rank.mesh().device();
-  for (const Optimizer::State& state : rank.optimizer->state()) {
-    for (const Owned& owned : owned_by(state.bucket->parameters)) {
+  device.upload<std::int64_t>(&rank.buffers.totals->updates, {&updates, 1});
+  std::vector<Upload> uploads;
+  for (const auto& [name, bucket, values] : rank.optimizer->state()) {
+    for (const Owned& owned : owned_by(bucket->parameters)) {
       const NamedTensor& tensor = *owned.tensor;
       // An encoder that was unused until now starts without state.
-      if (state.bucket->group == ParameterGroup::encoder && !tensors.has(state.name, tensor.name)) continue;
-      with_scalar(state.values.type, [&]<class T>(T) {
-        restore_state(device, tensors.at(state.name, tensor.name, tensor.shape), owned,
-                      static_cast<T*>(state.values.data));
-      });
+      if (bucket->group == ParameterGroup::encoder && !tensors.has(name, tensor.name)) continue;
+      const TensorBlock& block = owned.in_tensor;
+      uploads.push_back({tensors.at(name, tensor.name, tensor.shape).block_reader(),
+                         block,
+                         {{values.col_range(owned.at(), block.cols).data, values.type, block.rows, block.cols,
+                           owned.pitch()}}});
     }
   }
+  upload_all(device, uploads);
   if (const Index count = rank.model.loads.size(); count > 0) {
     std::vector<std::int32_t> loads(count);
     tensors.at(saved::count, loads_name, rank.model.loads.shape()).read(0, count, loads.data());

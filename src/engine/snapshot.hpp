@@ -22,10 +22,12 @@ std::vector<CarriedWeight> unused_weights(const RankState& rank, const SavedTens
 /// weights that `model.from` has.
 class Snapshot {
  public:
-  /// The rank's memory must be allocated. On a GPU this takes its own at once, so that no save waits for it.
+  /// It only counts its bytes, for which the rank's memory need not be allocated.
   Snapshot(const RankState& rank, std::span<const CarriedWeight> carried);
 
   Index bytes() const { return bytes_; }
+  /// Takes them, so that no save waits for that.
+  void allocate();
 
   /// No step may be in flight. A host makes no copy if no step follows, or if it has no room. Then this
   /// returns false, and no step may run until `write` has ended.
@@ -53,7 +55,7 @@ class Snapshot {
   std::vector<std::int32_t> loads_;
 };
 
-/// The optimizer's state, and the expert loads of the last step.
-void restore_optimizer(const RankState& rank, const SavedTensors& tensors);
+/// The optimizer's state after so many `updates`, and the expert loads of the last step.
+void restore_optimizer(const RankState& rank, const SavedTensors& tensors, Index updates);
 
 }  // namespace sheaf

@@ -7,21 +7,18 @@
 #include <algorithm>
 #include <functional>
 
+#include "checkpoint/base_digest.hpp"
 #include "checkpoint/hf/adapter_folder.hpp"
 #include "checkpoint/hf/folder_tensors.hpp"
 #include "checkpoint/stored_type.hpp"
 #include "core/error.hpp"
+#include "engine/upload.hpp"
+#include "optim/owned.hpp"
 
 namespace sheaf {
 namespace {
 
-using Readers = std::map<std::string, TensorReader>;
-
-struct Source {
-  const Parameter* parameter;
-  const NamedTensor* tensor;
-  TensorReader read;
-};
+using Readers = std::map<std::string, TensorBlockReader>;
 
 void read_parts(const std::vector<StoredTensor>& parts, Index first, std::span<float> values) {
   const Index size = elements_of(parts.front().shape);
@@ -32,17 +29,28 @@ void read_parts(const std::vector<StoredTensor>& parts, Index first, std::span<f
   }
 }
 
+/// Reads what lies between the rows too, since a read for each row would be slower.
+void read_block(const std::vector<StoredTensor>& parts, const TensorBlock& block, float* values) {
+  if (block.joined().rows == 1)
+    return read_parts(parts, block.first, std::span(values, block.rows * block.cols));
+  std::vector<float> all(block.end() - block.first);
+  read_parts(parts, block.first, all);
+  for (Index row = 0; row < block.rows; ++row)
+    std::copy_n(&all[row * block.stride], block.cols, values + row * block.cols);
+}
+
 /// Checks the whole folder before any weight is read.
-Readers match_tensors(const Parameters& parameters, const Deck& deck) {
+Readers match_tensors(const Parameters& parameters, const Deck& deck, const BaseDigest* digest = nullptr) {
   FolderTensors folder(deck.model_folder, family_of(deck.model.model_type).names, deck.model.tied_head,
-                       deck.model.new_tokens);
+                       deck.model.new_tokens,
+                       digest != nullptr ? digest->tensors() : std::map<std::string, StoredTensor>());
   Readers readers;
   bool has_encoder = false;
   for (const Parameter& parameter : parameters.all()) {
     has_encoder = has_encoder || parameter.group == ParameterGroup::encoder;
     for (const NamedTensor& tensor : parameter.tensors) {
       if (!is_adapter(tensor.name))
-        readers[tensor.name] = std::bind_front(read_parts, folder.take(tensor.name, tensor.shape));
+        readers[tensor.name] = std::bind_front(read_block, folder.take(tensor.name, tensor.shape));
     }
   }
   auto unknown = folder.rest();
@@ -74,7 +82,7 @@ Readers match_adapter(const Parameters& parameters, const Deck& deck) {
             stored->second.file.string(), stored->second.name, fmt::join(stored->second.shape, ", "),
             fmt::join(tensor.shape, ", "));
       }
-      readers[tensor.name] = std::bind_front(read_parts, std::vector{stored->second});
+      readers[tensor.name] = std::bind_front(read_block, std::vector{stored->second});
     }
   }
   return readers;
@@ -104,33 +112,6 @@ void draw(const Device& device, const Parameter& parameter, const NamedTensor& t
   }
 }
 
-void copy_in(const Device& device, const Parameters& parameters, const std::vector<Source>& sources) {
-  // Small enough to stay in the host's cache. The device reads one half while the host fills the other.
-  Index capacity = Index{1} << 20;
-  for (const Parameter& parameter : parameters.all()) capacity = std::max(capacity, parameter.cols);
-  const Device::Block staging =
-      device.allocate_staging("Weights::staging", 2 * capacity * size_of(DType::f32));
-  Index half = 0;
-  for (const auto& [parameter, tensor, read] : sources) {
-    for (const NamedTensor::Part& part : tensor->parts) {
-      const Index cols = part.cols.count;
-      for (Index done = 0; cols > 0 && done < part.rows.count; half = 1 - half) {
-        const Index rows = std::min(part.rows.count - done, capacity / cols);
-        float* const values = static_cast<float*>(staging.get()) + half * capacity;
-        const Index rows_per_read = part.stride == cols ? rows : 1;
-        for (Index row = 0; row < rows; row += rows_per_read) {
-          read(part.first + (done + row) * part.stride, std::span(values + row * cols, rows_per_read * cols));
-        }
-        device.fence();
-        set_weights(device, parameter->weights.block({part.rows.first + done, rows}, part.cols), values,
-                    cols);
-        done += rows;
-      }
-    }
-  }
-  device.fence();
-}
-
 /// Casts the values that have just been loaded, and gives their memory up.
 void hold_in_fp8(Backend& backend, Parameter& parameter, bool saves) {
   auto& [value, remainder, own, kept] = parameter.weights;
@@ -145,40 +126,52 @@ void hold_in_fp8(Backend& backend, Parameter& parameter, bool saves) {
 
 }  // namespace
 
-void check_weights(const Parameters& parameters, const Deck& deck) {
+void check_weights(Parameters& parameters, const Deck& deck) {
+  for (Parameter& parameter : parameters.all()) {
+    for (NamedTensor& tensor : parameter.tensors)
+      tensor.stays_in_source = !parameter.trainable && !deck.model_folder.empty();
+  }
   if (!deck.model_folder.empty() && has_weight_files(deck.model_folder)) match_tensors(parameters, deck);
   if (!deck.lora.from.empty()) match_adapter(parameters, deck);
 }
 
-void load_weights(Backend& backend, Parameters& parameters, const Tuning& tuning, const Deck& deck,
-                  const SavedTensors* saved, bool saves) {
-  const Device& device = backend.device();
-  if (saved != nullptr) check_same_adapter(tuning, deck, *saved);
+void load_weights(RankState& rank, const Deck& deck, const Start& from) {
+  const SavedTensors* const saved = from.saved;
+  const Device& device = rank.mesh().device();
+  Parameters& parameters = rank.model.parameters;
+  if (saved != nullptr) check_same_adapter(rank.shape.tuning, deck, *saved);
   // A folder is opened only if the checkpoint lacks a tensor.
   Readers base;
   Readers adapter;
-  std::vector<Source> sources;
+  std::vector<Upload> uploads;
   for (Parameter& parameter : parameters.all()) {
+    // These pass through one scratch matrix in turn, and each rank casts the whole.
+    const bool is_cast = parameter.codes != nullptr;
     for (NamedTensor& tensor : parameter.tensors) {
       const bool of_base = !is_adapter(tensor.name);
+      TensorBlockReader read;
       if (saved != nullptr && saved->has(saved::weight, tensor.name)) {
-        sources.push_back(
-            {&parameter, &tensor, saved->at(saved::weight, tensor.name, tensor.shape).reader()});
+        read = saved->at(saved::weight, tensor.name, tensor.shape).block_reader();
       } else if ((of_base ? deck.model_folder : deck.lora.from).empty()) {
-        draw(device, parameter, tensor, deck.train.seed);
+        const auto draw_it = [&] { draw(device, parameter, tensor, deck.train.seed); };
+        is_cast ? uploads.push_back({.then = draw_it}) : draw_it();
+        continue;
       } else {
         Readers& readers = of_base ? base : adapter;
         if (readers.empty())
-          readers = of_base ? match_tensors(parameters, deck) : match_adapter(parameters, deck);
-        sources.push_back({&parameter, &tensor, readers.at(tensor.name)});
+          readers = of_base ? match_tensors(parameters, deck, from.digest) : match_adapter(parameters, deck);
+        read = std::cref(readers.at(tensor.name));
         tensor.stays_in_source = !parameter.trainable;
       }
+      for (const Owned& owned :
+           owned_of(is_cast ? MasterWeights{parameter.value()} : parameter.weights, tensor))
+        uploads.push_back({read, owned.in_tensor, owned.weights});
     }
-    if (parameter.codes == nullptr) continue;
-    if (!sources.empty()) copy_in(device, parameters, std::exchange(sources, {}));
-    hold_in_fp8(backend, parameter, saves);
+    if (is_cast) uploads.push_back({.then = [&] { hold_in_fp8(rank.backend(), parameter, from.saves); }});
   }
-  if (!sources.empty()) copy_in(device, parameters, sources);
+  upload_all(device, uploads);
+  if (saved != nullptr || !deck.model_folder.empty() || !deck.lora.from.empty())
+    rank.sharding.share_weights();
 }
 
 std::vector<float> read_tensor(const Device& device, const MasterWeights& source, const NamedTensor& tensor) {

@@ -4,7 +4,6 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include <array>
 #include <condition_variable>
 #include <fstream>
 #include <mutex>
@@ -12,6 +11,7 @@
 
 #include "core/error.hpp"
 #include "io/durable.hpp"
+#include "io/host_name.hpp"
 
 namespace sheaf {
 namespace {
@@ -27,9 +27,7 @@ std::string first_line(const fs::path& file) {
 
 /// Processes with the same host and boot id are sure to see each other's flock.
 std::string this_machine() {
-  std::array<char, 256> host{};
-  ::gethostname(host.data(), host.size() - 1);
-  return fmt::format("host {}, boot {},", host.data(), first_line("/proc/sys/kernel/random/boot_id"));
+  return fmt::format("host {}, boot {},", host_name(), first_line("/proc/sys/kernel/random/boot_id"));
 }
 
 }  // namespace

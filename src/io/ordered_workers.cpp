@@ -15,8 +15,8 @@ namespace {
 
 class Pipeline {
  public:
-  Pipeline(int threads, const std::function<Job(int)>& next_job)
-      : next_job_(next_job), threads_(threads), window_(4 * static_cast<std::size_t>(threads)) {}
+  Pipeline(int threads, const std::function<Job(int)>& next_job, int ahead)
+      : next_job_(next_job), threads_(threads), window_(ahead > 0 ? ahead : 4 * threads) {}
 
   ~Pipeline() {
     {
@@ -89,6 +89,8 @@ int usable_cores() {
   return std::max(1, static_cast<int>(std::thread::hardware_concurrency()));
 }
 
-void run_in_order(int threads, const std::function<Job(int)>& next_job) { Pipeline(threads, next_job).run(); }
+void run_in_order(int threads, const std::function<Job(int)>& next_job, int ahead) {
+  Pipeline(threads, next_job, ahead).run();
+}
 
 }  // namespace sheaf

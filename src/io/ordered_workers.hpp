@@ -13,7 +13,8 @@ using Delivery = std::function<void()>;
 using Job = std::function<Delivery(int thread)>;
 
 /// Runs jobs on `threads` threads until `next_job` returns an empty one. Calls of `next_job` never overlap,
-/// and few jobs run ahead of their delivery. Of several exceptions, the earliest job's is thrown.
-void run_in_order(int threads, const std::function<Job(int thread)>& next_job);
+/// and at most `ahead` jobs have begun beyond the one that is being delivered; by default four a thread. Of
+/// several exceptions, the earliest job's is thrown.
+void run_in_order(int threads, const std::function<Job(int thread)>& next_job, int ahead = 0);
 
 }  // namespace sheaf

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "core/arena.hpp"
 #include "kernels/step_state.hpp"
 #include "model/spec.hpp"
@@ -34,6 +36,9 @@ class ExpertLoads {
   void report(std::int32_t* counts) const;
   /// Of a report.
   LoadSummary summarize(const std::int32_t* counts) const;
+
+  /// Only in a projection: by layer, the load over the mean that routing must give the first expert rank.
+  std::map<Index, float> forced;
 
  private:
   const Mesh& mesh_;

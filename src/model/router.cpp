@@ -1,6 +1,7 @@
 #include "model/router.hpp"
 
 #include "core/error.hpp"
+#include "kernels/stand_in.hpp"
 
 namespace sheaf {
 namespace {
@@ -64,6 +65,10 @@ void Router::forward(const Buffers& b) const {
   scores_.forward(b.scores, b.args.scores);
   const PartScope part(Part::routing, {b.args.scores});
   route(context_.device(), b.args);
+  if (const auto forced = context_.loads.forced.find(layer_); forced != context_.loads.forced.end()) {
+    force_choices(context_.device(), b.args.choices, b.args.table.rows,
+                  {spec_.experts, spec_.top_k, context_.mesh.size(Group::expert), forced->second}, layer_);
+  }
   tally_experts(context_.device(), b.args.table, b.args.choices, b.tally);
 }
 

@@ -2,6 +2,7 @@
 
 #include "backend/profiling.hpp"
 #include "kernels/adamw.hpp"
+#include "optim/owned.hpp"
 
 namespace sheaf {
 namespace {
@@ -59,11 +60,9 @@ std::vector<ShardStretch> stretches_of(const Bucket& bucket, DType moments) {
   for (const Owned& owned : owned_by(bucket.parameters)) {
     Random tensor(0);
     for (const char letter : owned.tensor->name) tensor = tensor.fork(static_cast<unsigned char>(letter));
-    stretches.push_back({{owned.at, (owned.rows - 1) * owned.pitch + owned.cols},
-                         tensor,
-                         owned.first,
-                         owned.pitch,
-                         owned.stride});
+    const auto [first, rows, cols, stride] = owned.in_tensor;
+    stretches.push_back(
+        {{owned.at(), (rows - 1) * owned.pitch() + cols}, tensor, first, owned.pitch(), stride});
   }
   return stretches;
 }

@@ -31,24 +31,6 @@ bool is_hidden_matrix(const Parameter& parameter) {
          (parameter.is_linear && !parameter.is_router && tensor.shape.size() == 2);
 }
 
-/// A rank owns a flat range, which may begin and end within a row: so up to three rectangles of each part.
-void add_owned(const MasterWeights& weights, const NamedTensor& tensor, const NamedTensor::Part& part,
-               std::vector<Owned>& owned) {
-  const IndexRange own = weights.block(part.rows, part.cols).own;
-  const Index pitch = weights.value.stride;
-  for (Index row = std::max<Index>(own.first, 0) / pitch; row < part.rows.count && row * pitch < own.end();) {
-    const Index left = std::max<Index>(own.first - row * pitch, 0);
-    const Index cols = std::min(part.cols.count, own.end() - row * pitch) - left;
-    const Index rows =
-        cols == part.cols.count ? std::min(part.rows.count, (own.end() - cols) / pitch + 1) - row : 1;
-    if (cols > 0) {
-      owned.push_back({&tensor, rows, cols, part.first + row * part.stride + left, part.stride,
-                       row * pitch + left - own.first, pitch});
-    }
-    row += rows;
-  }
-}
-
 /// Two buffers, for the even and the odd layers. A layer's buckets lie side by side in one.
 struct Lender {
   std::map<Index, Index> bytes;  ///< by layer
@@ -65,19 +47,6 @@ struct Lender {
 };
 
 }  // namespace
-
-std::vector<Owned> owned_by(std::span<const Parameter* const> parameters) {
-  std::vector<Owned> owned;
-  for (const Parameter* parameter : parameters) {
-    for (const NamedTensor& tensor : parameter->tensors) {
-      for (const NamedTensor::Part& part : tensor.parts) {
-        if (part.cols.count > 0 && !tensor.stays_in_source)
-          add_owned(parameter->weights, tensor, part, owned);
-      }
-    }
-  }
-  return owned;
-}
 
 Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool trains, bool with_muon,
                    Index lent_layers)
@@ -234,6 +203,12 @@ void Sharding::all_gather_weights() const {
   const PartScope part(Part::exchange);
   for (const Bucket* bucket : trainable_) {
     if (!bucket->is_lent) all_gather(*bucket);
+  }
+}
+
+void Sharding::share_weights() const {
+  for (const Bucket& bucket : buckets_) {
+    if (!bucket.is_lent) all_gather(bucket);
   }
 }
 

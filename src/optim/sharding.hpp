@@ -33,21 +33,6 @@ struct Bucket {
   }
 };
 
-/// Elements that this rank owns. (row, col) is the tensor's `first + row × stride + col`, and the bucket's
-/// `own.first + at + row × pitch + col`.
-struct Owned {
-  const NamedTensor* tensor;
-  Index rows;
-  Index cols;
-  Index first;
-  Index stride;
-  Index at;
-  Index pitch;
-};
-
-/// Leaves out the tensors that stay in their source.
-std::vector<Owned> owned_by(std::span<const Parameter* const> parameters);
-
 /// Gives parameters and gradients their place in memory, as ZeRO does (Rajbhandari et al., arXiv:1910.02054).
 /// In its stage 1, the ranks that hold a bucket reduce-scatter its gradient once in a step, each updates its
 /// own shard, and they all-gather the weights. In its stage 3 they keep only their shards, and do both in
@@ -81,6 +66,8 @@ class Sharding {
   /// that both ends of a pipeline hold.
   void reduce_late() const;
   void all_gather_weights() const;
+  /// The same for the frozen ones too, once each rank has loaded its shards.
+  void share_weights() const;
 
  private:
   void all_gather(const Bucket& bucket) const;

@@ -111,11 +111,26 @@ void add_adapter(const Deck& deck, Settings& fixed) {
         fmt::format("digest {:016x}", digest_of_file(deck.lora.from / adapter_weights_file, deck.data.cache));
 }
 
-void add_source(const Deck& deck, Settings& fixed) {
+void add_source(World& world, const Deck& deck, Settings& fixed) {
   add_adapter(deck, fixed);
   const std::string source =
-      deck.model_folder.empty() ? "fresh weights" : digest_of_weights(deck.model_folder);
+      deck.model_folder.empty()
+          ? "fresh weights"
+          : world.gather_text(world.rank() == 0 ? digest_of_weights(deck.model_folder) : "").front();
   if (!source.empty()) fixed[source_key] = source;
+}
+
+/// By their names in `RunOrigin::choices`.
+constexpr std::array recorded_counts{std::pair{"packs_per_pass", &Sizes::packs},
+                                     std::pair{"encoder_eighths", &Sizes::chunk_eighths},
+                                     std::pair{"recomputed_blocks", &Sizes::recomputed}};
+
+bool bears_on_sizes(const std::string& key) {
+  constexpr std::array starts{
+      "parallel.", "packing.",  "vision.recompute", "vision.chunk_patches", "mdp",
+      "backend",   "precision", "train.packs_per_", "train.recompute",      "optimizer.moments"};
+  return key != "parallel.timeout" &&
+         std::ranges::any_of(starts, [&](const char* start) { return key.starts_with(start); });
 }
 
 /// These say where a job writes and when it leaves off, and nothing about the run.
@@ -153,16 +168,12 @@ bool decides_packs(std::string_view key) {
          key.starts_with("packing.");
 }
 
-RunOrigin origin_of(const Deck& deck, const Corpus& corpus) {
+RunOrigin origin_of(World& world, const Deck& deck, const Corpus& corpus) {
   RunOrigin origin{deck.values, fixed_settings(deck), deck.model_folder, deck.own_config,
                    deck.data.tokenizer};
   add_settings(parse_yaml(deck.resolved, "the resolved deck"), "", origin.resolved);
   origin.companions = digest_companions(deck.model_folder, deck.data.tokenizer);
-  add_source(deck, origin.fixed);
-  if (deck.lora.rank > 0 || !deck.train.frozen.empty() || deck.vision.freeze) {
-    if (const std::string base = digest_of_base(deck.model_folder, deck.data.cache); !base.empty())
-      origin.fixed[base_key] = base;
-  }
+  add_source(world, deck, origin.fixed);
   if (!deck.data.synthetic) {
     add_tokenizer(deck, &corpus, origin.fixed);
     add_markup(deck, origin.fixed);
@@ -289,10 +300,26 @@ void carry_over(const RunOrigin& before, RunOrigin& now) {
   now.fixed.insert(before.fixed.begin(), before.fixed.end());
 }
 
-bool has_other_source(const RunOrigin& before, const Deck& deck) {
+bool has_other_source(World& world, const RunOrigin& before, const Deck& deck) {
   RunOrigin now;
-  add_source(deck, now.fixed);
+  add_source(world, deck, now.fixed);
   return !deck.model_folder.empty() && !misfits(before, now).empty();
+}
+
+std::optional<Sizes> recorded_sizes(const RunOrigin& before, const RunOrigin& now, Index ranks) {
+  const auto recorded = [&](const char* name) {
+    return before.choices.contains(name) ? before.choices.at(name) : 0;
+  };
+  if (recorded("ranks") != ranks || std::ranges::any_of(changed_keys(before, now), bears_on_sizes))
+    return std::nullopt;
+  Sizes sizes{.shards_weights = recorded("shards_weights") != 0};
+  for (const auto& [name, count] : recorded_counts) sizes.*count = recorded(name);
+  return sizes.packs > 0 ? std::optional(sizes) : std::nullopt;
+}
+
+void record_sizes(const Sizes& sizes, Index ranks, RunOrigin& origin) {
+  origin.choices = {{"ranks", ranks}, {"shards_weights", sizes.shards_weights ? 1 : 0}};
+  for (const auto& [name, count] : recorded_counts) origin.choices[name] = sizes.*count;
 }
 
 bool has_same_length(const RunOrigin& before, const RunOrigin& now) {

@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.hpp"
 #include "data/corpus.hpp"
+#include "engine/sizing.hpp"
 
 // Whether a deck still fits a checkpoint.
 
@@ -12,7 +13,8 @@ bool is_of_phase(std::string_view key);
 /// Those of them after whose change the data's order starts anew.
 bool decides_packs(std::string_view key);
 
-RunOrigin origin_of(const Deck& deck, const Corpus& corpus);
+/// All ranks call it. The digest of frozen weights is left to `start_engine`.
+RunOrigin origin_of(World& world, const Deck& deck, const Corpus& corpus);
 
 /// Throws `InputError`, with the keys that differ, unless the checkpoint's weights are for the deck's model
 /// and tokenizer. `corpus` is what they will read; null for a prompt.
@@ -37,7 +39,11 @@ void check_same_split(const Checkpoint& checkpoint, const Deck& deck, const Corp
 void carry_over(const RunOrigin& before, RunOrigin& now);
 
 /// Whether `model.from` holds other weights than the run started from.
-bool has_other_source(const RunOrigin& before, const Deck& deck);
+bool has_other_source(World& world, const RunOrigin& before, const Deck& deck);
+
+/// The sizes that the checkpoint's job chose, if this one has its ranks and all settings that bear on them.
+std::optional<Sizes> recorded_sizes(const RunOrigin& before, const RunOrigin& now, Index ranks);
+void record_sizes(const Sizes& sizes, Index ranks, RunOrigin& origin);
 
 /// Whether the deck names the same limits of steps, epochs and tokens.
 bool has_same_length(const RunOrigin& before, const RunOrigin& now);

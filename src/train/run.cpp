@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/registry.hpp"
+#include "check/collectives.hpp"
 #include "core/error.hpp"
 #include "train/inputs.hpp"
 #include "train/origin.hpp"
@@ -77,6 +78,17 @@ class Output {
   bool has_begun_ = false;
 };
 
+/// A rate far below the links' shows a group that lacks NVLink, or a fall back to sockets.
+void log_experts_rate(const Mesh& mesh, const Log& log) {
+  if (mesh.size(Group::expert) == 1) return;
+  const double own = check::all_to_all_rate(mesh[Group::expert], mesh.device());
+  double slowest = own;
+  for (const std::string& text : mesh.world().gather_text(std::to_string(own)))
+    slowest = std::min(slowest, std::stod(text));
+  log(fmt::format("links: the slowest rank sends {:.3g} GB/s in an all-to-all of the experts' ranks",
+                  1e-9 * slowest));
+}
+
 RunEnd train_in(Output& output, const Deck& deck, std::unique_ptr<RankState> rank, const RunOptions& options,
                 const Log& log) {
   World& world = rank->mesh().world();
@@ -84,7 +96,7 @@ RunEnd train_in(Output& output, const Deck& deck, std::unique_ptr<RankState> ran
   const Corpus* corpus = data.corpus.get();
   std::optional<Checkpoint> checkpoint = output.find(options.step, log);
   Supervisor::Parts parts{.data = data, .lock = output.lock()};
-  if (checkpoint || deck.output.saves()) parts.origin = origin_of(deck, *corpus);
+  if (checkpoint || deck.output.saves()) parts.origin = origin_of(world, deck, *corpus);
 
   RunState& state = parts.start;
   state = checkpoint ? resumed_state(*checkpoint, deck, data, parts.origin, log) : first_state(deck);
@@ -106,19 +118,20 @@ RunEnd train_in(Output& output, const Deck& deck, std::unique_ptr<RankState> ran
 
   parts.held_out = open_evaluation_data(world, deck, log);
   const Corpus* held_out = parts.held_out.corpus.get();
-  if (const Index largest = std::max(corpus->largest_image(), held_out ? held_out->largest_image() : 0);
-      largest > 0)
-    rank = plan_rank(deck, DeckUse::train, rank->backend(), rank->mesh(), largest);
+  // Another device or version might choose other sizes, and so other bits.
+  std::optional<Sizes> sizes =
+      checkpoint ? recorded_sizes(checkpoint->manifest.origin, parts.origin, world.size()) : std::nullopt;
+  rank = plan_rank(deck, DeckUse::train, rank->backend(), rank->mesh(),
+                   std::max(corpus->largest_image(), held_out ? held_out->largest_image() : 0), &sizes);
+  record_sizes(sizes.value(), world.size(), parts.origin);
   describe_run(deck, *rank, log);
   if (!state.finished) warn_of_waste(deck, *rank, schedule_of(deck, *corpus, state), log);
-  const bool continues = checkpoint.has_value();
-  if (!continues) checkpoint = initial_checkpoint(world, deck, corpus, log);
-  const std::unique_ptr<Engine> engine = start_engine(deck, std::move(rank), checkpoint, log);
-  if (checkpoint) {
-    if (continues) engine->restore(checkpoint->tensors, state.updates);
-    parts.carried = unused_weights(engine->rank(), checkpoint->tensors);
-  }
+  const StartedRun run{parts.origin, checkpoint ? std::optional(state.updates) : std::nullopt};
+  if (!checkpoint) checkpoint = initial_checkpoint(world, deck, corpus, log);
+  const std::unique_ptr<Engine> engine = start_engine(deck, std::move(rank), checkpoint, log, &run);
+  if (checkpoint) parts.carried = unused_weights(engine->rank(), checkpoint->tensors);
   checkpoint.reset();
+  log_experts_rate(engine->rank().mesh(), log);
   output.continue_after(state.step(), log);
   return Supervisor(*engine, parts, options, log).run();
 }
@@ -137,6 +150,8 @@ RunEnd train_deck(World& world, const Device& device, const Deck& deck, const Lo
     const RunEnd end = train_in(output, deck, std::move(rank), options, log);
     output.set_status(end.status);
     return end;
+  } catch (const LinkError&) {
+    throw;  // the status stays as after a kill, so that a batch script tries again
   } catch (const std::exception&) {
     output.report_failure();
     throw;

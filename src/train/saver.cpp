@@ -2,6 +2,9 @@
 
 #include <sstream>
 
+#include "backend/registry.hpp"
+#include "io/host_name.hpp"
+
 namespace sheaf {
 namespace {
 
@@ -27,6 +30,19 @@ std::vector<FileSum> files_of_all(World& world, const std::vector<FileSum>& own)
 
 }  // namespace
 
+void check_host_memory(World& world, Index bytes) {
+  const std::string node = host_name() + ' ';
+  Index all = 0;
+  for (const std::string& text : world.gather_text(node + std::to_string(bytes)))
+    all += text.starts_with(node) ? std::stoll(text.substr(node.size())) : 0;
+  if (all <= host_memory()) return;
+  reject_input(
+      "checkpoints need {} of host memory on this node, and the job has {}. Ask for more, as with sbatch "
+      "--mem=0, "
+      "or use more nodes",
+      format_bytes(all), format_bytes(host_memory()));
+}
+
 Saver::Saver(const Deck& deck, const RankState& rank, RunOrigin origin, const RunState& start,
              std::span<const CarriedWeight> carried, FolderLock* lock, Log log)
     : world_(rank.mesh().world()),
@@ -37,7 +53,10 @@ Saver::Saver(const Deck& deck, const RankState& rank, RunOrigin origin, const Ru
       lock_(lock),
       log_(std::move(log)),
       snapshot_(rank, carried),
-      manifest_{.state = start, .precision = rank.shape.precision(), .origin = std::move(origin)} {}
+      manifest_{.state = start, .precision = rank.shape.precision(), .origin = std::move(origin)} {
+  if (!Device::is_host()) check_host_memory(world_, snapshot_.bytes());  // a host can do without the copy
+  snapshot_.allocate();
+}
 
 void Saver::start(const RunState& state, bool milestone, bool steps_follow) {
   const Clock::time_point start = Clock::now();

@@ -7,6 +7,10 @@
 
 namespace sheaf {
 
+/// Throws `InputError` if the `bytes` of this node's ranks together exceed its memory, or the job's limit.
+/// The system would kill such a job without a word. All ranks call it.
+void check_host_memory(World& world, Index bytes);
+
 /// Asynchronous checkpointing: each rank writes its files on a thread, and then rank 0 publishes them on
 /// another. All ranks make the same calls, and any call may rethrow a thread's error.
 class Saver {

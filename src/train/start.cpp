@@ -1,5 +1,6 @@
 #include "train/start.hpp"
 
+#include "checkpoint/base_digest.hpp"
 #include "checkpoint/provenance.hpp"
 #include "train/origin.hpp"
 
@@ -34,7 +35,7 @@ ChosenWeights choose_weights(World& world, const Deck& deck, const Corpus* corpu
   std::optional<Checkpoint> checkpoint;
   if (step != 0 && (step || !folder.empty()))
     checkpoint = find_checkpoint(world, folder, step, FileKind::weights, log);
-  if (checkpoint && (step || !has_other_source(checkpoint->manifest.origin, deck))) {
+  if (checkpoint && (step || !has_other_source(world, checkpoint->manifest.origin, deck))) {
     check_same_model(*checkpoint, deck, corpus);
     check_same_markup(*checkpoint, deck, false);
     const Index found = checkpoint->manifest.state.step();
@@ -56,21 +57,34 @@ ChosenWeights choose_weights(World& world, const Deck& deck, const Corpus* corpu
 }
 
 std::unique_ptr<Engine> start_engine(const Deck& deck, std::unique_ptr<RankState> rank,
-                                     const std::optional<Checkpoint>& checkpoint, const Log& log) {
-  const bool saves = rank->shape.trains && deck.output.saves();
+                                     const std::optional<Checkpoint>& checkpoint, const Log& log,
+                                     const StartedRun* run) {
   if (checkpoint) {
-    if (const RunOrigin& origin = checkpoint->manifest.origin;
-        !has_frozen_weights(origin, deck.model_folder, deck.data.cache)) {
-      reject_input("{} leaves its frozen weights to model.from, which must have the files that {} had",
-                   checkpoint->folder.string(), origin.source.string());
-    }
     log("weights: from " + checkpoint->folder.string());
-    return std::make_unique<Engine>(deck, std::move(rank), log, &checkpoint->tensors, saves);
+  } else {
+    if (deck.lora.from.empty()) check_no_adapter(deck.model_folder);
+    log(deck.model_folder.empty() ? "weights: fresh" : "weights: from " + deck.model_folder.string());
+    if (!deck.lora.from.empty()) log("adapter: from " + deck.lora.from.string());
   }
-  if (deck.lora.from.empty()) check_no_adapter(deck.model_folder);
-  log(deck.model_folder.empty() ? "weights: fresh" : "weights: from " + deck.model_folder.string());
-  if (!deck.lora.from.empty()) log("adapter: from " + deck.lora.from.string());
-  return std::make_unique<Engine>(deck, std::move(rank), log, nullptr, saves);
+  const RunOrigin* before = checkpoint ? &checkpoint->manifest.origin : nullptr;
+  const bool compares = before != nullptr && before->fixed.contains(base_key);
+  const bool saves = run != nullptr && deck.output.saves();
+  const bool records = saves && (deck.lora.rank > 0 || !deck.train.frozen.empty() || deck.vision.freeze);
+  // The digest is made of the same reads as the weights, so it is known only after them.
+  BaseDigest base(compares || records ? deck.model_folder : "", deck.data.cache);
+  World& world = rank->mesh().world();
+  auto engine = std::make_unique<Engine>(deck, std::move(rank), log,
+                                         Start{checkpoint ? &checkpoint->tensors : nullptr,
+                                               run != nullptr ? run->updates : std::nullopt, &base, saves});
+  const std::string digest = base.finish(world);
+  if (compares && digest != before->fixed.at(base_key)) {
+    reject_input(
+        "{} leaves its frozen weights to model.from, which must have the files that {} had: {}",
+        checkpoint->folder.string(), before->source.string(),
+        describe_change(base_key, before->fixed, digest.empty() ? Settings() : Settings{{base_key, digest}}));
+  }
+  if (records && !digest.empty()) run->origin.fixed[base_key] = digest;
+  return engine;
 }
 
 }  // namespace sheaf

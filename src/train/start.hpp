@@ -25,8 +25,15 @@ struct ChosenWeights {
 ChosenWeights choose_weights(World& world, const Deck& deck, const Corpus* corpus, std::optional<Index> step,
                              const Log& log);
 
+/// A run that trains, as far as its start concerns it.
+struct StartedRun {
+  RunOrigin& origin;             ///< gains the digest of `model.from`, if frozen weights stay there
+  std::optional<Index> updates;  ///< if it continues from the checkpoint
+};
+
 /// With the weights of `checkpoint`, if there is one; or else of `model.from`, or fresh ones.
 std::unique_ptr<Engine> start_engine(const Deck& deck, std::unique_ptr<RankState> rank,
-                                     const std::optional<Checkpoint>& checkpoint, const Log& log);
+                                     const std::optional<Checkpoint>& checkpoint, const Log& log,
+                                     const StartedRun* run = nullptr);
 
 }  // namespace sheaf

@@ -25,10 +25,7 @@ double loss_of(const User& user, const std::string& arguments) {
   return json::parse(user.succeed("eval " + arguments).out).at("loss");
 }
 
-std::string_view bytes_in(const StoredTensor& tensor) {
-  return {tensor.data.get(),
-          static_cast<std::size_t>(elements_of(tensor.shape) * find_stored_type(tensor.dtype)->bytes)};
-}
+std::string bytes_in(const StoredTensor& tensor) { return tensor.bytes(0, INT64_MAX); }
 
 const std::string source_deck =
     "model: {from: source}\ndata: {train: source/documents.jsonl, held_out: 0.4}\n"

@@ -30,6 +30,7 @@ TEST_CASE("every deck in inputs has a plan that fits the hardware that it is for
                                                      {"python_docs", own_data + " --gpu h100"},
                                                      {"quickstart", ""},
                                                      {"qwen3_5_35b_h100", "--gpu h100 --ranks 16"},
+                                                     {"qwen3_5_397b_h100", "--gpu h100 --ranks 256"},
                                                      {"qwen3_5_35b_gb300", "--gpu gb300 --ranks 72"}};
   std::size_t decks = 0;
   for (const auto& entry : std::filesystem::directory_iterator(source_dir() / "inputs")) {

@@ -145,7 +145,7 @@ TEST_CASE("a checkpoint that leaves weights to its source notices a change anywh
   const std::string keys = GENERATE(" lora.rank=4", " train.freeze=model.embed_tokens.weight");
   user.complete("run", keys + " train.stop_after=2");
   const StoredTensor embedding = open_weight_folder(user / "base").at("model.embed_tokens.weight");
-  const std::string last_row(embedding.data.get() + Index{70} * 40 * 2, 80);
+  const std::string last_row = embedding.bytes(Index{70} * 40 * 2, 80);
   const auto place = static_cast<std::streamoff>(user.read("base/model.safetensors").find(last_row));
   std::fstream(user / "base/model.safetensors").seekp(place).put(static_cast<char>(last_row[0] ^ 1));
 

@@ -130,12 +130,11 @@ TEST_CASE("each layout that plan lists fits when a deck asks for it") {
   const json plan = plan_of(user, deck);
   CHECK(plan.at("fits") == false);
   CHECK(plan.at("layouts").size() >= 3);
+  double seconds = 0;
   for (const json& layout : plan.at("layouts")) {
     CAPTURE(layout.dump());
-    std::string keys = " --layouts 0 train.recompute=" + layout.at("recompute").dump();
-    for (const char* key : {"context", "pipeline", "tensor", "expert"})
-      keys += fmt::format(" parallel.{}={}", key, layout.at(key).dump());
-    const json chosen = plan_of(user, deck + keys);
+    CHECK(std::exchange(seconds, layout.at("estimated_seconds")) <= layout.at("estimated_seconds"));
+    const json chosen = plan_of(user, deck + " --layouts 0 " + layout.at("overrides").get<std::string>());
     CHECK(chosen.at("fits") == true);
     CHECK(chosen.at("packs_per_pass") == layout.at("packs_per_pass"));
     json peak = 0;
@@ -144,7 +143,24 @@ TEST_CASE("each layout that plan lists fits when a deck asks for it") {
     CHECK(peak < std::int64_t{20} << 30);
   }
   CHECK_THAT(user.succeed("plan " + input_deck("slice.yaml") + " --gpu 1GiB").out,
-             ContainsSubstring("No layout of 1 rank fits"));
+             ContainsSubstring("No layout of 1 rank fits") && ContainsSubstring("No number of ranks fits"));
+}
+
+TEST_CASE("plan finds the fewest ranks that fit, and slow links change the order of their layouts") {
+  const User user;
+  const std::string deck = input_deck("slice.yaml") + " --gpu 20GiB train.packs_per_step=64 ";
+  const json plan = plan_of(user, deck);
+  const int fewest = plan.at("fewest_ranks");
+  CHECK(plan.at("fits") == false);
+  REQUIRE(!plan.at("layouts").empty());
+  CHECK(plan.at("layouts").at(0).at("ranks") == fewest);
+  for (int ranks = 1; ranks < fewest; ++ranks)
+    CHECK(plan_of(user, deck + fmt::format("--ranks {}", ranks)).at("layouts").empty());
+
+  const json fast = plan_of(user, deck + "--ranks 8 --in-node 1e6 --latency 0").at("layouts").at(0);
+  const json slow = plan_of(user, deck + "--ranks 8 --in-node 0.1").at("layouts").at(0);
+  CHECK(slow.at("sent_bytes") < fast.at("sent_bytes"));
+  CHECK(slow.at("estimated_seconds").get<double>() > slow.at("sent_bytes").get<double>() / 0.1e9);
 }
 
 }  // namespace

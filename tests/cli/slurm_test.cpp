@@ -79,6 +79,34 @@ TEST_CASE("the Slurm script does not requeue a job that got no further") {
   CHECK(cluster.read("asked").empty());
 }
 
+TEST_CASE("the Slurm script requeues a job that lost a rank, until three have got no further") {
+  const Cluster cluster;
+  const std::string killing = R"sh(#!/bin/bash
+while [[ $1 == --* ]]; do shift; done
+"$@" >progress &
+until grep -q "^step" progress || ! kill -0 $!; do sleep 0.02; done
+kill -KILL $!
+wait $!
+)sh";
+  const auto is_requeued = [&] {
+    cluster.write("bin/srun", killing);
+    cluster.write("progress", "");
+    const int status = cluster.job("out train.steps=1000000 output.checkpoint_every=1000000");
+    CHECK((status == 0) == !cluster.read("asked").empty());
+    return status == 0;
+  };
+  CHECK(is_requeued());
+  CHECK(is_requeued());
+  CHECK(!is_requeued());
+  CHECK_THAT(cluster.read("log"), ContainsSubstring("three jobs have failed"));
+  cluster.succeed("train deck.yaml output.dir=out train.stop_after=1");
+  CHECK(is_requeued());
+
+  cluster.write("bin/srun", "#!/bin/sh\necho failed >out/status\nexit 1\n");
+  CHECK(cluster.job("out") == 1);
+  CHECK(cluster.read("asked").empty());
+}
+
 TEST_CASE("the Slurm script takes no override for its folder") {
   const Cluster cluster;
   CHECK(cluster.job("train.steps=1") == 2);

@@ -11,6 +11,9 @@
 #include "backend/job.hpp"
 #include "support/ranks.hpp"
 #include "support/rig.hpp"
+#ifdef SHEAF_WITH_MPI
+#include "mpi/world.hpp"
+#endif
 
 namespace sheaf::test {
 namespace {
@@ -95,6 +98,17 @@ TEST_CASE("long start", "[.]") {
   dynamic_cast<Job&>(world()).set_timeout(60);
   CHECK(trio.sum() == 3);
 }
+
+#ifdef SHEAF_WITH_MPI
+TEST_CASE("network fault", "[.]") {
+  Trio trio;
+  if (world().rank() == 1) {
+    dynamic_cast<mpi::MpiWorld&>(world()).watch_device(nullptr, [] { return "the link is down"; });
+    std::this_thread::sleep_for(60s);
+  }
+  trio.sum();
+}
+#endif
 
 TEST_CASE("deadlock", "[.]") {
   Trio trio;

@@ -1,5 +1,7 @@
+#include <fcntl.h>
 #include <fmt/core.h>
 #include <sys/wait.h>
+#include <unistd.h>
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
@@ -119,6 +121,33 @@ TEST_CASE("ranks that cannot reach each other refuse to run as duplicates") {
           "OMPI_MCA_btl=self sheaf train deck.yaml");
   CHECK(ending.status == 2);
   CHECK_THAT(ending.output, ContainsSubstring("the launcher started 4 ranks"));
+}
+
+TEST_CASE("a command that is typed in the shell of srun --pty is one rank") {
+  const int terminal = ::posix_openpt(O_RDWR | O_NOCTTY);
+  if (terminal < 0 || ::grantpt(terminal) != 0 || ::unlockpt(terminal) != 0) SKIP("there is no terminal");
+  const auto status_with = [&](const std::string& input) {
+    return run(fmt::format("env SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=1 OMPI_MCA_ess_singleton_isolated=1 "
+                           "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self sh -c 'sheaf --version <{}'",
+                           input))
+        .status;
+  };
+  CHECK(status_with(::ptsname(terminal)) == 0);
+  CHECK(status_with("/dev/null") == 2);  // a task of a step that was started there
+  ::close(terminal);
+}
+
+TEST_CASE("a fault that the network reports ends the job long before the time-out") {
+  check_report("network fault", ContainsSubstring("on rank 1") && ContainsSubstring("the link is down"));
+}
+
+TEST_CASE("check under a launcher tests and times the collectives") {
+  const Ending ending = launch("sheaf check");
+  INFO(ending.output);
+  CHECK(ending.status == 0);
+  CHECK(ending.count("GB/s") == 4);
+  CHECK_THAT(ending.output, ContainsSubstring(Device::is_host() ? "transport: " : "transport: NET/Socket") &&
+                                ContainsSubstring("hold on all 3 ranks"));
 }
 
 TEST_CASE("one rank never starts MPI") {

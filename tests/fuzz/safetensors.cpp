@@ -44,7 +44,7 @@ void read_all(const std::map<std::string, StoredTensor>& tensors) {
 }
 
 void read_as_checkpoint(const std::filesystem::path& file) {
-  const SavedTensors saved({file});
+  const SavedTensors saved({open_safetensors(file)});
   for (const char* kind : {saved::weight, saved::count}) {
     for (const auto& [name, tensor] : saved.all(kind)) {
       const Index count = elements_of(tensor.shape());

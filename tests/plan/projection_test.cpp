@@ -123,7 +123,7 @@ TEST_CASE("a plan for GPUs leaves NCCL its buffers") {
   CHECK(mebibytes({}, 8) == 512);
   CHECK(mebibytes({.expert = 8}, 8) == 512 + 7 * 384);
   // The context, data, pipeline, expert and world groups.
-  CHECK(mebibytes(deck.parallel, 16) == 5 * 512 + (7 + 1 + 1) * 384);
+  CHECK(mebibytes({.context = 2, .expert = 8, .pipeline = 2}, 16) == 5 * 512 + (7 + 1 + 1) * 384);
 }
 
 }  // namespace

@@ -37,7 +37,7 @@ TEST_CASE("a layout that does not fit is refused with the numbers and one that w
 }
 
 TEST_CASE("default stages share the work evenly, the head's included") {
-  const Deck deck = load_deck(source_dir() / "inputs/qwen3_5_35b_h100.yaml", {"packing.token_budget=4096"});
+  const Deck deck = load_deck(source_dir() / "inputs/qwen3_5_35b_h100.yaml", {});
   const LayoutNeeds model = deck.model.layout_needs();
   const ParallelKeys keys{.pipeline = GENERATE(2, 3, 4, 5), .virtual_stages = GENERATE(1, 2, 3)};
   CAPTURE(keys.pipeline, keys.virtual_stages);

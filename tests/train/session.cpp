@@ -12,6 +12,7 @@
 #include "core/random.hpp"
 #include "engine/weights.hpp"
 #include "families/family.hpp"
+#include "optim/owned.hpp"
 #include "support/rig.hpp"
 #include "train/inputs.hpp"
 
@@ -196,9 +197,9 @@ Tensors Session::state(std::string_view name) const {
     for (const Owned& owned : owned_by(state.bucket->parameters)) {
       std::vector<float>& values =
           tensors.try_emplace(owned.tensor->name, owned.tensor->elements()).first->second;
-      for (Index row = 0; row < owned.rows; ++row)
-        std::copy_n(&shard[owned.at + row * owned.pitch], owned.cols,
-                    &values[owned.first + row * owned.stride]);
+      const auto [first, rows, cols, stride] = owned.in_tensor;
+      for (Index row = 0; row < rows; ++row)
+        std::copy_n(&shard[owned.at() + row * owned.pitch()], cols, &values[first + row * stride]);
     }
   }
   return tensors;

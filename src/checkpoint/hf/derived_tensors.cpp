@@ -55,6 +55,9 @@ StoredTensor widened(const StoredTensor& weight, const StoredTensor& scales,
   auto read = [weight, scales, sizes = sharing(weight, scales, block)](Index first, std::span<float> values) {
     weight.read(first, values);
     const Index cols = weight.shape.back();
+    // Some scales from `window_first` on, since a read for each would be slow.
+    std::vector<float> window;
+    Index window_first = 0;
     for (Index done = 0, count = 0; done < std::ssize(values); done += count) {
       Index place = 0;
       for (Index i = std::ssize(sizes) - 1, rest = first + done, stride = 1; i >= 0; --i) {
@@ -64,12 +67,16 @@ StoredTensor widened(const StoredTensor& weight, const StoredTensor& scales,
       }
       const Index col = (first + done) % cols;
       count = std::min({sizes.back() - col % sizes.back(), cols - col, std::ssize(values) - done});
-      float scale = 0;
-      scales.read(place, {&scale, 1});
+      if (place < window_first || place >= window_first + std::ssize(window)) {
+        window_first = place;
+        window.resize(std::min<Index>(elements_of(scales.shape) - place, 1024));
+        scales.read(place, window);
+      }
+      const float scale = window[place - window_first];
       for (float& value : values.subspan(done, count)) value = static_cast<float>(Bf16(value * scale));
     }
   };
-  return {weight.file, weight.shape, weight.name, "BF16", nullptr, std::move(read)};
+  return {weight.file, weight.shape, weight.name, "BF16", {}, std::move(read)};
 }
 
 /// Of the first `rows`, rounded to the matrix's type.
@@ -138,7 +145,7 @@ StoredTensor with_new_rows(const StoredTensor& stored, const NewTokens& tokens) 
       std::copy_n(mean->row.begin() + col, count, values.begin() + done);
     }
   };
-  return {stored.file, {tokens.rows, cols}, stored.name, stored.dtype, nullptr, std::move(read)};
+  return {stored.file, {tokens.rows, cols}, stored.name, stored.dtype, {}, std::move(read)};
 }
 
 }  // namespace sheaf

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "checkpoint/base_digest.hpp"
 #include "checkpoint/hf/adapter_folder.hpp"
 #include "checkpoint/hf/export_files.hpp"
 #include "checkpoint/hf/folder_tensors.hpp"
@@ -80,7 +81,8 @@ TensorToWrite unchanged(const StoredTensor& tensor) {
   if (tensor.derived) return trained({tensor.name, tensor.dtype, tensor.shape, {}}, tensor.derived, 0);
   return {tensor.name, tensor.dtype, tensor.shape, [tensor](DurableFile& file) {
             const Index bytes = elements_of(tensor.shape) * find_stored_type(tensor.dtype)->bytes;
-            file.append(bytes_of(tensor.data.get(), bytes));
+            for (Index done = 0; done < bytes; done += reading_bytes)
+              file.append(tensor.bytes(done, reading_bytes));
           }};
 }
 
@@ -220,7 +222,7 @@ std::string index_of(const Files& files, const fs::path& source_index) {
   return after == before ? text : after.dump(2) + '\n';
 }
 
-fs::path find_source(const RunOrigin& origin, const fs::path& given) {
+fs::path find_source(World& world, const RunOrigin& origin, const fs::path& given) {
   if (origin.source.empty()) {
     if (!given.empty()) reject_input("--source does not apply: this run started from fresh weights");
     return {};
@@ -228,8 +230,9 @@ fs::path find_source(const RunOrigin& origin, const fs::path& given) {
   fs::path source = given.empty() ? origin.source : fs::absolute(given);
   const auto expected = origin.fixed.find("model.from");
   const std::string found = digest_of_weights(source);
+  const auto frozen = origin.fixed.find(base_key);
   if (found.empty() || (expected != origin.fixed.end() && found != expected->second) ||
-      !has_frozen_weights(origin, source, {})) {
+      (frozen != origin.fixed.end() && BaseDigest(source, {}).finish(world) != frozen->second)) {
     reject_input("{} does not hold the model that the run started from; give that folder with --source",
                  source.string());
   }
@@ -243,11 +246,11 @@ void narrow_to(const fs::path& model, fs::perms& allowed) {
     allowed &= status.permissions() | fs::perms::owner_all | fs::perms::set_gid;
 }
 
-void write_folder(const Checkpoint& checkpoint, const ExportOptions& options, const fs::path& folder,
-                  const Log& log) {
+void write_folder(World& world, const Checkpoint& checkpoint, const ExportOptions& options,
+                  const fs::path& folder, const Log& log) {
   const RunOrigin& origin = checkpoint.manifest.origin;
   const SavedTensors::ByName& weights = checkpoint.tensors.all(saved::weight);
-  const fs::path source = find_source(origin, options.source);
+  const fs::path source = find_source(world, origin, options.source);
   const bool has_vision =
       (origin.fixed.contains(base_key) && origin.fixed.contains("vision.freeze")) ||
       std::ranges::any_of(weights, [](const auto& entry) { return entry.first.starts_with(encoder_prefix); });
@@ -310,7 +313,7 @@ void export_model(World& world, const ExportOptions& options, const Log& log) {
   if (std::error_code error; !fs::create_directory(draft, error))
     report_unwritable(draft, error ? error : make_error_code(std::errc::file_exists));
   try {
-    write_folder(checkpoint, options, draft, log);
+    write_folder(world, checkpoint, options, draft, log);
     rename_durably(draft, target);
   } catch (const std::exception&) {
     std::error_code ignored;

@@ -23,9 +23,9 @@ bool are_equal(const StoredTensor& matrix, const StoredTensor& copy) {
 }  // namespace
 
 FolderTensors::FolderTensors(std::filesystem::path folder, const TensorNames& names, bool tied_head,
-                             const NewTokens& new_tokens)
+                             const NewTokens& new_tokens, std::map<std::string, StoredTensor> stored)
     : folder_(std::move(folder)), names_(names), tied_head_(tied_head) {
-  std::map<std::string, StoredTensor> stored = open_weight_folder(folder_, multi_token_prefix);
+  if (stored.empty()) stored = open_weight_folder(folder_, multi_token_prefix);
   widen_fp8(folder_, stored);
   for (const auto& [name, tensor] : stored) {
     const auto [entry, is_new] = rest_.try_emplace(names.own(name), tensor);

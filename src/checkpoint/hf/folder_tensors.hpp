@@ -9,8 +9,9 @@ namespace sheaf {
 /// fp8 weights appear in bf16, and the embedding and the head with the rows of new tokens.
 class FolderTensors {
  public:
+  /// `stored` are the folder's tensors, if they are open already.
   FolderTensors(std::filesystem::path folder, const TensorNames& names, bool tied_head,
-                const NewTokens& new_tokens);
+                const NewTokens& new_tokens, std::map<std::string, StoredTensor> stored = {});
 
   /// The stored tensors that hold one of Sheaf's: parts of one size in order, or the whole and its tied copy.
   /// Throws `InputError`, naming the tensor, if one is missing or misshapen.

@@ -26,8 +26,8 @@ std::vector<Precision> precisions_of(const Deck& deck, const BenchOptions& optio
 
 /// What a checkpoint fixes, and what else decides the losses. Saved files hold these, so a key's text must
 /// stay as it is.
-Settings identity_of(const Deck& deck, const Corpus& corpus) {
-  Settings settings = origin_of(deck, corpus).fixed;
+Settings identity_of(World& world, const Deck& deck, const Corpus& corpus) {
+  Settings settings = origin_of(world, deck, corpus).fixed;
   settings.erase(tokenizer_key);  // the digest of the tokens covers it
   const auto add = [&](const char* key, const auto&... values) {
     settings[key] = fmt::format("{}", fmt::join(std::array{fmt::format("{}", values)...}, ", "));
@@ -90,7 +90,7 @@ void bench_deck(World& world, const Device& device, const Deck& given, const Ben
   if (world.rank() == 0) options.files.prepare();
 
   Deck deck = given;
-  deck.train.steps = options.steps;
+  deck.train.steps = options.steps.value_or(20);
   deck.train.epochs = deck.train.tokens = std::nullopt;
   const std::unique_ptr<Corpus> corpus = open_training_data(world, deck, log).corpus;
 
@@ -113,7 +113,7 @@ void bench_deck(World& world, const Device& device, const Deck& given, const Ben
                      .machine = machine_of(*backends.front(), world.size()),
                      .layout = layout_of(deck, mesh),
                      .deck_name = options.deck_name,
-                     .deck = identity_of(deck, *corpus)};
+                     .deck = identity_of(world, deck, *corpus)};
   record.name = options.machine_name.empty() ? default_name(record) : options.machine_name;
   for (const BenchRunner& runner : runners)
     print_run({record, record.runs.emplace_back(runner.measure(options.deck_only, roofline))}, print);

@@ -11,7 +11,7 @@
 namespace sheaf {
 
 struct BenchOptions {
-  Index steps = 20;                     ///< the first quarter is not timed
+  std::optional<Index> steps;           ///< the first quarter is not timed
   std::vector<std::string> backends;    ///< the deck's if empty
   std::vector<std::string> precisions;  ///< likewise
   bool deck_only = false;               ///< time the deck's own graphs, not every scope

@@ -9,6 +9,7 @@
 #include "core/error.hpp"
 #include "io/durable.hpp"
 #include "tools/bench/chart.hpp"
+#include "tools/bench/projection.hpp"
 #include "tools/bench/tables.hpp"
 
 namespace sheaf {
@@ -59,8 +60,13 @@ void BenchFiles::prepare() const {
     reject_input("--json and --chart both name {}; give each its own file", json.string());
   if (chart.has_extension() && ::strcasecmp(chart.extension().c_str(), ".svg") != 0)
     reject_input("--chart {}: the chart is SVG, so give it a name that ends in .svg", chart.string());
-  prepare_file("--json", json, is_bench_file);
+  prepare_file("--json", json,
+               [](const fs::path& it) { return is_bench_file(it) || is_projection_file(it); });
   prepare_file("--chart", chart, is_chart);
+}
+
+void BenchFiles::write_json(const std::string& text) const {
+  if (!json.empty()) replace(json, text);
 }
 
 void report_bench(std::span<const BenchRecord> records, const BenchFiles& files, const Log& print) {

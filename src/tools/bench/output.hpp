@@ -15,6 +15,7 @@ struct BenchFiles {
   /// Makes their folders. Throws `InputError` if one exists and is anything but an earlier result of its own
   /// kind, which no input of the same command can be, or if the chart is named as another format.
   void prepare() const;
+  void write_json(const std::string& text) const;
 };
 
 /// Prints the comparisons, writes the files, and only then throws if the runs disagree.

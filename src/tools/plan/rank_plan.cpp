@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "tools/plan/absent_world.hpp"
-
 namespace sheaf {
 namespace {
 
@@ -22,12 +20,18 @@ bool PlannedJob::has_room_for(const RankState& rank) const {
 
 RankPlan::RankPlan(const PlannedJob& job, Index rank)
     : job_(job),
-      world_(std::make_unique<AbsentWorld>(rank, job.ranks, job.backend.name() == "cuda" ? "nccl" : "mpi")),
+      world_(std::make_unique<AbsentWorld>(rank, job.ranks, job.backend.name() == "cuda" ? "nccl" : "mpi",
+                                           job.links)),
       mesh_(*world_, job.backend.device(), job.deck.parallel, job.deck.model.layout_needs()) {}
 
 const RankState& RankPlan::make(const Sizer& sizer, Sizes sizes) {
   state_ = std::make_unique<RankState>(job_.deck, sizer.shape(mesh_, sizes), job_.backend, mesh_);
   return *state_;
+}
+
+std::unique_ptr<RankState> RankPlan::take_state() {
+  world_->prepare_for(*state_);
+  return std::move(state_);
 }
 
 StagePlans fit_stages(const PlannedJob& job) {
@@ -41,11 +45,33 @@ StagePlans fit_stages(const PlannedJob& job) {
   return stages;
 }
 
+bool fits_at_all(const PlannedJob& job) {
+  const Sizer sizer(job.deck, DeckUse::train, job.backend, job.largest_image);
+  const Index stages = job.deck.parallel.pipeline;
+  for (Index stage = 0; stage < stages; ++stage) {
+    RankPlan plan(job, stage * (job.ranks / stages));
+    if (!job.has_room_for(plan.make(sizer, sizer.smallest(plan.mesh())))) return false;
+  }
+  return true;
+}
+
 StagePlans smallest_stages(const PlannedJob& job) {
   StagePlans stages = first_ranks(job);
   const Sizer sizer(job.deck, DeckUse::train, job.backend, job.largest_image);
   for (const auto& stage : stages) stage->make(sizer, sizer.smallest(stage->mesh()));
   return stages;
+}
+
+std::string misfit_of(const PlannedJob& job, const StagePlans& stages) {
+  const RankState& fullest = (*std::ranges::max_element(stages, {}, [](const auto& stage) {
+                               return stage->state().memory.total();
+                             }))->state();
+  if (job.has_room_for(fullest)) return {};
+  const Index room = room_in(job.memory_bytes, fullest.mesh());
+  return fmt::format("rank {} needs {} besides the runtime, and has room for {}. {}",
+                     fullest.mesh().rank(Group::world), format_bytes(fullest.memory.total()),
+                     format_bytes(std::max<Index>(0, room)),
+                     ways_to_fit(fullest.shape, fullest.memory, room));
 }
 
 }  // namespace sheaf

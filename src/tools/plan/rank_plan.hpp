@@ -1,6 +1,7 @@
 #pragma once
 
 #include "engine/sizing.hpp"
+#include "tools/plan/absent_world.hpp"
 
 namespace sheaf {
 
@@ -11,7 +12,11 @@ struct PlannedJob {
   Index ranks = 1;
   Index largest_image = 0;
   Index memory_bytes = 0;  ///< of each rank's device; 0 for no limit
+  Links links;
 
+  PlannedJob with(const Deck& other) const {
+    return {other, backend, ranks, largest_image, memory_bytes, links};
+  }
   bool has_room_for(const RankState& rank) const;
 };
 
@@ -24,11 +29,13 @@ class RankPlan {
   const Mesh& mesh() const { return mesh_; }
   /// Replaces the state before.
   const RankState& make(const Sizer& sizer, Sizes sizes);
-  const RankState& state() const { return *state_; }
+  RankState& state() const { return *state_; }
+  /// For an engine, in which the other ranks are stand-ins. This must outlive it.
+  std::unique_ptr<RankState> take_state();
 
  private:
   PlannedJob job_;
-  std::unique_ptr<World> world_;
+  std::unique_ptr<AbsentWorld> world_;
   Mesh mesh_;
   std::unique_ptr<RankState> state_;
 };
@@ -39,7 +46,11 @@ using StagePlans = std::vector<std::unique_ptr<RankPlan>>;
 
 /// With the sizes that `plan_rank` would take. Empty if none fit.
 StagePlans fit_stages(const PlannedJob& job);
+/// Whether the smallest fit, which is quicker to find.
+bool fits_at_all(const PlannedJob& job);
 /// With the smallest that it would try.
 StagePlans smallest_stages(const PlannedJob& job);
+/// Why they do not fit; empty if they do.
+std::string misfit_of(const PlannedJob& job, const StagePlans& stages);
 
 }  // namespace sheaf

@@ -4,6 +4,7 @@
 
 #include "backend/registry.hpp"
 #include "core/error.hpp"
+#include "engine/snapshot.hpp"
 #include "engine/targets.hpp"
 #include "engine/weights.hpp"
 #include "tools/plan/run_start.hpp"
@@ -45,19 +46,8 @@ PlanReport::Stage describe_stage(const Deck& deck, const RankState& rank, const 
   return {.rank = rank.mesh().rank(Group::world),
           .memory = rank.memory.sizes,
           .peak_bytes = rank.memory.total() + target.runtime_bytes() + nccl_bytes(rank.mesh()),
+          .host_bytes = deck.output.saves() ? Snapshot(rank, {}).bytes() : 0,
           .traffic = traffic_of(deck, rank, corpus, step)};
-}
-
-std::string misfit_of(const PlannedJob& job, const StagePlans& stages) {
-  const RankState& fullest = (*std::ranges::max_element(stages, {}, [](const auto& stage) {
-                               return stage->state().memory.total();
-                             }))->state();
-  if (job.has_room_for(fullest)) return {};
-  const Index room = room_in(job.memory_bytes, fullest.mesh());
-  return fmt::format("rank {} needs {} besides the runtime, and has room for {}. {}",
-                     fullest.mesh().rank(Group::world), format_bytes(fullest.memory.total()),
-                     format_bytes(std::max<Index>(0, room)),
-                     ways_to_fit(fullest.shape, fullest.memory, room));
 }
 
 }  // namespace
@@ -82,9 +72,12 @@ PlanReport plan_deck(const Deck& deck, const PlanOptions& options, const Log& lo
   if (start) report.length = measure_run(deck, *corpus, *start);
 
   // A run sizes its microbatch by what its backend knows of the memory, which may be nothing.
-  PlannedJob job{deck, target.backend(), report.ranks,
+  PlannedJob job{deck,
+                 target.backend(),
+                 report.ranks,
                  std::max(corpus->largest_image(), held_out ? held_out->largest_image() : 0),
-                 hardware.memory_bytes};
+                 hardware.memory_bytes,
+                 options.links};
   StagePlans stages = fit_stages(job);
   if (stages.empty()) stages = smallest_stages(job);
   job.memory_bytes = target.memory_bytes();
@@ -103,7 +96,11 @@ PlanReport plan_deck(const Deck& deck, const PlanOptions& options, const Log& lo
   const auto step = std::span(packs).first(std::min(deck.train.packs_per_step, std::ssize(packs)));
   for (const auto& stage : stages)
     report.stages.push_back(describe_stage(deck, stage->state(), target, *corpus, step));
-  if (options.layouts > 0 && job.memory_bytes > 0) report.layouts = fitting_layouts(job, options.layouts);
+  if (options.layouts == 0 || job.memory_bytes == 0) return report;
+  report.fewest_ranks = fewest_fitting_ranks(job);
+  if (!options.ranks) job.ranks = std::max(job.ranks, report.fewest_ranks.value_or(0));
+  report.layout_ranks = job.ranks;
+  report.layouts = fitting_layouts(job, target.flop_rate(), options.layouts);
   return report;
 }
 

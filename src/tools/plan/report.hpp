@@ -14,6 +14,7 @@ struct PlanOptions {
   std::string gpu;             ///< see `Target`
   Index packs = 3;             ///< to draw
   Index layouts = 10;          ///< to list
+  Links links;
 };
 
 /// What a run would be like.
@@ -31,6 +32,7 @@ struct PlanReport {
     Index rank = 0;
     std::array<Index, owner_count> memory{};
     Index peak_bytes = 0;  ///< with the runtime's and NCCL's
+    Index host_bytes = 0;  ///< for its share of a checkpoint; 0 if the run saves none
     Traffic traffic;       ///< in the first step
   };
 
@@ -52,7 +54,9 @@ struct PlanReport {
   Index ranks = 1;
   Index packs_per_pass = 1;
   std::vector<Stage> stages;
-  std::string misfit;  ///< why the run would not fit; empty if it would
+  std::string misfit;                 ///< why the run would not fit; empty if it would
+  std::optional<Index> fewest_ranks;  ///< that any layout fits; looked for along with the layouts
+  Index layout_ranks = 1;             ///< `ranks`, or those fewest if the user gave none and no layout fits
   std::optional<std::vector<FittingLayout>> layouts;
 };
 

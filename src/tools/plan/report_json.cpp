@@ -38,6 +38,7 @@ std::string to_json(const PlanReport& report) {
                  {"targets", length->targets},
                  {"counted_steps", length->counted_steps}});
   }
+  if (report.fewest_ranks) json["fewest_ranks"] = *report.fewest_ranks;
   for (const char* list : {"sources", "packs", "stages", "layouts"}) json[list] = Json::array();
   for (const PlanReport::Source& source : report.sources) {
     json["sources"].push_back({{"name", source.name},
@@ -56,10 +57,14 @@ std::string to_json(const PlanReport& report) {
     json["stages"].push_back({{"rank", stage.rank},
                               {"memory_bytes", named(owner_names, stage.memory)},
                               {"peak_bytes", stage.peak_bytes},
+                              {"host_bytes", stage.host_bytes},
                               {"sent_bytes", named(Traffic::names, stage.traffic.bytes)}});
   }
   for (const FittingLayout& layout : report.layouts.value_or(std::vector<FittingLayout>{})) {
-    json["layouts"].push_back({{"data", layout.data},
+    json["layouts"].push_back({{"ranks", report.layout_ranks},
+                               {"overrides", layout.overrides},
+                               {"estimated_seconds", layout.seconds},
+                               {"data", layout.data},
                                {"context", layout.keys.context},
                                {"pipeline", layout.keys.pipeline},
                                {"tensor", layout.keys.tensor},

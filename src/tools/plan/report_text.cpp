@@ -19,7 +19,7 @@ void print_table(const std::vector<Row>& rows, const Log& out) {
   for (const Row& row : rows) {
     std::string line;
     for (std::size_t i = 0; i < row.size(); ++i) line += fmt::format("  {:>{}}", row[i], widths[i]);
-    out(line);
+    out(line.substr(0, line.find_last_not_of(' ') + 1));
   }
 }
 
@@ -94,6 +94,10 @@ void print_memory(const PlanReport& report, const Log& out) {
     out(fmt::format("  The run fits: rank {} takes {} of {}.", fullest.rank, format_bytes(fullest.peak_bytes),
                     format_bytes(report.device_bytes)));
   }
+  const Index host = std::ranges::max(report.stages | std::views::transform(&PlanReport::Stage::host_bytes));
+  if (host > 0)
+    out(fmt::format("  For checkpoints, each rank takes up to {} of host memory, and writes as much.",
+                    format_bytes(host)));
 }
 
 void print_traffic(const PlanReport& report, const Log& out) {
@@ -116,24 +120,22 @@ void print_traffic(const PlanReport& report, const Log& out) {
 
 void print_layouts(const PlanReport& report, const Log& out) {
   if (!report.layouts) return;
-  const std::string job = fmt::format("{} rank{}", report.ranks, report.ranks == 1 ? "" : "s");
-  if (report.layouts->empty()) {
-    out(fmt::format(
-        "\nNo layout of {} fits. Try more --ranks, another --gpu, or a lower packing.token_budget.", job));
-    return;
-  }
-  out(fmt::format("\nLayouts of {} that fit, the simplest first", job));
-  std::vector<Row> rows{{"data", "context", "pipeline", "tensor", "expert", "recompute", "packs_per_pass",
-                         "peak", "sent", "idle"}};
+  const auto ranks = [](Index count) { return fmt::format("{} rank{}", count, count == 1 ? "" : "s"); };
+  out(report.fewest_ranks ? fmt::format("\nThe fewest that fit: {}", ranks(*report.fewest_ranks))
+                          : "\nNo number of ranks fits. Try another --gpu, or a lower packing.token_budget.");
+  if (report.layouts->empty()) return out(fmt::format("No layout of {} fits.", ranks(report.layout_ranks)));
+  out(fmt::format("Layouts of {} that fit, the fastest first by a rough estimate",
+                  ranks(report.layout_ranks)));
+  std::vector<Row> rows{{"s a step", "peak", "sent", "idle", "packs_per_pass", "recompute", "overrides"}};
+  std::size_t widest = 0;
   for (const FittingLayout& layout : *report.layouts) {
-    const ParallelKeys& keys = layout.keys;
-    Row& row = rows.emplace_back();
-    for (const Index size : {layout.data, keys.context, keys.pipeline, keys.tensor, keys.expert})
-      row.push_back(std::to_string(size));
-    row.insert(row.end(), {layout.recompute ? "true" : "false", std::to_string(layout.packs_per_pass),
-                           format_bytes(layout.memory_bytes + report.runtime_bytes),
-                           format_bytes(layout.sent_bytes), percent(layout.idle)});
+    rows.push_back({fmt::format("{:.3g}", layout.seconds),
+                    format_bytes(layout.memory_bytes + report.runtime_bytes), format_bytes(layout.sent_bytes),
+                    percent(layout.idle), std::to_string(layout.packs_per_pass),
+                    layout.recompute ? "yes" : "no", layout.overrides});
+    widest = std::max(widest, layout.overrides.size());
   }
+  for (Row& row : rows) row.back().resize(widest, ' ');
   print_table(rows, out);
 }
 

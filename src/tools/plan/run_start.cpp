@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/registry.hpp"
 #include "train/origin.hpp"
 #include "train/resume.hpp"
 
@@ -29,7 +30,7 @@ RunState state_before(Index step, const Deck& deck, const DataSet& data, const L
       reject_input("step {} is of the phase that began after step {}; give that phase's deck", step, *later);
     if (saved != edge && state.phase_after() != edge) continue;
     // A checkpoint after the step is compared too, since the run's data may have changed.
-    if (!now) now = origin_of(deck, *data.corpus);
+    if (!now) now = origin_of(*single_world(), deck, *data.corpus);
     RunState resumed = take_up(checkpoint, deck, data, *now, log);
     if (saved < step) return resumed;
   }
@@ -42,7 +43,7 @@ std::optional<RunState> phase_start(const Deck& deck, const DataSet& data, const
   const RunFolder run(deck.output.dir);
   if (run.path().empty() || std::ranges::count(run.steps(), edge) == 0) return std::nullopt;
   Checkpoint checkpoint = manifest_of(run, edge);
-  RunOrigin now = origin_of(deck, *data.corpus);
+  RunOrigin now = origin_of(*single_world(), deck, *data.corpus);
   return take_up(checkpoint, deck, data, now, log);
 }
 

@@ -58,6 +58,7 @@ Target::Target(const Deck& deck, const std::string& gpu) {
     const GpuModel model = find_gpu(gpu);
     backend_ = project_backend(deck.backend, model);
     memory_bytes_ = model.memory_bytes;
+    is_blackwell_ = model.compute_capability >= 100;
     return;
   }
   std::string missing = missing_hardware();
@@ -71,5 +72,12 @@ Target::Target(const Deck& deck, const std::string& gpu) {
 
 /// Measured on one H100; see docs/planning.md.
 Index Target::runtime_bytes() const { return is_gpu(backend_->device()) ? 580 * mebibyte : 0; }
+
+/// As an H100 and two cores run `slice` and `small`. Blackwell's factor is a guess.
+double Target::flop_rate() const {
+  const Device& device = backend_->device();
+  if (!is_gpu(device)) return 0.25e12 * static_cast<double>(device.concurrency());
+  return backend_->name() != "cuda" ? 4e12 : is_blackwell_ ? 1.8 * 470e12 : 470e12;
+}
 
 }  // namespace sheaf

@@ -17,11 +17,14 @@ class Target {
   Index memory_bytes() const { return memory_bytes_; }
   /// What a process takes of the device beyond its plan: the context, libraries, kernels and graphs.
   Index runtime_bytes() const;
+  /// Model FLOPs a second in a step without messages; rough, and only for ordering layouts.
+  double flop_rate() const;
 
  private:
   std::unique_ptr<Device> device_;
   std::unique_ptr<Backend> backend_;
   Index memory_bytes_ = 0;
+  bool is_blackwell_ = false;
 };
 
 /// Such as "h100, gb300".

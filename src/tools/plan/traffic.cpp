@@ -3,7 +3,6 @@
 #include "backend/registry.hpp"
 #include "data/forwarding_corpus.hpp"
 #include "engine/step.hpp"
-#include "tools/plan/absent_world.hpp"
 
 namespace sheaf {
 namespace {
@@ -22,6 +21,7 @@ Traffic sent_by(const Mesh& mesh) {
     traffic.bytes.at(gathered) += sent.all_gather;
     traffic.bytes.at(exchanged) += sent.exchange;
     traffic.bytes.at(summed) += sent.all_reduce;
+    traffic.seconds += sent.seconds;
   };
   using enum Traffic::Kind;
   add(Group::context, context, context, context, context);
@@ -38,10 +38,10 @@ Traffic sent_by(const Mesh& mesh) {
 
 /// Neither the backend nor fp8 changes a message, so `portable` serves for all.
 Traffic dry_run(const Deck& deck, const RankState& like, const std::vector<RowsInUse>& rows_in_use,
-                const ImageBatch& images) {
+                const ImageBatch& images, const Links& links = {}) {
   const Device device(like.mesh().device().info());
   const std::unique_ptr<Backend> backend = make_backend("portable", device);
-  AbsentWorld world(like.mesh().rank(Group::world), like.mesh().size(Group::world), "none");
+  AbsentWorld world(like.mesh().rank(Group::world), like.mesh().size(Group::world), "none", links);
   const Mesh mesh(world, device, deck.parallel, deck.model.layout_needs());
   const RankState rank(deck, like.shape, *backend, mesh);
   StagedStep staged(rank);
@@ -53,15 +53,16 @@ Traffic dry_run(const Deck& deck, const RankState& like, const std::vector<RowsI
 
 }  // namespace
 
-Traffic traffic_of(const Deck& deck, const RankState& rank, Index packs) {
+Traffic traffic_of(const Deck& deck, const RankState& rank, Index packs, const Links& links) {
   if (rank.mesh().size(Group::world) == 1) return {};
   // Each full microbatch adds the same bytes, so two short steps give those of any length.
   const MicrobatchShape& shape = rank.shape.microbatch;
   const Index further = ceil_div(packs, shape.packs * rank.mesh().size(Group::data)) - 1;
   const RowsInUse full{shape.rows(), shape.own_rows(), shape.own_rows()};
-  Traffic traffic = dry_run(deck, rank, {full}, {});
+  Traffic traffic = dry_run(deck, rank, {full}, {}, links);
   if (further == 0) return traffic;
-  const Traffic two = dry_run(deck, rank, {full, full}, {});
+  const Traffic two = dry_run(deck, rank, {full, full}, {}, links);
+  traffic.seconds += static_cast<double>(further) * (two.seconds - traffic.seconds);
   for (std::size_t kind = 0; kind < two.bytes.size(); ++kind)
     traffic.bytes.at(kind) += further * (two.bytes.at(kind) - traffic.bytes.at(kind));
   return traffic;

@@ -7,6 +7,7 @@
 #include "data/corpus.hpp"
 #include "engine/rank_state.hpp"
 #include "pack/pack.hpp"
+#include "tools/plan/absent_world.hpp"
 
 namespace sheaf {
 
@@ -18,6 +19,7 @@ struct Traffic {
                                     "images",  "gradients", "weights", "totals"};
 
   std::array<Index, names.size()> bytes{};
+  double seconds = 0;  ///< on the links, one message after the other
 
   Index total() const { return std::accumulate(bytes.begin(), bytes.end(), Index{0}); }
 };
@@ -28,6 +30,6 @@ struct Traffic {
 Traffic traffic_of(const Deck& deck, const RankState& rank, const Corpus& corpus,
                    std::span<const Pack> packs);
 /// The same for so many full packs without images.
-Traffic traffic_of(const Deck& deck, const RankState& rank, Index packs);
+Traffic traffic_of(const Deck& deck, const RankState& rank, Index packs, const Links& links = {});
 
 }  // namespace sheaf

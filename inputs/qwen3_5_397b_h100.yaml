@@ -1,0 +1,29 @@
+# Qwen3.5-397B-A17B on 256 H100s: 32 nodes of eight. It has not run at this size.
+#   sheaf plan inputs/qwen3_5_397b_h100.yaml --gpu h100 --ranks 256
+# As it stands, it has fresh weights and random tokens, so it tries a cluster out and needs no files.
+# To fine-tune, make `model` {from: FOLDER} and `data` {train: FILES}.
+model:
+  model_type: qwen3_5_moe_text
+  vocab_size: 248320
+  hidden_size: 4096
+  num_hidden_layers: 60
+  full_attention_interval: 4
+  num_attention_heads: 32
+  num_key_value_heads: 2
+  head_dim: 256
+  rope_theta: 1.0e7
+  linear_num_key_heads: 16
+  linear_num_value_heads: 64
+  linear_key_head_dim: 128
+  linear_value_head_dim: 128
+  num_experts: 512
+  num_experts_per_tok: 10
+  moe_intermediate_size: 1024
+  shared_expert_intermediate_size: 1024
+data:
+  synthetic: {mean: 4096, sigma: 0, min: 4096, max: 4096}
+packing: {token_budget: 4096, max_sequences: 16}
+parallel: {pipeline: 16, expert: 8}   # the experts' rows stay within a node
+optimizer: {lr: 1.0e-5, warmup_steps: 50}
+train: {steps: 1000, packs_per_step: 4096}
+output: {checkpoint_every: 100}
