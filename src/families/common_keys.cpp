@@ -36,8 +36,7 @@ AttentionSpec read_attention(ConfigReader& config, Index hidden, AttentionSpec a
       config.find("num_key_value_heads", count, "Divides the query heads; derived, it equals them.")
           .value_or(heads);
   // transformers takes a null for "as many as the query heads", and not for the default.
-  if (config.is_file() && config.map.entry("num_key_value_heads") != config.map.find("num_key_value_heads"))
-    attention.kv_heads = heads;
+  if (config.is_file() && config.is_null("num_key_value_heads")) attention.kv_heads = heads;
   if (heads % attention.kv_heads != 0) {
     config.reject("num_key_value_heads", "num_key_value_heads, {}, does not divide num_attention_heads, {}",
                   attention.kv_heads, heads);
@@ -57,7 +56,7 @@ AttentionSpec read_attention(ConfigReader& config, Index hidden, AttentionSpec a
                                     {"attention_bias", attention.qkv_bias}})
     config.keys.add_fixed(name, boolean(), is_on ? "true" : "false");
   // Some families' files carry a window that their default leaves off. Anywhere else it was meant.
-  if (config.map.find("sliding_window") != nullptr && config.defaults.find("sliding_window") == nullptr &&
+  if (config.map.find("sliding_window") != nullptr && config.defaults.entry("sliding_window") == nullptr &&
       config.map.find("use_sliding_window") == nullptr &&
       !(config.is_file() && config.defaults.find("use_sliding_window") != nullptr))
     config.reject("sliding_window", "sliding windows are not supported");
@@ -78,6 +77,11 @@ ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, con
     config.reject("layer_types", "this lists {} layers, but num_hidden_layers is {}", types->size(), layers);
   const AttentionSpec heads = read_attention(config, model.hidden, attention);
   model.layers.assign(layers, {heads, feed_forward});
+  if (config.defaults.entry("sliding_window") != nullptr) {
+    model.window = config.find("sliding_window", integer(1),
+                               "Packs may be no longer than this, so that it hides nothing.", "none");
+    if (config.is_file() && config.is_null("sliding_window")) model.window.reset();
+  }
   read_rope(config, heads.head_size, model);
   model.norm_eps = config.get("rms_norm_eps", number(open, 0), "Added to a norm's mean square.", "1e-6");
   model.tied_head = config.get("tie_word_embeddings", boolean(), "The head shares the embedding.", "false");

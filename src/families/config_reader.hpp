@@ -33,6 +33,8 @@ struct ConfigReader {
   }
 
   bool is_file() const { return !folder.empty(); }
+  /// For the few keys whose null means "none" to transformers, and not the default.
+  bool is_null(const char* name) const { return map.entry(name) != map.find(name); }
 
   template <class... Args>
   [[noreturn]] void reject(const char* name, fmt::format_string<Args...> format, Args&&... args) const {

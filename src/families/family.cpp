@@ -13,6 +13,7 @@
   X(qwen3_family)         \
   X(llama_family)         \
   X(mistral_family)       \
+  X(mixtral_family)       \
   X(qwen2_family)         \
   X(granitemoe_family)    \
   /* end */

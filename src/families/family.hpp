@@ -21,6 +21,7 @@ struct TensorPart {
 struct TensorNames {
   /// A name takes the first that matches. Folders may use any, and a fresh export uses the first.
   std::vector<Rename> renames;
+  bool renames_modules = true;  ///< whether transformers' classes, and so peft's adapters, follow them too
   std::vector<std::string> expert_matrices;  ///< gate, up and down, in a folder that stores each expert apart
   bool exports_parts = false;                ///< whether the published models do
   std::string nested_root;  ///< the decoder's, in place of "model.", in a folder with a vision encoder

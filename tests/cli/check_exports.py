@@ -48,6 +48,7 @@ VISION: dict[str, Any] = {
 MODELS: dict[str, dict[str, Any]] = {
     "llama": DENSE,
     "mistral": DENSE | {"sliding_window": 128},
+    "mixtral": DENSE | ROUTED,
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 12, "tie_word_embeddings": True},
     "qwen3_moe": DENSE | ROUTED | {"moe_intermediate_size": 8},
@@ -125,7 +126,8 @@ def write_base_model(name: str, start: str, folder: Path) -> None:
     if name.startswith("qwen") and "num_local_experts" in text:
         text["num_experts"] = text.pop("num_local_experts")
     torch.manual_seed(0)
-    model_class(name).from_config(AutoConfig.for_model(name, **keys)).save_pretrained(folder)
+    model = model_class(name).from_config(AutoConfig.for_model(name, **keys))
+    model.save_pretrained(folder, save_original_format=start != "grown" or name != "mixtral")  # or else fused
 
 
 def train(name: str, start: str, run: Run) -> None:

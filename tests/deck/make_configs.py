@@ -61,6 +61,7 @@ CONFIGS: list[dict[str, Any]] = [
     {"model_type": "qwen2", **SMALL, "use_mrope": False, "use_sliding_window": False, "sliding_window": 64},
     {"model_type": "granitemoe"},
     {"model_type": "mistral"},
+    {"model_type": "mixtral"},
     {"model_type": "qwen3", "rope_theta": 1e6, "rope_scaling": YARN},
     {
         "model_type": "llama",

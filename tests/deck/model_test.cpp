@@ -221,6 +221,14 @@ TEST_CASE("A family's tensor names lead back to Sheaf's") {
   }
 }
 
+TEST_CASE("Mixtral's experts have a place both one by one and fused") {
+  const TensorNames& names = family_of("mixtral").names;
+  const std::string fused = "model.layers.3.mlp.experts.gate_up_proj";
+  CHECK(names.own(fused) == fused);
+  CHECK(names.own("model.layers.3.block_sparse_moe.experts.1.w3.weight") ==
+        names.parts(fused, {2, 6, 4}).back().name);
+}
+
 TEST_CASE_METHOD(ModelFolder, "Keys that restate what a family does are read, and checked") {
   CHECK(from(R"({"model_type": "qwen3_moe", "qkv_bias": false, "use_qk_norm": true,
                  "shared_expert_intermediate_size": 0, "num_nextn_predict_layers": 1})")
@@ -253,6 +261,7 @@ TEST_CASE_METHOD(ModelFolder, "Sizes that do not fit together, and keys without 
       {"{model_type: qwen3_5_moe, mlp_only_layers: [0]}", "every layer"},
       {"{model_type: qwen3_moe, mlp_only_layers: [24]}", "no layer 24"},
       {"{model_type: qwen3_moe, num_experts: 8, num_local_experts: 16}", "disagrees"},
+      {"{model_type: mixtral, router_jitter_noise: 0.1}", "not supported"},
       {"{hidden_size: 8}", "give model_type"},
       {"folder", "{from: FOLDER}"}};
   for (const auto& [model, cause] : cases) refuses(fresh + model, {}, {"deck.yaml:3: model", cause});

@@ -162,6 +162,17 @@ TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tie
   }
 }
 
+TEST_CASE("each further family equals one rank's, along every axis") {
+  const std::string model = GENERATE("mixtral");
+  const auto [layout, option] = GENERATE(table<Layout, std::string>(
+      {{{.context = 3, .pipeline = 2}, "packing.static=false"},
+       {{.context = 2, .tensor = 2, .expert = 2}, "train.recompute=true"},
+       {{.data = 2, .pipeline = 2, .tensor = 2, .expert = 2, .shard = true}, "train.packs_per_pass=1"}}));
+  CAPTURE(model);
+  check_step(fixture_deck(model), layout, {"precision=fp32", "train.packs_per_step=3", option}, {},
+             {{0, 1}, {2}, {3, 4}});
+}
+
 TEST_CASE("an adapter's gradients equal one rank's") {
   const auto [model, layout] =
       GENERATE(table<std::string, Layout>({{"qwen2", {.pipeline = 2, .tensor = 2}},
@@ -171,6 +182,7 @@ TEST_CASE("an adapter's gradients equal one rank's") {
                                            {"qwen3_5_moe", {.data = 5, .expert = 5}},
                                            {"qwen3_moe", {.data = 4, .tensor = 2, .expert = 2}},
                                            {"granitemoe", {.context = 3, .pipeline = 2, .expert = 3}},
+                                           {"mixtral", {.data = 2, .tensor = 2, .expert = 2}},
                                            {"qwen3_5_vl", {.context = 2, .pipeline = 2, .tensor = 2}}}));
   const std::string adapter = (source_dir() / "tests/fixtures/adapters" / model).string();
   check_step(fixture_deck(model), layout,

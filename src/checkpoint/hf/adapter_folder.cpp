@@ -108,7 +108,8 @@ PeftMatrix::PeftMatrix(const std::string& name, const SavedTensor& tensor)
 
 PeftFolder::PeftFolder(const Checkpoint& checkpoint, bool has_vision) {
   const RunOrigin& origin = checkpoint.manifest.origin;
-  const TensorNames& names = family_of(origin.fixed.at("model.model_type")).names;
+  TensorNames names = family_of(origin.fixed.at("model.model_type")).names;
+  if (!names.renames_modules) names.renames.clear();
   const SavedTensors::ByName& all = checkpoint.tensors.all(saved::weight);
   // In full, since peft would also take a short name such as down_proj for the routed experts.
   std::set<std::string> modules;
