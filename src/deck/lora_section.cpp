@@ -98,6 +98,9 @@ void finish_lora(const Value& root, DeckUse use, Deck& deck) {
   if (!deck.train.frozen.empty())
     reject_value(root.nearest("train.freeze"),
                  "LoRA freezes all but its adapter; choose layers by lora.targets");
+  if (const Value* rate = root.find("model.router_bias_rate");
+      rate != nullptr && number(Bound::closed, 0).read(*rate) > 0)
+    reject_value(*rate, "LoRA freezes the routers' biases, since an adapter has no place for them");
 }
 
 }  // namespace sheaf

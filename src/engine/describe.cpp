@@ -57,6 +57,8 @@ void describe_run(const Deck& deck, const RankState& rank, const Log& log) {
     log(fmt::format("router: {} with coefficient {} (from {}), z-loss coefficient {}",
                     name_among(balance_loss_names, moe->balance), moe->balance_coefficient,
                     moe->coefficient_origin, moe->z_coefficient));
+    if (moe->sigmoid && tuning.rank == 0)
+      log(fmt::format("router: a step moves its bias by {}", moe->bias_rate));
     const auto is_router = [](const std::string& name) { return name.ends_with(router_name); };
     if (moe->balance_of(false) != moe->balance_coefficient && std::ranges::any_of(tuning.frozen, is_router))
       log("router: frozen ones get no balance loss, unless the deck gives model.router_aux_loss_coef");

@@ -129,7 +129,7 @@ void hold_in_fp8(Backend& backend, Parameter& parameter, bool saves) {
 void check_weights(Parameters& parameters, const Deck& deck) {
   for (Parameter& parameter : parameters.all()) {
     for (NamedTensor& tensor : parameter.tensors)
-      tensor.stays_in_source = !parameter.trainable && !deck.model_folder.empty();
+      tensor.stays_in_source = parameter.is_frozen && !deck.model_folder.empty();
   }
   if (!deck.model_folder.empty() && has_weight_files(deck.model_folder)) match_tensors(parameters, deck);
   if (!deck.lora.from.empty()) match_adapter(parameters, deck);
@@ -161,7 +161,7 @@ void load_weights(RankState& rank, const Deck& deck, const Start& from) {
         if (readers.empty())
           readers = of_base ? match_tensors(parameters, deck, from.digest) : match_adapter(parameters, deck);
         read = std::cref(readers.at(tensor.name));
-        tensor.stays_in_source = !parameter.trainable;
+        tensor.stays_in_source = parameter.is_frozen;
       }
       for (const Owned& owned :
            owned_of(is_cast ? MasterWeights{parameter.value()} : parameter.weights, tensor))

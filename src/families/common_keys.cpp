@@ -43,7 +43,10 @@ AttentionSpec read_attention(ConfigReader& config, Index hidden, AttentionSpec a
   }
   const auto size =
       config.find("head_dim", count, "A head's size; derived, it is the width over the query heads.");
-  if (!size && hidden % heads != 0) {
+  // GLM's defaults do not divide, and transformers rounds them down.
+  const bool is_sized =
+      config.map.find("hidden_size") != nullptr || config.map.find("num_attention_heads") != nullptr;
+  if (!size && is_sized && hidden % heads != 0) {
     config.reject("num_attention_heads",
                   "num_attention_heads, {}, does not divide hidden_size, {}; change one or give head_dim",
                   heads, hidden);

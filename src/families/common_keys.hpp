@@ -20,6 +20,10 @@ MlpSpec read_mlp(ConfigReader& config);
 /// Adds the router's keys to the experts that `moe` has.
 MoeSpec read_router(ConfigReader& config, MoeSpec moe);
 
+/// Gives all but the first layers DeepSeek-V3's experts: a sigmoid router, and an ungated shared expert.
+void read_sigmoid_experts(ConfigReader& config, ModelSpec& model);
+TensorNames sigmoid_experts_names();
+
 /// Sets the inverse frequencies and their scale, as transformers computes them in fp32. Only a family with a
 /// default for `partial_rotary_factor` may rotate part of a head.
 void read_rope(ConfigReader& config, Index head_size, ModelSpec& model);

@@ -20,7 +20,7 @@ constexpr std::array harmless_keys{
     // The parts beside the decoder, which are read apart or left out.
     "vision_config", "image_token_id", "video_token_id", "vision_start_token_id", "vision_end_token_id",
     "language_model_only", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings", "mtp_layer_types",
-    "num_nextn_predict_layers"};
+    "num_nextn_predict_layers", "num_mtp_layers"};
 
 /// Older files carry these, mostly for generation. In a deck `top_k` or `max_length` would mean something else.
 constexpr std::array harmless_file_keys{

@@ -16,6 +16,7 @@
   X(mixtral_family)       \
   X(qwen2_family)         \
   X(granitemoe_family)    \
+  X(glm4_moe_family)      \
   /* end */
 // clang-format on
 #define SHEAF_DECLARE(make) Family make();

@@ -21,7 +21,7 @@ struct ModelContext {
   const Mesh& mesh;
   Operations& operations;
   Parameters& parameters;
-  const ExpertLoads& loads;
+  ExpertLoads& loads;
 
   const Device& device() const { return backend.device(); }
   /// This tensor rank's part of some heads or of a width.

@@ -32,6 +32,8 @@ Decoder::Decoder(const ModelContext& context, const RunShape& shape)
     parameters.leave_to_others(head_name);
   }
   if (!multi_token_) parameters.leave_to_others(multi_token_prefix);
+  for (Index unused = 0; unused < context.spec.unused_layers; ++unused)
+    parameters.leave_to_others(fmt::format("model.layers.{}.", std::ssize(context.spec.layers) + unused));
 }
 
 /// Of two blocks in a layer that are both recomputed, the first writes the second's input again.

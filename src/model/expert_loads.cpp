@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/profiling.hpp"
+#include "kernels/router.hpp"
 
 namespace sheaf {
 
@@ -20,6 +21,8 @@ void ExpertLoads::end_step(const StepTotals* totals) const {
   mesh_[Group::replicas].all_reduce(current_, size(), Element::i32);
   mesh_[Group::pipeline].all_reduce(current_, size(), Element::i32);
   keep_loads(mesh_.device(), totals, current_, size(), previous_);
+  for (const auto& [layer, values, rate] : biases_)
+    move_bias(mesh_.device(), &totals->applied, current(layer), experts_, rate, values->floats());
 }
 
 void ExpertLoads::report(std::int32_t* counts) const {

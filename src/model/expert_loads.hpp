@@ -4,7 +4,7 @@
 
 #include "core/arena.hpp"
 #include "kernels/step_state.hpp"
-#include "model/spec.hpp"
+#include "model/parameters.hpp"
 #include "parallel/mesh.hpp"
 
 namespace sheaf {
@@ -22,6 +22,9 @@ class ExpertLoads {
  public:
   ExpertLoads(const ModelSpec& model, const Mesh& mesh);
 
+  /// Lets each step move the bias of a layer's router by `rate`, towards even loads.
+  void balance(Index layer, const Parameter& bias, float rate) { biases_.push_back({layer, &bias, rate}); }
+
   void bind(Arena& state);
 
   std::vector<Index> shape() const { return {layers_, experts_}; }
@@ -30,7 +33,8 @@ class ExpertLoads {
   std::int32_t* current(Index layer) const { return current_ + layer * experts_; }
   std::int32_t* previous(Index layer = 0) const { return previous_ + layer * experts_; }
 
-  /// Sums the step's counts over the ranks, and makes them the previous ones if the update was applied.
+  /// Sums the step's counts over the ranks, and if the update was applied, makes them the previous ones and
+  /// moves the biases.
   void end_step(const StepTotals* totals) const;
   /// After `end_step`: copies the counts of all stages to staging memory.
   void report(std::int32_t* counts) const;
@@ -41,7 +45,14 @@ class ExpertLoads {
   std::map<Index, float> forced;
 
  private:
+  struct Bias {
+    Index layer;
+    const Parameter* values;
+    float rate;
+  };
+
   const Mesh& mesh_;
+  std::vector<Bias> biases_;
   Index layers_;
   Index experts_;
   std::int32_t* current_ = nullptr;

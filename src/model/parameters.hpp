@@ -33,6 +33,7 @@ enum class ParameterKind : std::uint8_t {
   matrix,  ///< in the run's precision
   filter,  ///< a convolution's taps, in fp32
   vector,  ///< a norm's factors, a bias or the like, in fp32
+  state,   ///< a vector without a gradient, which its block changes alike on every holder
 };
 
 /// The optimizer's groups, each with a learning rate of its own.
@@ -42,7 +43,8 @@ enum class ParameterGroup : std::uint8_t { decoder, encoder };
 struct Parameter {
   ParameterKind kind = ParameterKind::matrix;
   ParameterGroup group = ParameterGroup::decoder;
-  bool trainable = true;
+  bool is_frozen = false;           ///< no step changes it
+  bool trainable = true;            ///< it has a gradient
   bool is_linear = false;           ///< it is the weight of a `Linear`
   bool is_router = false;           ///< with the shared expert's gate
   Group holders = Group::replicas;  ///< the ranks that hold the same values, and add up their gradients

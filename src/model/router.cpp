@@ -11,7 +11,7 @@ Parameter& declare_scores(const MoeSpec& spec, const ModelContext& context, cons
   const Index hidden = context.spec.hidden;
   Parameter& weight = context.parameters.matrix(Group::stage)
                           .add_rows(layer + router_name, {spec.experts, hidden}, {0, spec.experts});
-  if (spec.shared_width > 0) weight.add_rows(layer + "mlp.shared_expert_gate.weight", {1, hidden}, {0, 1});
+  if (spec.has_shared_gate()) weight.add_rows(layer + "mlp.shared_expert_gate.weight", {1, hidden}, {0, 1});
   weight.is_router = true;
   weight.rows = round_up(weight.rows, 8);
   return weight;
@@ -40,6 +40,11 @@ Router::Router(const MoeSpec& spec, const ModelContext& context, Index layer)
       scores_(context, declare_scores(spec, context, context.layer_prefix(layer)), nullptr,
               Linear::Fp8::never) {
   if (spec.experts != context.loads.shape().back()) fail("all routed layers must have as many experts");
+  if (!spec.sigmoid) return;
+  bias_ = &context.parameters.vector(Group::stage, {}, ParameterKind::state)
+               .add_values(context.layer_prefix(layer) + "mlp.gate.e_score_correction_bias", {spec.experts},
+                           {0, spec.experts});
+  if (spec.bias_rate > 0 && !context.is_frozen(*bias_)) context.loads.balance(layer, *bias_, spec.bias_rate);
 }
 
 Router::Buffers Router::lay_out(const Microbatch& mb, Arenas& arenas, const Matrix& x) const {
@@ -51,9 +56,11 @@ Router::Buffers Router::lay_out(const Microbatch& mb, Arenas& arenas, const Matr
            .experts = spec_.experts,
            .top_k = spec_.top_k,
            .renormalize = spec_.renormalize,
+           .sigmoid = spec_.sigmoid,
+           .bias = bias_ != nullptr ? bias_->floats() : nullptr,
            .choices = {saved.take<std::int32_t>(rows * spec_.top_k), saved.take<float>(rows * spec_.top_k)},
            .log_normalizer = saved.take<float>(rows),
-           .shared_scale = spec_.shared_width > 0 ? saved.take<float>(rows) : nullptr},
+           .shared_scale = spec_.has_shared_gate() ? saved.take<float>(rows) : nullptr},
           lay_out_tally(saved, table, spec_.experts, spec_.top_k),
           arenas.scratch.matrix(x.type, rows, scores_.outputs()),
           arenas.scratch.take<std::int32_t>(table.slots / group_slots_ * spec_.experts),

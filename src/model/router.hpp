@@ -34,6 +34,7 @@ class Router {
   Index group_slots_;  ///< the slots of this rank's table that are balanced together
   float balance_;
   Linear scores_;
+  const Parameter* bias_ = nullptr;  ///< of a sigmoid router
 };
 
 }  // namespace sheaf

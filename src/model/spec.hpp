@@ -54,7 +54,8 @@ struct ModelSpec {
   float init_std = 0.02F;
   std::optional<std::int32_t> end_token;  ///< `eos_token_id`, the first if it is a list
   std::optional<LayerSpec> mtp_layer;     ///< the multi-token layer, in a family that has one
-  bool has_mtp = false;                   ///< whether the run uses it
+  Index unused_layers = 0;     ///< multi-token layers that a folder may hold after the last, and no run reads
+  bool has_mtp = false;        ///< whether the run uses it
   double document_length = 0;  ///< of a typical token's document in the run, to estimate attention's work
   std::optional<VisionSpec> vision;
   std::string why_no_vision = "the model has no vision_config";  ///< for the error, if the data has images

@@ -39,6 +39,14 @@ HYBRID: dict[str, Any] = {
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 8),
 }
 ROUTED: dict[str, Any] = {"num_local_experts": 4, "num_experts_per_tok": 2}
+SIGMOID: dict[str, Any] = {
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+    "n_group": 3,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+}
 IMAGE = 200  # a byte, or a merge, that no text here has
 VISION: dict[str, Any] = {
     "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 4}
@@ -49,6 +57,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama": DENSE,
     "mistral": DENSE | {"sliding_window": 128},
     "mixtral": DENSE | ROUTED,
+    "glm4_moe": DENSE | SIGMOID | {"attention_bias": True},
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 12, "tie_word_embeddings": True},
     "qwen3_moe": DENSE | ROUTED | {"moe_intermediate_size": 8},

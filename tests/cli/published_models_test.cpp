@@ -143,6 +143,28 @@ TEST_CASE("a deck's RoPE goes into the export, and changes only with a phase") {
              ContainsSubstring("no place for the RoPE keys"));
 }
 
+TEST_CASE("routers' biases are saved, resumed and exported, and the multi-token layer is copied") {
+  const Tuner user("models/glm4_moe");
+  const std::string keys = "model.router_bias_rate=0.25 train.steps=4 ";
+  user.complete("whole", keys);
+  user.complete("parts", keys + "train.stop_after=2");
+  user.complete("parts", keys);
+  CHECK(user.tensors("parts") == user.tensors("whole"));
+  user.succeed("export parts export --fp32");
+  CHECK(user.loss("model.from=export --step 0") == user.loss(keys + "output.dir=whole"));
+
+  const Tensors before = values_of(open_weight_folder(user / "source"));
+  const Tensors after = values_of(open_weight_folder(user / "export"));
+  const auto is_kept = [&](const char* name) { return after.at(name) == before.at(name); };
+  CHECK(!is_kept("model.layers.1.mlp.gate.e_score_correction_bias"));
+  CHECK(is_kept("model.layers.3.eh_proj.weight"));
+
+  CHECK_THAT(user.train("adapter", keys + "lora.rank=2").err, ContainsSubstring("LoRA freezes the routers'"));
+  user.complete("adapter", "lora.rank=2");
+  user.succeed("export adapter peft --adapter");
+  CHECK(user.loss("lora.from=peft --step 0") == user.loss("lora.rank=2 output.dir=adapter"));
+}
+
 TEST_CASE("Mistral is Llama within its window, and is refused beyond it") {
   const Tuner user("models/llama");
   const double as_llama = user.loss("--step 0");

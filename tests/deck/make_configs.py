@@ -62,6 +62,8 @@ CONFIGS: list[dict[str, Any]] = [
     {"model_type": "granitemoe"},
     {"model_type": "mistral"},
     {"model_type": "mixtral"},
+    {"model_type": "glm4_moe"},
+    {"model_type": "glm4_moe", **SMALL, "use_qk_norm": True, "n_shared_experts": 3, "norm_topk_prob": False},
     {"model_type": "qwen3", "rope_theta": 1e6, "rope_scaling": YARN},
     {
         "model_type": "llama",
@@ -98,9 +100,12 @@ def layer_facts(layer: Any) -> dict[str, Any]:
     mlp = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
     if hasattr(mlp, "experts"):
         experts, _, width = mlp.experts.down_proj.shape
-        shared = mlp.shared_expert.down_proj.in_features if hasattr(mlp, "shared_expert") else 0
+        extra = getattr(mlp, "shared_expert", getattr(mlp, "shared_experts", None))
+        shared = extra.down_proj.in_features if extra else 0
         router = mlp.gate if hasattr(mlp, "gate") else mlp.router
         facts["moe"] = [experts, router.top_k, width, shared, getattr(router, "norm_topk_prob", True)]
+        if hasattr(router, "topk_group"):
+            facts["sigmoid"] = [router.num_group, router.topk_group, router.routed_scaling_factor]
     else:
         facts["mlp"] = mlp.down_proj.in_features
     return facts

@@ -42,6 +42,8 @@ json facts_of(const ModelSpec& model) {
                       delta->conv_width};
   if (const auto* moe = model.find<MoeSpec>())
     facts["moe"] = {moe->experts, moe->top_k, moe->width, moe->shared_width, moe->renormalize};
+  if (const auto* moe = model.find<MoeSpec>(); moe != nullptr && moe->sigmoid)
+    facts["sigmoid"] = {moe->sigmoid->groups, moe->sigmoid->kept_groups, moe->sigmoid->scale};
   if (const auto* mlp = model.find<MlpSpec>()) facts["mlp"] = mlp->width;
   facts["layers"] = model.facts().at("model.layer_types");
   return facts;
@@ -100,6 +102,13 @@ TEST_CASE_METHOD(ModelFolder, "The deck's router keys overrule the folder's") {
   CHECK((set.balance == BalanceLoss::seq_aux_loss && set.experts == 128));
   const MoeSpec plain = *from(R"({"model_type": "qwen3_moe"})").find<MoeSpec>();
   CHECK((plain.balance_coefficient == 0.001F && plain.coefficient_origin == "the default"));
+}
+
+TEST_CASE_METHOD(ModelFolder, "A router's bias moves from fresh weights, or on the deck's word") {
+  CHECK(load(fresh + "{model_type: glm4_moe}").model.find<MoeSpec>()->bias_rate == 0.001F);
+  const std::string config = R"({"model_type": "glm4_moe", "router_bias_rate": 0.5})";
+  CHECK(from(config).find<MoeSpec>()->bias_rate == 0);
+  CHECK(from(config, {"model.router_bias_rate=2"}).find<MoeSpec>()->bias_rate == 2);
 }
 
 TEST_CASE_METHOD(ModelFolder, "A deck's RoPE keys change the folder's, in the folder's spelling") {
@@ -262,6 +271,12 @@ TEST_CASE_METHOD(ModelFolder, "Sizes that do not fit together, and keys without 
       {"{model_type: qwen3_moe, mlp_only_layers: [24]}", "no layer 24"},
       {"{model_type: qwen3_moe, num_experts: 8, num_local_experts: 16}", "disagrees"},
       {"{model_type: mixtral, router_jitter_noise: 0.1}", "not supported"},
+      {"{model_type: glm4_moe, n_group: 3}", "equal groups"},
+      {"{model_type: glm4_moe, n_group: 2, topk_group: 3}", "is above n_group"},
+      {"{model_type: glm4_moe, n_group: 32}", "above the 4 experts"},
+      {"{model_type: glm4_moe, scoring_func: softmax}", "not supported"},
+      {"{model_type: glm4_moe, router_z_loss_coef: 1}", "no z-loss"},
+      {"{model_type: qwen3_moe, router_bias_rate: 1}", "no such key"},
       {"{hidden_size: 8}", "give model_type"},
       {"folder", "{from: FOLDER}"}};
   for (const auto& [model, cause] : cases) refuses(fresh + model, {}, {"deck.yaml:3: model", cause});

@@ -42,6 +42,14 @@ std::vector<BlockSpec> samples(const MoeSpec&) {
                   .renormalize = false,
                   .balance = BalanceLoss::seq_aux_loss,
                   .balance_coefficient = 20,
+                  .coefficient_origin = "the deck"},
+          MoeSpec{.experts = 6,
+                  .top_k = 2,
+                  .width = 7,
+                  .shared_width = 5,
+                  .shared_gate = false,
+                  .sigmoid = SigmoidRouting{3, 2, 1.5F},
+                  .balance_coefficient = 20,
                   .coefficient_origin = "the deck"}};
 }
 
@@ -203,6 +211,7 @@ TEST_CASE("every kind of block's backward pass agrees with finite differences") 
   rig.loss();
   check_gradient(rig, rig.x, read(rig.grad), true);
   for (const Parameter& parameter : rig.parameters.all()) {
+    if (!parameter.trainable) continue;
     INFO(parameter.tensors.front().name);
     rig.loss();
     check_gradient(rig, parameter.value(), read(parameter.grad), false);
@@ -223,7 +232,7 @@ TEST_CASE("a frozen parameter has no gradient and no GEMM for it, and all else k
     CHECK(same_bits(read(rig.grad), read(whole.grad)));
     for (std::size_t other = 0; other < whole.parameters.all().size(); ++other) {
       const Matrix& grad = rig.parameters.all()[other].grad;
-      REQUIRE(static_cast<bool>(grad) == (other != index));
+      REQUIRE(static_cast<bool>(grad) == (other != index && whole.parameters.all()[other].trainable));
       if (grad) CHECK(same_bits(read(grad), read(whole.parameters.all()[other].grad)));
     }
     // The routed experts' GEMMs are inside their operation.

@@ -163,7 +163,7 @@ TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tie
 }
 
 TEST_CASE("each further family equals one rank's, along every axis") {
-  const std::string model = GENERATE("mixtral");
+  const std::string model = GENERATE("mixtral", "glm4_moe");
   const auto [layout, option] = GENERATE(table<Layout, std::string>(
       {{{.context = 3, .pipeline = 2}, "packing.static=false"},
        {{.context = 2, .tensor = 2, .expert = 2}, "train.recompute=true"},
@@ -171,6 +171,26 @@ TEST_CASE("each further family equals one rank's, along every axis") {
   CAPTURE(model);
   check_step(fixture_deck(model), layout, {"precision=fp32", "train.packs_per_step=3", option}, {},
              {{0, 1}, {2}, {3, 4}});
+}
+
+TEST_CASE("routers' biases move as on one rank, also in steps that are redone") {
+  const Layout layout = GENERATE(Layout{.data = 2, .context = 2, .tensor = 2, .expert = 4},
+                                 Layout{.data = 2, .pipeline = 3, .expert = 2, .shard = true});
+  const Overrides overrides{"precision=fp32", "train.packs_per_step=3", "model.router_bias_rate=0.01"};
+  const RanksSession ranks(fixture_deck("glm4_moe"), layout,
+                           overrides + Overrides{"parallel.expert_capacity=0.2"}, {});
+  if (!ranks) return;
+  const auto reference = alone(fixture_deck("glm4_moe"), overrides, {});
+  const Packs step{{0, 1}, {2}, {3, 4}};
+  for (int i = 0; i < 3; ++i) {
+    const StepResult result = ranks->step(step, 1e-3);
+    CHECK((result.redone || i > 0));
+    CHECK(result.loss_sum == Approx(reference->step(step, 1e-3).loss_sum).epsilon(1e-5));
+  }
+  Tensors biases = reference->weights();
+  std::erase_if(biases, [](const auto& entry) { return !entry.first.ends_with("correction_bias"); });
+  REQUIRE(biases.size() == 2);
+  check_same_bits(ranks.whole(ranks->weights(), biases), biases);
 }
 
 TEST_CASE("an adapter's gradients equal one rank's") {

@@ -106,8 +106,8 @@ void check_three_steps(const std::string& model, const std::string& backend, con
 }
 
 TEST_CASE("loss, gradients and three AdamW steps match transformers") {
-  const std::string model =
-      GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2", "granitemoe", "mixtral");
+  const std::string model = GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2",
+                                     "granitemoe", "mixtral", "glm4_moe");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }
@@ -176,11 +176,12 @@ TEST_CASE("two-ahead targets stay inside their padded documents, and their loss 
 }
 
 TEST_CASE("the router losses match their formulas under autograd") {
-  const std::string model = GENERATE("qwen3_5_moe", "qwen3_moe", "granitemoe");
+  const std::string model = GENERATE("qwen3_5_moe", "qwen3_moe", "granitemoe", "glm4_moe");
   const std::string backend = GENERATE(from_range(backend_names()));
   const std::string precision = GENERATE("fp32", "bf16");
   const std::string loss = GENERATE("aux_loss", "seq_aux_loss", "z_loss");
   CAPTURE(model, backend, precision, loss);
+  if (model == "glm4_moe" && loss == "z_loss") return;  // a sigmoid router has none
   const Overrides keys = loss == "z_loss"
                              ? Overrides{"model.router_z_loss_coef=1"}
                              : Overrides{"model.router_aux_loss_coef=1", "model.router_balance_loss=" + loss};

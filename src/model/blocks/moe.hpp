@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cctype>
+#include <optional>
 
+#include "core/sigmoid_routing.hpp"
 #include "model/block_spec.hpp"
 
 namespace sheaf {
@@ -12,7 +14,7 @@ inline constexpr const char* router_name = "mlp.gate.weight";  ///< after its la
 /// What the balance loss evens out: each pack, each document, or the whole step.
 enum class BalanceLoss : std::uint8_t { aux_loss, seq_aux_loss, global_aux_loss };
 
-/// Dropless top-k experts behind a softmax router, and optionally a gated shared expert. The balance loss is
+/// Dropless top-k experts behind a router, and optionally a shared expert. The balance loss is
 /// that of Fedus et al., arXiv:2101.03961, and the z-loss that of Zoph et al., arXiv:2202.08906.
 struct MoeSpec {
   static constexpr std::array scopes{Scope::moe_router, Scope::moe_preprocess};
@@ -20,12 +22,17 @@ struct MoeSpec {
   Index experts = 0;
   Index top_k = 0;
   Index width = 0;
-  Index shared_width = 0;  ///< 0 for no shared expert
+  Index shared_width = 0;   ///< 0 for no shared expert
+  bool shared_gate = true;  ///< whether the router scales it
   bool renormalize = true;
+  std::optional<SigmoidRouting> sigmoid;  ///< in place of the softmax
+  float bias_rate = 0;                    ///< with it: how far a step moves each expert's bias
   BalanceLoss balance = BalanceLoss::aux_loss;
   float balance_coefficient = 0;
   std::string coefficient_origin;  ///< for the log: the deck, config.json or the default
   float z_coefficient = 0;
+
+  bool has_shared_gate() const { return shared_width > 0 && shared_gate; }
 
   /// A frozen router could only be balanced by bending its inputs, so that takes the deck's own word.
   float balance_of(bool router_trains) const {
@@ -50,6 +57,10 @@ struct MoeSpec {
     facts.add("moe_intermediate_size", width);
     facts.add("shared_expert_intermediate_size", shared_width);
     facts.add("norm_topk_prob", renormalize);
+    if (!sigmoid) return;
+    facts.add("n_group", sigmoid->groups);
+    facts.add("topk_group", sigmoid->kept_groups);
+    facts.add("routed_scaling_factor", sigmoid->scale);
   }
 
   std::unique_ptr<Block> build(const ModelContext& context, Index layer) const;
