@@ -107,8 +107,10 @@ std::string config_json(const Value& section) {
   const bool is_map = section.kind == Value::Kind::map;
   std::vector<std::string> items;
   for (const Value& item : section.items) {
-    if (item.kind == Value::Kind::null) continue;
-    if (is_map) {
+    if (item.kind == Value::Kind::null) {
+      // Here it means "none", and not the default.
+      if (item.name == "q_lora_rank") items.push_back(json_string(item.name) + ": null");
+    } else if (is_map) {
       items.push_back(json_string(item.name) + ": " + config_json(item));
     } else {
       items.push_back(item.kind == Value::Kind::scalar ? scalar_json(item) : config_json(item));

@@ -58,18 +58,12 @@ AttentionSpec read_attention(ConfigReader& config, Index hidden, AttentionSpec a
                                     {"qkv_bias", attention.qkv_bias},
                                     {"attention_bias", attention.qkv_bias}})
     config.keys.add_fixed(name, boolean(), is_on ? "true" : "false");
-  // Some families' files carry a window that their default leaves off. Anywhere else it was meant.
-  if (config.map.find("sliding_window") != nullptr && config.defaults.entry("sliding_window") == nullptr &&
-      config.map.find("use_sliding_window") == nullptr &&
-      !(config.is_file() && config.defaults.find("use_sliding_window") != nullptr))
-    config.reject("sliding_window", "sliding windows are not supported");
   return attention;
 }
 
 }  // namespace
 
-ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, const BlockSpec& feed_forward,
-                       const std::vector<std::string>& mixers) {
+ModelSpec read_layers(ConfigReader& config, const LayerSpec& layer, const std::vector<std::string>& mixers) {
   ModelSpec model;
   model.vocabulary =
       config.get("vocab_size", integer(1, Index{1} << 24), "Rows of the embedding and the head.");
@@ -78,14 +72,12 @@ ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, con
   const auto types = config.find("layer_types", list_of(one_of(mixers)), "Each layer's mixer.");
   if (types && std::ssize(*types) != layers)
     config.reject("layer_types", "this lists {} layers, but num_hidden_layers is {}", types->size(), layers);
-  const AttentionSpec heads = read_attention(config, model.hidden, attention);
-  model.layers.assign(layers, {heads, feed_forward});
-  if (config.defaults.entry("sliding_window") != nullptr) {
-    model.window = config.find("sliding_window", integer(1),
-                               "Packs may be no longer than this, so that it hides nothing.", "none");
-    if (config.is_file() && config.is_null("sliding_window")) model.window.reset();
-  }
-  read_rope(config, heads.head_size, model);
+  model.layers.assign(layers, layer);
+  // Some families' files carry a window that their default leaves off. Anywhere else it was meant.
+  if (config.map.find("sliding_window") != nullptr && config.defaults.entry("sliding_window") == nullptr &&
+      config.map.find("use_sliding_window") == nullptr &&
+      !(config.is_file() && config.defaults.find("use_sliding_window") != nullptr))
+    config.reject("sliding_window", "sliding windows are not supported");
   model.norm_eps = config.get("rms_norm_eps", number(open, 0), "Added to a norm's mean square.", "1e-6");
   model.tied_head = config.get("tie_word_embeddings", boolean(), "The head shares the embedding.", "false");
   model.init_std =
@@ -101,6 +93,20 @@ ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, con
   if (config.outer.find("vision_config") != nullptr)
     model.why_no_vision = fmt::format("a {} model has no vision encoder", config.family.model_type);
   refuse_unsupported(config.keys);
+  return model;
+}
+
+ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, const BlockSpec& feed_forward,
+                       const std::vector<std::string>& mixers) {
+  ModelSpec model = read_layers(config, {attention, feed_forward}, mixers);
+  const AttentionSpec heads = read_attention(config, model.hidden, attention);
+  for (LayerSpec& layer : model.layers) layer[0] = heads;
+  if (config.defaults.entry("sliding_window") != nullptr) {
+    model.window = config.find("sliding_window", integer(1),
+                               "Packs may be no longer than this, so that it hides nothing.", "none");
+    if (config.is_file() && config.is_null("sliding_window")) model.window.reset();
+  }
+  read_rope(config, heads.head_size, model);
   return model;
 }
 

@@ -10,8 +10,11 @@ inline constexpr Index max_width = Index{1} << 20;
 inline constexpr Index max_count = 4096;  ///< of layers, heads or a head's values
 inline constexpr Index max_experts = 65536;
 
-/// A model whose layers are all alike: attention with the family's switches, and `feed_forward`. A family
-/// with further `mixers` among its `layer_types` puts those in itself.
+/// A model whose layers are all `layer`, without RoPE. A family with further `mixers` among its `layer_types`
+/// puts those in itself.
+ModelSpec read_layers(ConfigReader& config, const LayerSpec& layer,
+                      const std::vector<std::string>& mixers = {"full_attention"});
+/// The same for attention with the family's switches and `feed_forward`, with RoPE.
 ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, const BlockSpec& feed_forward,
                        const std::vector<std::string>& mixers = {"full_attention"});
 
@@ -25,8 +28,9 @@ void read_sigmoid_experts(ConfigReader& config, ModelSpec& model);
 TensorNames sigmoid_experts_names();
 
 /// Sets the inverse frequencies and their scale, as transformers computes them in fp32. Only a family with a
-/// default for `partial_rotary_factor` may rotate part of a head.
-void read_rope(ConfigReader& config, Index head_size, ModelSpec& model);
+/// default for `partial_rotary_factor` may rotate part of a head. Returns the factor that YaRN's
+/// `mscale_all_dim` puts on the scores of latent attention.
+float read_rope(ConfigReader& config, Index head_size, ModelSpec& model);
 
 /// Sets `model.vision` from a config's outer map and, for a `folder`, from its processor's config.
 /// A model whose encoder Sheaf cannot use still trains on text: its error goes to `model.why_no_vision`.

@@ -31,7 +31,9 @@ constexpr std::array harmless_file_keys{
     "num_beams", "num_beam_groups", "diversity_penalty", "temperature", "top_k", "top_p", "typical_p",
     "repetition_penalty", "length_penalty", "no_repeat_ngram_size", "encoder_no_repeat_ngram_size",
     "bad_words_ids", "num_return_sequences", "output_scores", "return_dict_in_generate",
-    "remove_invalid_values", "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens"};
+    "remove_invalid_values", "exponential_decay_length_penalty", "suppress_tokens", "begin_suppress_tokens",
+    // For DeepSeek's own code. transformers reads none of them.
+    "ep_size", "aux_loss_alpha", "seq_aux"};
 // clang-format on
 
 KeyTable own_keys(const Family& family) {
@@ -111,7 +113,9 @@ Type<std::string> model_types() {
   std::vector<std::string> names;
   for (const Family& family : families()) {
     names.push_back(family.model_type);
-    if (!family.text_type.empty()) names.push_back(family.text_type);
+    for (const std::string& other : {family.text_type, family.other_type}) {
+      if (!other.empty()) names.push_back(other);
+    }
   }
   return {one_of(names).name, [names](const Value& value) {
             if (std::ranges::count(names, value.text) > 0) return value.text;

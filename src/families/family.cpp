@@ -17,6 +17,7 @@
   X(qwen2_family)         \
   X(granitemoe_family)    \
   X(glm4_moe_family)      \
+  X(deepseek_v3_family)   \
   /* end */
 // clang-format on
 #define SHEAF_DECLARE(make) Family make();
@@ -33,7 +34,8 @@ const std::vector<Family>& families() {
 
 const Family& family_of(const std::string& model_type) {
   for (const Family& family : families()) {
-    if (model_type == family.model_type || model_type == family.text_type) return family;
+    if (model_type == family.model_type || model_type == family.text_type || model_type == family.other_type)
+      return family;
   }
   reject_input("this Sheaf has no model_type {}", model_type);
 }

@@ -37,7 +37,9 @@ struct TensorNames {
 /// All that Sheaf knows of a `model_type`.
 struct Family {
   std::string model_type;
-  std::string text_type;            ///< that of its `text_config`, if it may have one
+  std::string text_type;  ///< that of its `text_config`, if it may have one
+  std::string
+      other_type;  ///< of models with the same design, which transformers lacks and an export replaces
   std::string architecture;         ///< what the names of transformers' classes start with
   std::string defaults;             ///< transformers', as the entries of a YAML map of scalars
   std::vector<Rename> key_aliases;  ///< further names of keys, which an export replaces

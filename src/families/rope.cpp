@@ -64,7 +64,8 @@ RopeParameters read_map(ConfigReader& config, const std::string& map, bool docum
            find("beta_slow", number(open, 0), "`1`", "YaRN scales pairs with fewer turns in full."),
            find("mscale", number(closed, 0), "none",
                 "With `mscale_all_dim`, DeepSeek's way to give `attention_factor`."),
-           find("mscale_all_dim", number(closed, 0), "none", "See `mscale`."),
+           find("mscale_all_dim", number(closed, 0), "none",
+                "See `mscale`. It also scales latent attention's scores."),
            find("truncate", boolean(), "`true`", "YaRN's blend starts and ends at whole pairs.")}};
 }
 
@@ -123,8 +124,12 @@ std::vector<float> yarn_frequencies(const std::vector<float>& powers, const Yarn
   return frequencies;
 }
 
+double magnitude(double factor, double weight) {
+  return factor > 1 ? 0.1 * weight * std::log(factor) + 1 : 1;
+}
+
 double yarn_scale(const YarnParameters& yarn, double factor) {
-  const auto scale = [&](double weight) { return factor > 1 ? 0.1 * weight * std::log(factor) + 1 : 1; };
+  const auto scale = [&](double weight) { return magnitude(factor, weight); };
   const bool has_ratio = yarn.mscale.value_or(0) != 0 && yarn.mscale_all_dim.value_or(0) != 0;
   return yarn.attention_factor.value_or(has_ratio ? scale(*yarn.mscale) / scale(*yarn.mscale_all_dim)
                                                   : scale(1));
@@ -132,7 +137,7 @@ double yarn_scale(const YarnParameters& yarn, double factor) {
 
 }  // namespace
 
-void read_rope(ConfigReader& config, Index head_size, ModelSpec& model) {
+float read_rope(ConfigReader& config, Index head_size, ModelSpec& model) {
   const double outer_theta = config.get("rope_theta", number(open, 0), "RoPE's base.", "10000");
   const double outer_share =
       config.get("partial_rotary_factor", number(open, 0, 1, closed),
@@ -185,6 +190,8 @@ void read_rope(ConfigReader& config, Index head_size, ModelSpec& model) {
   } else if (given.factor.value_or(1) != 1) {
     reject_value(map.nearest("factor"), "this has no effect without a rope_type of linear, llama3 or yarn");
   }
+  return static_cast<float>(
+      std::pow(magnitude(given.factor.value_or(1), given.yarn.mscale_all_dim.value_or(0)), 2));
 }
 
 }  // namespace sheaf

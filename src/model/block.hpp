@@ -31,6 +31,20 @@ struct ModelContext {
   void hold_in_fp8(Parameter& weight) const {
     weight.fp8_bytes = backend.fp8_bytes(weight.rows, weight.cols);
   }
+  /// Causal attention over the run's rows, for this tensor rank's part of the heads.
+  AttentionShape attention_shape(Index query_heads, Index kv_heads, Index head_size, float scale) const {
+    return {.type = type,
+            .query_heads = query_heads / shape.tensor,
+            .kv_heads = kv_heads / shape.tensor,
+            .head_size = head_size,
+            .causal = true,
+            .query_rows = shape.own_rows(),
+            .key_rows = shape.rows(),
+            .query_slots = shape.slots() * shape.pieces_per_document(),
+            .key_slots = shape.slots(),
+            .longest = shape.pack_rows,
+            .scale = scale};
+  }
   /// The start of a layer's tensor names.
   std::string layer_prefix(Index layer) const {
     return layer < std::ssize(spec.layers) ? "model.layers." + std::to_string(layer) + "." : "mtp.layers.0.";

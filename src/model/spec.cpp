@@ -69,6 +69,8 @@ std::map<std::string, std::string> ModelSpec::facts() const {
             fmt::format("{} frequencies down to {:.3e}, with a sum of {:.4f}{}", rope.size(),
                         rope.empty() ? 0 : rope.back(), std::accumulate(rope.begin(), rope.end(), 0.0),
                         rope_scale == 1 ? "" : fmt::format(" and a factor of {:.4f}", rope_scale)));
+  if (rope_score_scale != 1)
+    facts.values["rope_parameters"].front() += fmt::format(", and {:.4f} on the scores", rope_score_scale);
   if (const auto& [first, count, stored_rows, rows] = new_tokens; count > 0)
     facts.add("new_tokens", fmt::format("[{}, {}, {}, {}]", first, count, stored_rows, rows));
   if (vision) vision->record(facts);

@@ -5,6 +5,7 @@
 
 #include "model/blocks/attention.hpp"
 #include "model/blocks/delta.hpp"
+#include "model/blocks/latent.hpp"
 #include "model/blocks/mlp.hpp"
 #include "model/blocks/moe.hpp"
 #include "model/vision/spec.hpp"
@@ -19,7 +20,7 @@ inline constexpr const char* multi_token_prefix = "mtp.";
 inline constexpr const char* rope_table_suffix = "rotary_emb.inv_freq";  ///< older folders store it
 
 /// Every kind of block. See block_spec.hpp for the members that each must have.
-using BlockSpec = std::variant<AttentionSpec, DeltaSpec, MlpSpec, MoeSpec>;
+using BlockSpec = std::variant<AttentionSpec, DeltaSpec, LatentSpec, MlpSpec, MoeSpec>;
 
 /// A token mixer, and then a feed-forward block.
 using LayerSpec = std::array<BlockSpec, 2>;
@@ -43,6 +44,7 @@ struct ModelSpec {
   /// RoPE's, one for each rotated pair (j, j + size()), with any scaling applied.
   std::vector<float> inverse_frequencies;
   float rope_scale = 1;         ///< on RoPE's cosines and sines
+  float rope_score_scale = 1;   ///< on latent attention's scores
   std::optional<Index> window;  ///< of attention, which no pack may exceed
   float norm_eps = 1e-6F;
   bool zero_centered_norms = false;  ///< a norm's factor is 1 + w

@@ -58,6 +58,10 @@ MODELS: dict[str, dict[str, Any]] = {
     "mistral": DENSE | {"sliding_window": 128},
     "mixtral": DENSE | ROUTED,
     "glm4_moe": DENSE | SIGMOID | {"attention_bias": True},
+    "deepseek_v3": DENSE
+    | SIGMOID
+    | {"num_key_value_heads": 4, "q_lora_rank": None, "kv_lora_rank": 12}
+    | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
     "qwen2": DENSE,
     "qwen3": DENSE | {"head_dim": 12, "tie_word_embeddings": True},
     "qwen3_moe": DENSE | ROUTED | {"moe_intermediate_size": 8},

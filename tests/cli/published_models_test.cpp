@@ -165,6 +165,19 @@ TEST_CASE("routers' biases are saved, resumed and exported, and the multi-token 
   CHECK(user.loss("lora.from=peft --step 0") == user.loss("lora.rank=2 output.dir=adapter"));
 }
 
+TEST_CASE("Kimi K2 is DeepSeek-V3, and its export says so") {
+  const Tuner user("models/deepseek_v3");
+  const double as_deepseek = user.loss("--step 0");
+  user.set_config("/model_type", "kimi_k2");
+  user.set_config("/auto_map/AutoModel", "modeling_deepseek.DeepseekV3Model");
+  user.set_config("/seq_aux", true);
+  CHECK(user.loss("--step 0") == as_deepseek);
+  user.complete("out");
+  user.succeed("export out export");
+  const json config = json::parse(user.read("export/config.json"));
+  CHECK((config.at("model_type") == "deepseek_v3" && !config.contains("auto_map")));
+}
+
 TEST_CASE("Mistral is Llama within its window, and is refused beyond it") {
   const Tuner user("models/llama");
   const double as_llama = user.loss("--step 0");

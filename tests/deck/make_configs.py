@@ -62,6 +62,12 @@ CONFIGS: list[dict[str, Any]] = [
     {"model_type": "granitemoe"},
     {"model_type": "mistral"},
     {"model_type": "mixtral"},
+    {"model_type": "deepseek_v3"},
+    {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": None,
+        "rope_scaling": {**YARN, "beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+    },
     {"model_type": "glm4_moe"},
     {"model_type": "glm4_moe", **SMALL, "use_qk_norm": True, "n_shared_experts": 3, "norm_topk_prob": False},
     {"model_type": "qwen3", "rope_theta": 1e6, "rope_scaling": YARN},
@@ -92,6 +98,10 @@ def layer_facts(layer: Any) -> dict[str, Any]:
             net.head_v_dim,
             net.conv_kernel_size,
         ]
+    elif hasattr(layer.self_attn, "kv_lora_rank"):
+        net = layer.self_attn
+        sizes = [net.kv_lora_rank, net.qk_nope_head_dim, net.qk_rope_head_dim, net.v_head_dim]
+        facts["latent"] = [net.num_heads, net.q_lora_rank or 0, *sizes, round(1e5 * net.scaling)]
     else:
         net = layer.self_attn
         heads, kv_heads = net.o_proj.in_features // net.head_dim, net.k_proj.out_features // net.head_dim
@@ -130,7 +140,7 @@ def describe(given: dict[str, Any]) -> dict[str, Any]:
     }
     for layer in decoder.layers:
         found = layer_facts(layer)
-        letter = "d" if "delta" in found else "a"
+        letter = "d" if "delta" in found else "l" if "latent" in found else "a"
         facts["layers"] += letter.upper() if "moe" in found else letter
         facts.update(found)
     rope = type(decoder.rotary_emb)(text)

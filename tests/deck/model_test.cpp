@@ -27,16 +27,23 @@ struct ModelFolder : DeckFolder {
 
 /// In the form in which make_configs.py reads them off transformers' modules.
 json facts_of(const ModelSpec& model) {
-  const AttentionSpec& attention = *model.find<AttentionSpec>();
   json facts{{"vocabulary", model.vocabulary},
              {"hidden", model.hidden},
              {"tied", model.tied_head},
              {"zero_centered", model.zero_centered_norms},
              {"inverse_eps", std::lround(1 / model.norm_eps)},
-             {"end_token", model.end_token.value_or(-1)},
-             {"attention",
-              {attention.query_heads, attention.kv_heads, attention.head_size, attention.output_gate,
-               attention.qk_norm}}};
+             {"end_token", model.end_token.value_or(-1)}};
+  if (const auto* attention = model.find<AttentionSpec>())
+    facts["attention"] = {attention->query_heads, attention->kv_heads, attention->head_size,
+                          attention->output_gate, attention->qk_norm};
+  if (const auto* latent = model.find<LatentSpec>())
+    facts["latent"] = {latent->heads,
+                       latent->query_rank,
+                       latent->kv_rank,
+                       latent->plain_size,
+                       latent->rotary_size,
+                       latent->value_size,
+                       std::lround(1e5 * model.rope_score_scale / std::sqrt(latent->key_size()))};
   if (const auto* delta = model.find<DeltaSpec>())
     facts["delta"] = {delta->key_heads, delta->value_heads, delta->key_size, delta->value_size,
                       delta->conv_width};
@@ -277,6 +284,10 @@ TEST_CASE_METHOD(ModelFolder, "Sizes that do not fit together, and keys without 
       {"{model_type: glm4_moe, scoring_func: softmax}", "not supported"},
       {"{model_type: glm4_moe, router_z_loss_coef: 1}", "no z-loss"},
       {"{model_type: qwen3_moe, router_bias_rate: 1}", "no such key"},
+      {"{model_type: deepseek_v3, num_key_value_heads: 8}", "make this 128"},
+      {"{model_type: deepseek_v3, qk_rope_head_dim: 7}", "even size"},
+      {"{model_type: deepseek_v3, attention_bias: true}", "not supported"},
+      {"{model_type: deepseek_v3, auto_map: {AutoModel: mine.Model}}", "not DeepSeek's"},
       {"{hidden_size: 8}", "give model_type"},
       {"folder", "{from: FOLDER}"}};
   for (const auto& [model, cause] : cases) refuses(fresh + model, {}, {"deck.yaml:3: model", cause});

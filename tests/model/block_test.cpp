@@ -26,6 +26,17 @@ std::vector<BlockSpec> samples(const DeltaSpec&) {
   return {DeltaSpec{.key_heads = 2, .value_heads = 4, .key_size = 12, .value_size = 10, .conv_width = 4}};
 }
 
+std::vector<BlockSpec> samples(const LatentSpec&) {
+  return {LatentSpec{
+              .heads = 3, .query_rank = 9, .kv_rank = 7, .plain_size = 5, .rotary_size = 6, .value_size = 4},
+          LatentSpec{.heads = 1,
+                     .kv_rank = 8,
+                     .plain_size = 2,
+                     .rotary_size = 6,
+                     .value_size = 8,
+                     .interleaved = false}};
+}
+
 std::vector<BlockSpec> samples(const MlpSpec&) { return {MlpSpec{.width = 27}}; }
 
 std::vector<BlockSpec> samples(const MoeSpec&) {

@@ -163,7 +163,7 @@ TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tie
 }
 
 TEST_CASE("each further family equals one rank's, along every axis") {
-  const std::string model = GENERATE("mixtral", "glm4_moe");
+  const std::string model = GENERATE("mixtral", "glm4_moe", "deepseek_v3", "moonlight");
   const auto [layout, option] = GENERATE(table<Layout, std::string>(
       {{{.context = 3, .pipeline = 2}, "packing.static=false"},
        {{.context = 2, .tensor = 2, .expert = 2}, "train.recompute=true"},
@@ -203,6 +203,7 @@ TEST_CASE("an adapter's gradients equal one rank's") {
                                            {"qwen3_moe", {.data = 4, .tensor = 2, .expert = 2}},
                                            {"granitemoe", {.context = 3, .pipeline = 2, .expert = 3}},
                                            {"mixtral", {.data = 2, .tensor = 2, .expert = 2}},
+                                           {"deepseek_v3", {.context = 3, .tensor = 2}},
                                            {"qwen3_5_vl", {.context = 2, .pipeline = 2, .tensor = 2}}}));
   const std::string adapter = (source_dir() / "tests/fixtures/adapters" / model).string();
   check_step(fixture_deck(model), layout,

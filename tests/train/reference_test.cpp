@@ -107,7 +107,7 @@ void check_three_steps(const std::string& model, const std::string& backend, con
 
 TEST_CASE("loss, gradients and three AdamW steps match transformers") {
   const std::string model = GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2",
-                                     "granitemoe", "mixtral", "glm4_moe");
+                                     "granitemoe", "mixtral", "glm4_moe", "deepseek_v3", "moonlight");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }
@@ -118,8 +118,8 @@ TEST_CASE("with images, loss, gradients and three AdamW steps match transformers
 }
 
 TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
-  const std::string model =
-      GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe", "mixtral");
+  const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe",
+                                     "mixtral", "deepseek_v3");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"),
                     source_dir() / "tests/fixtures/adapters" / model);

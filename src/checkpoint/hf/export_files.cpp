@@ -306,6 +306,8 @@ json fresh_config(const RunOrigin& origin, bool has_vision) {
 
 /// Where the run's model is not that of its source's config.
 void declare_changes(const RunOrigin& origin, json& config) {
+  const Family& family = family_of(origin.fixed.at("model.model_type"));
+  if (!family.other_type.empty()) config["model_type"] = family.model_type;
   json& decoder = decoder_of(config);
   for (json* level : {&config, &decoder}) {
     level->erase("quantization_config");

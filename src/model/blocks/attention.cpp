@@ -6,22 +6,6 @@
 namespace sheaf {
 namespace {
 
-/// Of this tensor rank's heads.
-AttentionShape core_shape(const AttentionSpec& spec, const ModelContext& context) {
-  const MicrobatchShape& shape = context.shape;
-  return {.type = context.type,
-          .query_heads = spec.query_heads / shape.tensor,
-          .kv_heads = spec.kv_heads / shape.tensor,
-          .head_size = spec.head_size,
-          .causal = true,
-          .query_rows = shape.own_rows(),
-          .key_rows = shape.rows(),
-          .query_slots = shape.slots() * shape.pieces_per_document(),
-          .key_slots = shape.slots(),
-          .longest = shape.pack_rows,
-          .scale = spec.scale};
-}
-
 /// One fused projection, whose outputs are [q | gate | k | v].
 Linear declare_projection(const AttentionSpec& spec, const ModelContext& context, const std::string& prefix) {
   Parameter& weight = context.parameters.matrix();
@@ -67,7 +51,7 @@ class AttentionBlock final : public Block {
       : spec_(spec),
         context_(context),
         layer_(layer),
-        shape_(core_shape(spec, context)),
+        shape_(context.attention_shape(spec.query_heads, spec.kv_heads, spec.head_size, spec.scale)),
         core_(context.operations.attention("attention", shape_)),
         residual_(context, context.layer_prefix(layer) + "input_layernorm"),
         project_(declare_projection(spec, context, prefix)),
