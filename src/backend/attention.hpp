@@ -19,7 +19,8 @@ struct AttentionShape {
   Index query_slots = 0;
   Index key_slots = 0;
   Index longest = 0;
-  float scale = 0;  ///< of the scores: positive, or 0 for 1 / √head_size
+  float scale = 0;   ///< of the scores: positive, or 0 for 1 / √head_size
+  Index window = 0;  ///< when causal: a query sees only so many keys, its own among them; 0 for all
 
   float softmax_scale() const { return scale != 0 ? scale : 1.0F / std::sqrt(static_cast<float>(head_size)); }
   bool operator==(const AttentionShape&) const = default;
@@ -28,7 +29,8 @@ struct AttentionShape {
 /// Matrices are [rows, heads × head_size], and may be column ranges of wider ones.
 ///
 /// A query piece attends to the whole document `keys.pieces[piece.document]`. When causal, its row `i`
-/// sees that document's rows 0 to `piece.offset + i`. On one rank both tables are the same.
+/// sees that document's rows 0 to `piece.offset + i`, or the last `window` of them. On one rank both tables
+/// are the same.
 struct AttentionArgs {
   PieceTable queries;
   PieceTable keys;

@@ -113,16 +113,6 @@ void finish_paths(const Value& root, const fs::path& file, Deck& deck) {
     deck.output.dir = fs::current_path() / "runs" / file.stem();
 }
 
-/// No kernel has a window, and none is needed for documents that fit into it.
-void check_window(const Value& root, const Deck& deck) {
-  const Index budget = deck.packing.token_budget;
-  if (budget <= deck.model.window.value_or(budget)) return;
-  reject_value(root.nearest("packing.token_budget"),
-               "Sheaf has no sliding-window attention, so packing.token_budget, {}, may be at most the "
-               "model's sliding_window, {}",
-               budget, *deck.model.window);
-}
-
 void check_held_out(const Value& value, const DataKeys& data) {
   if (!data.eval.empty()) reject_value(value, "data.eval is given too; unset one, as in data.held_out=null");
   if (data.train.empty()) reject_value(value, "this is a share of data.train, which is not given");
@@ -225,7 +215,6 @@ Deck load_deck(const fs::path& file, const std::vector<std::string>& overrides, 
   finish_saving(root, deck);
   finish_paths(root, file, deck);
   if (!deck.data.special_tokens.empty()) add_special_tokens(root.nearest("data.special_tokens"), deck);
-  if (use != DeckUse::generate) check_window(root, deck);
   if (use == DeckUse::train || use == DeckUse::measure) check_steps(root, deck);
   if (use == DeckUse::train) check_run(root, deck);
   if (use == DeckUse::eval && !deck.data.has_evaluation()) {

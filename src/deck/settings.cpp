@@ -109,7 +109,8 @@ std::string config_json(const Value& section) {
   for (const Value& item : section.items) {
     if (item.kind == Value::Kind::null) {
       // Here it means "none", and not the default.
-      if (item.name == "q_lora_rank") items.push_back(json_string(item.name) + ": null");
+      if (item.name == "q_lora_rank" || item.name == "sliding_window")
+        items.push_back(json_string(item.name) + ": null");
     } else if (is_map) {
       items.push_back(json_string(item.name) + ": " + config_json(item));
     } else {

@@ -61,6 +61,40 @@ AttentionSpec read_attention(ConfigReader& config, Index hidden, AttentionSpec a
   return attention;
 }
 
+/// A family has `use_sliding_window` and `max_window_layers` if it has defaults for them.
+void read_windows(ConfigReader& config, bool by_layer, ModelSpec& model) {
+  const auto has = [&](const char* name) { return config.defaults.find(name) != nullptr; };
+  Index window =
+      config
+          .find("sliding_window", integer(1),
+                "A query [sees so many tokens](training.md#sliding-windows); `null` for all.", "none")
+          .value_or(0);
+  if (config.is_null("sliding_window")) window = 0;
+  const bool is_on = !has("use_sliding_window") ||
+                     config.get("use_sliding_window", boolean(), "Whether `sliding_window` applies.");
+  const Index first = has("max_window_layers")
+                          ? config.get("max_window_layers", integer(0),
+                                       "Without `layer_types`, the first layers, which have no window.")
+                          : 0;
+  if (!is_on && !config.is_file() && config.map.find("use_sliding_window") == nullptr &&
+      config.map.find("sliding_window") != nullptr)
+    config.reject("sliding_window", "this has no effect without use_sliding_window: true");
+  if (!is_on) window = 0;
+
+  const Value* listed = config.map.find("layer_types");
+  const auto types = listed != nullptr ? list_of(plain_text()).read(*listed) : std::vector<std::string>{};
+  // transformers would give such a family's window to every layer, whatever the list says.
+  if (window > 0 && listed != nullptr && !by_layer)
+    reject_value(*listed, "every layer of a {} model has its sliding_window", config.family.model_type);
+  for (Index layer = 0; layer < std::ssize(model.layers); ++layer) {
+    if (types.empty() ? layer < first : types[layer] != "sliding_attention") continue;
+    if (window == 0 && listed != nullptr)
+      reject_value(*listed, "sliding_attention needs a sliding_window{}",
+                   is_on ? "" : ", and use_sliding_window: true");
+    std::get<AttentionSpec>(model.layers[layer][0]).window = window;
+  }
+}
+
 }  // namespace
 
 ModelSpec read_layers(ConfigReader& config, const LayerSpec& layer, const std::vector<std::string>& mixers) {
@@ -73,11 +107,10 @@ ModelSpec read_layers(ConfigReader& config, const LayerSpec& layer, const std::v
   if (types && std::ssize(*types) != layers)
     config.reject("layer_types", "this lists {} layers, but num_hidden_layers is {}", types->size(), layers);
   model.layers.assign(layers, layer);
-  // Some families' files carry a window that their default leaves off. Anywhere else it was meant.
+  // Some files carry a window beside a switch that is off. Without the switch it was meant.
   if (config.map.find("sliding_window") != nullptr && config.defaults.entry("sliding_window") == nullptr &&
-      config.map.find("use_sliding_window") == nullptr &&
-      !(config.is_file() && config.defaults.find("use_sliding_window") != nullptr))
-    config.reject("sliding_window", "sliding windows are not supported");
+      config.map.find("use_sliding_window") == nullptr)
+    config.reject("sliding_window", "a {} model has no sliding window", config.family.model_type);
   model.norm_eps = config.get("rms_norm_eps", number(open, 0), "Added to a norm's mean square.", "1e-6");
   model.tied_head = config.get("tie_word_embeddings", boolean(), "The head shares the embedding.", "false");
   model.init_std =
@@ -101,11 +134,8 @@ ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, con
   ModelSpec model = read_layers(config, {attention, feed_forward}, mixers);
   const AttentionSpec heads = read_attention(config, model.hidden, attention);
   for (LayerSpec& layer : model.layers) layer[0] = heads;
-  if (config.defaults.entry("sliding_window") != nullptr) {
-    model.window = config.find("sliding_window", integer(1),
-                               "Packs may be no longer than this, so that it hides nothing.", "none");
-    if (config.is_file() && config.is_null("sliding_window")) model.window.reset();
-  }
+  if (config.defaults.entry("sliding_window") != nullptr)
+    read_windows(config, mixers == full_or_sliding(), model);
   read_rope(config, heads.head_size, model);
   return model;
 }

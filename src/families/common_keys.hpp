@@ -14,9 +14,13 @@ inline constexpr Index max_experts = 65536;
 /// puts those in itself.
 ModelSpec read_layers(ConfigReader& config, const LayerSpec& layer,
                       const std::vector<std::string>& mixers = {"full_attention"});
-/// The same for attention with the family's switches and `feed_forward`, with RoPE.
+/// The same for attention with the family's switches and `feed_forward`, with RoPE. It has
+/// windows if the family has a default for `sliding_window`, which may be null.
 ModelSpec read_decoder(ConfigReader& config, const AttentionSpec& attention, const BlockSpec& feed_forward,
                        const std::vector<std::string>& mixers = {"full_attention"});
+
+/// The `mixers` of a family whose `layer_types` say which layers have its `sliding_window`.
+inline std::vector<std::string> full_or_sliding() { return {"full_attention", "sliding_attention"}; }
 
 MlpSpec read_mlp(ConfigReader& config);
 

@@ -9,12 +9,12 @@ Family qwen2_family() {
           .defaults =
               "vocab_size: 151936, hidden_size: 4096, intermediate_size: 22016, num_hidden_layers: 32, "
               "num_attention_heads: 32, num_key_value_heads: 32, max_position_embeddings: 32768, "
-              "use_sliding_window: false",
+              "use_sliding_window: false, sliding_window: 4096, max_window_layers: 28",
           .describe = [](ConfigReader& config) {
             // transformers' Qwen2 has its biases whatever this says.
             config.keys.add_ignored("attention_bias");
             config.keys.add_fixed("use_mrope", boolean(), "false");
-            return read_decoder(config, {.qkv_bias = true}, read_mlp(config));
+            return read_decoder(config, {.qkv_bias = true}, read_mlp(config), full_or_sliding());
           }};
 }
 

@@ -35,7 +35,7 @@ Family qwen3_moe_family() {
           "vocab_size: 151936, hidden_size: 2048, intermediate_size: 6144, num_hidden_layers: 24, "
           "num_attention_heads: 32, num_key_value_heads: 4, max_position_embeddings: 32768, "
           "use_sliding_window: false, num_experts: 128, num_experts_per_tok: 8, moe_intermediate_size: 768, "
-          "norm_topk_prob: false",
+          "norm_topk_prob: false, sliding_window: 4096",
       .key_aliases = {{"num_experts", "num_local_experts"}},
       .describe = describe,
       .names = {.expert_matrices = {"gate_proj.weight", "up_proj.weight", "down_proj.weight"},

@@ -30,9 +30,11 @@ struct Queries {
   Index head;
   Index first_row;
   Index rows;
-  Index first_key;    ///< the row where the document starts
-  Index keys;         ///< seen by the last query
-  Index seen_at_top;  ///< by the first query; each later one sees one more, up to `keys`
+  Index skipped;    ///< the document's keys before the first query's window; the next three start after them
+  Index first_key;  ///< its row
+  Index keys;       ///< up to the last query's own
+  Index seen_at_top;  ///< by the first query; each later one reaches one further, up to `keys`
+  Index window;
   // The softmax is exp(scale × (score - peak)) / total. The row's maximum and its denominator are kept apart,
   // since one log-sum-exp would lose the denominator beside a huge maximum.
   View1<float> peak;
@@ -55,12 +57,16 @@ struct Call {
     const Piece document = key_table.pieces(piece.document);
     const Index at_top =
         shape.causal ? piece.offset + chunk.first_row - piece.first_row + 1 : document.length;
+    const Index window = shape.causal && shape.window > 0 ? shape.window : at_top + chunk.length;
+    const Index skipped = Kokkos::max(at_top - window, Index{0});
     return {head,
             chunk.first_row,
             chunk.length,
-            document.first_row,
-            Kokkos::min(at_top + chunk.length - 1, Index{document.length}),
-            at_top,
+            skipped,
+            document.first_row + skipped,
+            Kokkos::min(at_top + chunk.length - 1, Index{document.length}) - skipped,
+            at_top - skipped,
+            window,
             segment(peaks, head, chunk.first_row, chunk.length),
             segment(totals, head, chunk.first_row, chunk.length)};
   }
@@ -81,8 +87,17 @@ struct Call {
   }
 };
 
-SHEAF_INLINE int visible(const Queries& q, Index row, Index first) {
-  return static_cast<int>(Kokkos::min(q.seen_at_top + row, q.keys) - first);
+/// The columns of a block of keys that one query sees.
+struct Visible {
+  int first;
+  int end;
+
+  SHEAF_INLINE bool has(int col) const { return (col >= first) & (col < end); }
+};
+
+SHEAF_INLINE Visible visible(const Queries& q, Index row, Index first) {
+  return {static_cast<int>(q.seen_at_top + row - q.window - first),
+          static_cast<int>(Kokkos::min(q.seen_at_top + row, q.keys) - first)};
 }
 
 /// A task is one head's chunk of queries.
@@ -121,8 +136,8 @@ struct Forward : Call {
     const float factor = scale;
     const View1<float> rescale = tiles.per_row;
     team.each_row(q.rows, [&](Index r) {
-      const int seen = visible(q, r, first);
-      const float peak = team.max(width, [&](int c) { return c < seen ? scores(r, c) : -FLT_MAX; });
+      const Visible seen = visible(q, r, first);
+      const float peak = team.max(width, [&](int c) { return seen.has(c) ? scores(r, c) : -FLT_MAX; });
       team.once([&] { rescale(r) = peak; });
     });
     team.each(q.rows, [&](Index r) {
@@ -131,11 +146,11 @@ struct Forward : Call {
       q.peak(r) = peak;
     });
     team.each_row(q.rows, [&](Index r) {
-      const int seen = visible(q, r, first);
+      const Visible seen = visible(q, r, first);
       const float peak = q.peak(r);
       team.across(width, [&](int c) {
         const float weight = exp_of((scores(r, c) - peak) * factor);
-        scores(r, c) = c < seen ? weight : 0.0F;
+        scores(r, c) = seen.has(c) ? weight : 0.0F;
       });
     });
     team.each_row(q.rows, [&](Index r) {
@@ -204,19 +219,20 @@ struct Backward : GradCall {
       const Tile score_grads = block(tiles.score_grads, 0, q.rows, 0, count);
       team.multiply(score_grads, out_grads, transposed(of_keys(args.v, q, first, count)));
       team.each_row(q.rows, [&](Index r) {
-        const int seen = visible(q, r, first);
+        const Visible seen = visible(q, r, first);
         const float peak = q.peak(r);
         const float inverse = 1.0F / q.total(r);
         const float centre = tiles.per_row(r);
         team.across(round_up(count, tile_lanes), [&](int c) {
           const float weight = exp_of((tiles.scores(r, c) - peak) * factor) * inverse;
           const float grad = weight * (tiles.score_grads(r, c) - centre) * factor;
-          tiles.scores(r, c) = c < seen ? weight : 0.0F;
-          tiles.score_grads(r, c) = c < seen ? grad : 0.0F;
+          tiles.scores(r, c) = seen.has(c) ? weight : 0.0F;
+          tiles.score_grads(r, c) = seen.has(c) ? grad : 0.0F;
         });
       });
-      team.multiply_add(row_block(value_grads, first, count), transposed(weights), out_grads);
-      team.multiply_add(row_block(key_grads, first, count), transposed(score_grads), of_queries(args.q, q));
+      team.multiply_add(row_block(value_grads, q.skipped + first, count), transposed(weights), out_grads);
+      team.multiply_add(row_block(key_grads, q.skipped + first, count), transposed(score_grads),
+                        of_queries(args.q, q));
       team.multiply_add(sums, score_grads, of_keys(args.k, q, first, count));
     }
     team.copy(of_queries(grads.q, q), sums);

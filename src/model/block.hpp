@@ -32,7 +32,8 @@ struct ModelContext {
     weight.fp8_bytes = backend.fp8_bytes(weight.rows, weight.cols);
   }
   /// Causal attention over the run's rows, for this tensor rank's part of the heads.
-  AttentionShape attention_shape(Index query_heads, Index kv_heads, Index head_size, float scale) const {
+  AttentionShape attention_shape(Index query_heads, Index kv_heads, Index head_size, float scale,
+                                 Index window = 0) const {
     return {.type = type,
             .query_heads = query_heads / shape.tensor,
             .kv_heads = kv_heads / shape.tensor,
@@ -43,7 +44,9 @@ struct ModelContext {
             .query_slots = shape.slots() * shape.pieces_per_document(),
             .key_slots = shape.slots(),
             .longest = shape.pack_rows,
-            .scale = scale};
+            .scale = scale,
+            // A window that no document can exceed hides nothing, and a backend may have no windows.
+            .window = window < shape.pack_rows ? window : 0};
   }
   /// The start of a layer's tensor names.
   std::string layer_prefix(Index layer) const {

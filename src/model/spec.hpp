@@ -43,9 +43,8 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   /// RoPE's, one for each rotated pair (j, j + size()), with any scaling applied.
   std::vector<float> inverse_frequencies;
-  float rope_scale = 1;         ///< on RoPE's cosines and sines
-  float rope_score_scale = 1;   ///< on latent attention's scores
-  std::optional<Index> window;  ///< of attention, which no pack may exceed
+  float rope_scale = 1;        ///< on RoPE's cosines and sines
+  float rope_score_scale = 1;  ///< on latent attention's scores
   float norm_eps = 1e-6F;
   bool zero_centered_norms = false;  ///< a norm's factor is 1 + w
   bool tied_head = false;

@@ -57,10 +57,6 @@ std::string image_references(const GenerateOptions& options, const ModelSpec& mo
 
 /// One document on one rank, whatever layout trained the model.
 void fit_to_one_text(Deck& deck, Index tokens) {
-  if (const auto window = deck.model.window; window && tokens > *window)
-    reject_input(
-        "the prompt and --max-tokens make {} tokens, which is more than the model's sliding_window, {}",
-        tokens, *window);
   deck.packing = {PackingPolicy::greedy, round_up(tokens, chunk_rows), 1, 1, false};
   deck.parallel = {};
   deck.graphs = {};

@@ -61,12 +61,14 @@ AttentionResults attention_in_double(const AttentionProblem& problem) {
   for (const Piece& piece : problem.queries) {
     for (Index i = 0; i < piece.length; ++i) {
       const Piece& document = problem.keys[piece.document];
-      const Index count =
+      const Index end =
           shape.causal ? std::min<Index>(piece.offset + i + 1, document.length) : document.length;
+      const Index count = shape.window > 0 ? std::min(end, shape.window) : end;
       for (Index head = 0; head < shape.query_heads && count > 0; ++head) {
         const Index kv_head = head / (shape.query_heads / shape.kv_heads);
         add_query(problem, ((piece.first_row + i) * shape.query_heads + head) * shape.head_size,
-                  (document.first_row * shape.kv_heads + kv_head) * shape.head_size, count, sums);
+                  ((document.first_row + end - count) * shape.kv_heads + kv_head) * shape.head_size, count,
+                  sums);
       }
     }
   }

@@ -55,14 +55,14 @@ VISION: dict[str, Any] = {
 }
 MODELS: dict[str, dict[str, Any]] = {
     "llama": DENSE,
-    "mistral": DENSE | {"sliding_window": 128},
+    "mistral": DENSE | {"sliding_window": 7},
     "mixtral": DENSE | ROUTED,
     "glm4_moe": DENSE | SIGMOID | {"attention_bias": True},
     "deepseek_v3": DENSE
     | SIGMOID
     | {"num_key_value_heads": 4, "q_lora_rank": None, "kv_lora_rank": 12}
     | {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6},
-    "qwen2": DENSE,
+    "qwen2": DENSE | {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     "qwen3": DENSE | {"head_dim": 12, "tie_word_embeddings": True},
     "qwen3_moe": DENSE | ROUTED | {"moe_intermediate_size": 8},
     "qwen3_5_text": DENSE | HYBRID,

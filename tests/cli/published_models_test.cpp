@@ -178,18 +178,24 @@ TEST_CASE("Kimi K2 is DeepSeek-V3, and its export says so") {
   CHECK((config.at("model_type") == "deepseek_v3" && !config.contains("auto_map")));
 }
 
-TEST_CASE("Mistral is Llama within its window, and is refused beyond it") {
+TEST_CASE("Mistral is Llama within its window, which cuda declines only if a document can exceed it") {
   const Tuner user("models/llama");
   const double as_llama = user.loss("--step 0");
   user.set_config("/model_type", "mistral");
-  user.set_config("/sliding_window", 256);
+  user.set_config("/sliding_window", 9);  // the tenth token has no target
   CHECK(user.loss("--step 0") == as_llama);
   user.set_config("/sliding_window", 8);
-  CHECK_THAT(user.train("out").err, ContainsSubstring("sliding_window, 8"));
-  user.write("source/tokenizer.json", json::parse(read_file(fixture("generated.json")))["tokenizer"].dump());
-  user.succeed("generate deck.yaml --step 0 --prompt abcd --max-tokens 4");
-  CHECK_THAT(user.sheaf("generate deck.yaml --step 0 --prompt abcd --max-tokens 5").err,
-             ContainsSubstring("sliding_window, 8"));
+  CHECK(user.loss("--step 0") != as_llama);
+  user.complete("out", "train.stop_after=1");
+  user.set_config("/sliding_window", 7);
+  CHECK_THAT(user.train("out").err, ContainsSubstring("model.sliding_window was 8"));
+
+  const auto is_declined = [&](int window) {
+    const std::string keys = fmt::format(" model.sliding_window={} --gpu h100", window);
+    return user.succeed("plan " + input_deck("mixtral_slice.yaml") + keys).out.find("no sliding window") !=
+           std::string::npos;
+  };
+  CHECK((is_declined(8191) && !is_declined(8192)));
 }
 
 TEST_CASE("a deck's YaRN gives transformers' loss on heads that rotate in part") {

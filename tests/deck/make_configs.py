@@ -61,6 +61,16 @@ CONFIGS: list[dict[str, Any]] = [
     {"model_type": "qwen2", **SMALL, "use_mrope": False, "use_sliding_window": False, "sliding_window": 64},
     {"model_type": "granitemoe"},
     {"model_type": "mistral"},
+    {"model_type": "mistral", **SMALL, "sliding_window": None},
+    {"model_type": "qwen2", "use_sliding_window": True},
+    {"model_type": "qwen3_moe", **SMALL, "use_sliding_window": True, "sliding_window": 7},
+    {
+        "model_type": "qwen3",
+        **SMALL,
+        "use_sliding_window": True,
+        "layer_types": ["sliding_attention", "full_attention"] * 3,
+    },
+    {"model_type": "mixtral", **SMALL, "sliding_window": 5},
     {"model_type": "mixtral"},
     {"model_type": "deepseek_v3"},
     {
@@ -121,6 +131,10 @@ def layer_facts(layer: Any) -> dict[str, Any]:
     return facts
 
 
+def window_of(net: Any) -> int:
+    return getattr(net, "sliding_window", getattr(net.config, "sliding_window", None)) or 0
+
+
 def describe(given: dict[str, Any]) -> dict[str, Any]:
     config = AutoConfig.for_model(**copy.deepcopy(given))
     wrapped = "text_config" in given
@@ -137,6 +151,7 @@ def describe(given: dict[str, Any]) -> dict[str, Any]:
         "inverse_eps": round(1 / text.rms_norm_eps),
         "end_token": -1 if end is None else end,
         "layers": "",
+        "windows": [window_of(layer.self_attn) for layer in decoder.layers if hasattr(layer, "self_attn")],
     }
     for layer in decoder.layers:
         found = layer_facts(layer)

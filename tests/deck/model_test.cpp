@@ -52,6 +52,11 @@ json facts_of(const ModelSpec& model) {
   if (const auto* moe = model.find<MoeSpec>(); moe != nullptr && moe->sigmoid)
     facts["sigmoid"] = {moe->sigmoid->groups, moe->sigmoid->kept_groups, moe->sigmoid->scale};
   if (const auto* mlp = model.find<MlpSpec>()) facts["mlp"] = mlp->width;
+  for (const auto& [mixer, feed_forward] : model.layers) {
+    const auto* attention = std::get_if<AttentionSpec>(&mixer);
+    if (!std::holds_alternative<DeltaSpec>(mixer))
+      facts["windows"].push_back(attention != nullptr ? attention->window : 0);
+  }
   facts["layers"] = model.facts().at("model.layer_types");
   return facts;
 }
@@ -153,11 +158,14 @@ TEST_CASE_METHOD(ModelFolder, "A deck's RoPE keys change the folder's, in the fo
   refuses(pretrained, {"model.rope_parameters.factor=4"}, {"override", "no effect"});
 }
 
-TEST_CASE_METHOD(ModelFolder, "Mistral's window limits the pack") {
-  CHECK(from(R"({"model_type": "mistral"})", {"packing.token_budget=4096"}).window == 4096);
-  refuses(pretrained, {"packing.token_budget=4097"}, {"sliding_window, 4096"});
-  CHECK_FALSE(
-      from(R"({"model_type": "mistral", "sliding_window": null})", {"packing.token_budget=8192"}).window);
+TEST_CASE("A window's FLOPs are those of the keys in it") {
+  const auto flops = [](Index window) {
+    Flops counted{100, 100 * 100};
+    AttentionSpec{.query_heads = 1, .kv_heads = 1, .head_size = 1, .window = window}.count(counted, 0);
+    return std::lround(counted.total() / 6);
+  };
+  CHECK((flops(0) == 100 * 100 && flops(100) == flops(0) && flops(500) == flops(0)));
+  CHECK(flops(10) == 100 * 100 - 90 * 90);
 }
 
 TEST_CASE_METHOD(ModelFolder, "A quantization other than fp8 is refused by its name") {
@@ -288,6 +296,12 @@ TEST_CASE_METHOD(ModelFolder, "Sizes that do not fit together, and keys without 
       {"{model_type: deepseek_v3, qk_rope_head_dim: 7}", "even size"},
       {"{model_type: deepseek_v3, attention_bias: true}", "not supported"},
       {"{model_type: deepseek_v3, auto_map: {AutoModel: mine.Model}}", "not DeepSeek's"},
+      {"{model_type: qwen2, sliding_window: 8}", "no effect without use_sliding_window"},
+      {"{model_type: qwen2, num_hidden_layers: 1, layer_types: [sliding_attention]}",
+       "needs a sliding_window"},
+      {"{model_type: mixtral, num_hidden_layers: 1, sliding_window: 8, layer_types: [full_attention]}",
+       "every layer"},
+      {"{model_type: mistral, sliding_window: 0}", ">= 1"},
       {"{hidden_size: 8}", "give model_type"},
       {"folder", "{from: FOLDER}"}};
   for (const auto& [model, cause] : cases) refuses(fresh + model, {}, {"deck.yaml:3: model", cause});

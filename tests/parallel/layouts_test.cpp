@@ -148,14 +148,16 @@ TEST_CASE("random lengths, layouts and options equal one rank") {
 }
 
 TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tied head") {
-  const std::string model =
-      GENERATE("qwen3_5", "qwen3_5_vl", "qwen3_5_moe", "qwen3_moe", "llama", "qwen2", "granitemoe");
+  const std::string model = GENERATE("qwen3_5", "qwen3_5_vl", "qwen3_5_moe", "qwen3_moe", "llama", "qwen2",
+                                     "granitemoe", "sliding", "mistral");
   CAPTURE(model);
   const Overrides overrides{"precision=fp32", "train.packs_per_step=3"};
   const Packs step{{0, 1}, {2}, {3, 4}};
   check_step(fixture_deck(model), {.context = 2, .pipeline = 2}, overrides, {}, step);
-  if (model.ends_with("moe") || model == "qwen2")
+  if (model.ends_with("moe") || model == "qwen2" || model == "sliding")
     check_step(fixture_deck(model), {.pipeline = 2, .tensor = 2}, overrides, {}, step);
+  if (model == "sliding" || model == "mistral")
+    check_step(fixture_deck(model), {.context = 7}, overrides, {}, step);
   if (model == "qwen3_5_moe") {
     check_step(fixture_deck(model), {.data = 5, .expert = 5}, overrides, {}, step);
     check_step(fixture_deck(model), {.pipeline = 2}, overrides, {}, step, {"parallel.stage_layers=[1,2]"});

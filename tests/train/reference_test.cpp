@@ -106,8 +106,9 @@ void check_three_steps(const std::string& model, const std::string& backend, con
 }
 
 TEST_CASE("loss, gradients and three AdamW steps match transformers") {
-  const std::string model = GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2",
-                                     "granitemoe", "mixtral", "glm4_moe", "deepseek_v3", "moonlight");
+  const std::string model =
+      GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2", "granitemoe", "mixtral",
+               "glm4_moe", "deepseek_v3", "moonlight", "sliding", "mistral");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }

@@ -14,12 +14,16 @@ struct AttentionSpec {
   bool output_gate = false;
   bool qk_norm = false;
   bool qkv_bias = false;
-  float scale = 0;  ///< of the scores; 0 for 1 / √head_size
+  float scale = 0;   ///< of the scores; 0 for 1 / √head_size
+  Index window = 0;  ///< a query sees so many keys, its own among them; 0 for its whole document
 
   void count(Flops& flops, Index hidden) const {
     flops.per_token(Part::products,
                     hidden * head_size * ((output_gate ? 3 : 2) * query_heads + 2 * kv_heads));
-    flops.add(Part::attention, query_heads * head_size, flops.length_squares);
+    // Exact for documents of one length, and otherwise a little high.
+    const double reach = static_cast<double>(window) * flops.tokens;
+    const double beyond = window > 0 && reach < flops.length_squares ? 1 - reach / flops.length_squares : 0;
+    flops.add(Part::attention, query_heads * head_size, flops.length_squares * (1 - beyond * beyond));
   }
 
   void require(LayoutNeeds& needs) const { needs.heads.emplace("num_key_value_heads", kv_heads); }
@@ -30,6 +34,7 @@ struct AttentionSpec {
     facts.add("num_key_value_heads", kv_heads);
     facts.add("head_dim", head_size);
     facts.add("attention_multiplier", scale);
+    facts.add("sliding_window", window);
   }
 
   std::unique_ptr<Block> build(const ModelContext& context, Index layer) const;
