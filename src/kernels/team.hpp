@@ -9,14 +9,17 @@
 
 namespace sheaf {
 
+/// A host team's scratch memory has no byte to spare, and needs none.
+inline constexpr int staging_alignment = exec_is_host ? 1 : 16;
+
 /// The threads that run one task, with their tiles. The whole team calls each function, and waits for it.
 class TileTeam : public TeamLoops {
  public:
   SHEAF_INLINE TileTeam(const Team& member, const TileMath& math, const View1<float>& tiles)
       : TeamLoops(member), math_(math), tiles_(tiles) {
     if (!math.multiply)
-      staging_ =
-          static_cast<team_math::Staging*>(member.team_shmem().get_shmem_aligned(sizeof *staging_, 16));
+      staging_ = static_cast<team_math::Staging*>(
+          member.team_shmem().get_shmem_aligned(sizeof *staging_, staging_alignment));
   }
 
   /// The tiles hold whatever an earlier task left.
@@ -94,7 +97,7 @@ class TeamPool {
     if (tasks == 0) return;
     const int lanes = lanes_for(team_lanes, 1);
     const League league{std::min(teams_, tasks), exec_is_host ? 1 : team_lanes / lanes, lanes,
-                        math_.multiply ? 0 : sizeof(team_math::Staging) + 16};
+                        math_.multiply ? 0 : sizeof(team_math::Staging) + staging_alignment - 1};
     Index taken = 0;
     for_teams<Kokkos::LaunchBounds<team_lanes, 2>>(device_, label, league,
                                                    Worker<Work>{work, math_, tiles, tasks, &taken});

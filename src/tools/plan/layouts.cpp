@@ -28,7 +28,10 @@ std::vector<ParallelKeys> replica_shapes(const PlannedJob& job) {
     for (const Index context : divisors(job.ranks, widest)) {
       for (const Index pipeline : divisors(job.ranks, widest)) {
         ParallelKeys keys = job.deck.parallel;
-        if (pipeline != keys.pipeline) keys.stage_layers.clear();
+        if (pipeline != keys.pipeline) {
+          keys.stage_layers.clear();
+          keys.virtual_stages = 1;
+        }
         std::tie(keys.context, keys.pipeline, keys.tensor, keys.expert) =
             std::tuple(context, pipeline, tensor, 1);
         if (is_valid_layout(needs, keys, job.ranks)) shapes.push_back(keys);
@@ -63,6 +66,7 @@ std::string overrides_for(const Deck& deck, const ParallelKeys& keys) {
   std::string text =
       fmt::format("parallel.context={} parallel.pipeline={} parallel.tensor={} parallel.expert={}",
                   keys.context, keys.pipeline, keys.tensor, keys.expert);
+  if (keys.virtual_stages != deck.parallel.virtual_stages) text += " parallel.virtual_stages=1";
   if (keys.stage_layers != deck.parallel.stage_layers) text += " parallel.stage_layers=null";
   if (deck.train.recompute != Recompute::automatic) text += " train.recompute=auto";
   if (deck.train.packs_per_pass) text += " train.packs_per_pass=null";
