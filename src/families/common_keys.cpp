@@ -8,10 +8,12 @@ namespace {
 
 using enum Bound;
 
-void refuse_unsupported(KeyTable& keys) {
-  for (const char* name :
-       {"mlp_bias", "use_sliding_window", "rope_interleaved", "is_encoder_decoder", "add_cross_attention"})
+void refuse_unsupported(ConfigReader& config) {
+  KeyTable& keys = config.keys;
+  for (const char* name : {"mlp_bias", "rope_interleaved", "is_encoder_decoder", "add_cross_attention"})
     keys.add_fixed(name, boolean(), "false");
+  if (config.defaults.find("use_sliding_window") == nullptr)
+    keys.add_fixed("use_sliding_window", boolean(), "false");
   keys.add_fixed("is_causal", boolean(), "true");
   keys.add_fixed("attention_dropout", number(closed, 0), "0");
   const Type<bool> is_silu{"",
@@ -44,9 +46,9 @@ AttentionSpec read_attention(ConfigReader& config, Index hidden, AttentionSpec a
   const auto size =
       config.find("head_dim", count, "A head's size; derived, it is the width over the query heads.");
   // GLM's defaults do not divide, and transformers rounds them down.
-  const bool is_sized =
-      config.map.find("hidden_size") != nullptr || config.map.find("num_attention_heads") != nullptr;
-  if (!size && is_sized && hidden % heads != 0) {
+  const bool is_default = config.defaults.find("hidden_size")->text == std::to_string(hidden) &&
+                          config.defaults.find("num_attention_heads")->text == std::to_string(heads);
+  if (!size && !is_default && hidden % heads != 0) {
     config.reject("num_attention_heads",
                   "num_attention_heads, {}, does not divide hidden_size, {}; change one or give head_dim",
                   heads, hidden);
@@ -125,7 +127,7 @@ ModelSpec read_layers(ConfigReader& config, const LayerSpec& layer, const std::v
     config.reject("eos_token_id", "{} is outside the vocabulary of {}", ends.front(), model.vocabulary);
   if (config.outer.find("vision_config") != nullptr)
     model.why_no_vision = fmt::format("a {} model has no vision encoder", config.family.model_type);
-  refuse_unsupported(config.keys);
+  refuse_unsupported(config);
   return model;
 }
 

@@ -123,17 +123,19 @@ TEST_CASE(
   const std::string wide =
       " model.from=null model.model_type=qwen3_moe model.vocab_size=128 model.hidden_size=64 "
       "model.num_hidden_layers=2 model.num_attention_heads=2 model.num_key_value_heads=1 model.head_dim=64 "
-      "model.num_experts=4 model.num_experts_per_tok=2 model.moe_intermediate_size=32 precision=bf16";
-  const std::string keys = wide + " lora.rank=4 lora.targets=[q_proj,down_proj] precision=fp8";
-  if (user.sheaf("plan deck.yaml" + keys).err.find("fp8 needs") != std::string::npos)
+      "model.num_experts=4 model.num_experts_per_tok=2 model.moe_intermediate_size=32";
+  const std::string adapted = wide + " lora.rank=4 lora.targets=[q_proj,down_proj]";
+  const std::string keys = adapted + " precision=fp8";
+  if (user.sheaf("train deck.yaml output.dir=probe train.stop_after=1" + keys).err.find("fp8 needs") !=
+      std::string::npos)
     SKIP("there is no fp8 here");
-  user.complete("first", wide + " train.stop_after=1");
+  user.complete("first", wide + " precision=bf16 train.stop_after=1");
   CHECK_THAT(user.complete("whole", keys + " train.init_from=first"), ContainsSubstring("held in fp8"));
   user.complete("broken", keys + " train.init_from=first train.stop_after=2");
   user.complete("broken", keys);
   const Tensors tensors = user.tensors("broken");
   CHECK((tensors == user.tensors("whole")));
-  user.complete("plain", keys + " precision=bf16 train.init_from=first");
+  user.complete("plain", adapted + " precision=bf16 train.init_from=first");
   for (const auto& [name, values] : user.tensors("plain")) {
     CAPTURE(name);
     if (name.starts_with("weight") && name.find(".lora_") == name.npos) CHECK((tensors.at(name) == values));

@@ -68,7 +68,7 @@ TEST_CASE("a projection refuses what it cannot model") {
        {"--ranks 2 --in-node 0", "above 0"},
        {"--ranks 2 --chart a.svg", "--chart"},
        {"--ranks 2 --json deck.yaml", "stays as it is"},
-       {"--ranks 2 model.hidden_size=1000000 model.vocab_size=100000000", "does not fit"},
+       {"--ranks 2 model.hidden_size=1000000 model.vocab_size=10000000", "does not fit"},
        {"--latency 5", "give --ranks"}}));
   CAPTURE(options);
   const Outcome outcome = User().sheaf("bench deck.yaml " + options);

@@ -85,7 +85,7 @@ void Trainer::wait_for_step(const std::string& dir, std::size_t step) const {
 std::vector<json> Trainer::metrics(const std::string& dir) const {
   std::vector<json> steps = records(dir + "/metrics.jsonl");
   for (json& step : steps) {
-    for (const char* key : {"step_ms", "tokens_per_s", "tflops"}) step.erase(key);
+    for (const char* key : {"step_ms", "tokens_per_s", "tflops", "redone"}) step.erase(key);
   }
   return steps;
 }

@@ -27,7 +27,12 @@ using Routing = std::vector<std::vector<std::int32_t>>;
 class Layers {
  public:
   Layers(World& ranks, ParallelKeys keys, const ExpertsShape& shape, Index layers, Index used_rows)
-      : mesh_(ranks, device(), keys, {.layers = 1, .experts = shape.experts, .top_k = shape.top_k}),
+      : mesh_(ranks, device(), keys,
+              {.layers = 1,
+               .experts = shape.experts,
+               .top_k = shape.top_k,
+               .widths = {shape.width},
+               .work = {1, 1}}),
         backend_(make_backend("auto", device())),
         capacity_(mesh_, shape, true),
         spread_(backend_->experts(capacity_.arrivals).operation),

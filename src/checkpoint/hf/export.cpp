@@ -105,9 +105,12 @@ struct Weight {
   const SavedTensor* b = nullptr;
   float scale = 0;
 
-  /// `stored` is the source's, and is read only if the checkpoint lacks the tensor.
-  TensorReader values(const StoredTensor& stored) const {
-    TensorReader base = saved != nullptr ? saved->reader() : std::bind_front(&StoredTensor::read, stored);
+  /// `stored` is the source's part of it from `offset` on, and is read only if the checkpoint lacks it.
+  TensorReader values(const StoredTensor& stored, Index offset) const {
+    TensorReader base = [stored, offset](Index first, std::span<float> out) {
+      stored.read(first - offset, out);
+    };
+    if (saved != nullptr) base = saved->reader();
     return a != nullptr ? merged(std::move(base), scale, *a, *b) : base;
   }
 };
@@ -174,7 +177,7 @@ Files like_source(const Checkpoint& checkpoint, const fs::path& source, const Te
   for (const auto& [name, weight] : weights_of(checkpoint)) {
     for (Index first = 0; const StoredTensor& stored : folder.take(name, weight.shape)) {
       files[stored.file.lexically_relative(source)].push_back(trained(
-          {stored.name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, weight.values(stored), first,
+          {stored.name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, weight.values(stored, first), first,
           weight.a != nullptr ? Random(checksum_of(name)) : chance_for(name, stored, checkpoint.manifest)));
       first = (first + elements_of(stored.shape)) % elements_of(weight.shape);  // a tied copy starts anew
       rounds = rounds || (!fp32 && stored.dtype.ends_with("F16"));
@@ -197,7 +200,7 @@ Files fresh(const Checkpoint& checkpoint, const TensorNames& names, bool has_vis
         names.exports_parts ? names.parts(name, weight.shape) : std::vector{TensorPart{name, weight.shape}};
     for (Index first = 0; const TensorPart& part : parts) {
       tensors.push_back(
-          trained({names.stored(part.name, has_vision), "F32", part.shape, {}}, weight.values({}), first));
+          trained({names.stored(part.name, has_vision), "F32", part.shape, {}}, weight.values({}, 0), first));
       first += elements_of(part.shape);
     }
   }
