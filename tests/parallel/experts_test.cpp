@@ -42,6 +42,10 @@ class Layers {
         table_(rig_.table(problem_.pieces, shape.rows)),
         weights_(rig_.array(problem_.probs)),
         overflow_(rig_.array<Overflow>({{}})) {
+    // What travels as it is has no margin.
+    for (Matrix* rows : {&run_.args.x, &run_.grads.out})
+      *rows = rig_.matrix(shape.type, shape.rows, shape.hidden);
+    run_.load(problem_);
     while (std::ssize(chosen_) < layers) chosen_.push_back(rig_.array(problem_.choices));
     Arena saved;
     Arena scratch;
@@ -214,7 +218,7 @@ TEST_CASE("dispatch: rounds that are not needed change no bit") {
   if (!ranks) return;
   ExpertsShape shape = like_qwen;
   std::tie(shape.top_k, shape.rows) = std::pair(top_k, 202);
-  Layers layers(*ranks, {.expert = 4, .expert_waves = waves}, shape, 2, 131);
+  Layers layers(*ranks, {.expert = 4, .expert_capacity = 1.25, .expert_waves = waves}, shape, 2, 131);
   const Routing routing = routing_with({1.2, 0.9}, shape, 4, ranks->rank());
   CHECK(layers.forward(routing).crowded == 0);
   const std::vector<ExpertsResults> once = layers.backward();

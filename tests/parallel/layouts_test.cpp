@@ -233,8 +233,8 @@ TEST_CASE("when the experts' buffers overflow, the step is redone and loses no r
       GENERATE(Layout{.data = 2, .expert = 2}, Layout{.context = 4, .pipeline = 2, .expert = 4});
   check_step(odd_deck(), layout, {}, documents, packs, {"parallel.expert_capacity=0.2"}, true);
   // Zero routers tie, so every row goes to the first experts, and the other ranks get none.
-  const RanksSession ranks(odd_deck(), layout, {"model.num_experts_per_tok=2", "parallel.expert_capacity=1"},
-                           documents);
+  const RanksSession ranks(odd_deck(), layout,
+                           {"model.num_experts_per_tok=2", "parallel.expert_capacity=0.5"}, documents);
   if (!ranks) return;
   const auto reference = alone(odd_deck(), {"model.num_experts_per_tok=2"}, documents);
   for (Session* session : {ranks.operator->(), reference.get()}) {
