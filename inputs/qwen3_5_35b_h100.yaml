@@ -23,7 +23,7 @@ model:
 data:
   synthetic: {mean: 4096, sigma: 0, min: 4096, max: 4096}
 packing: {token_budget: 4096, max_sequences: 16}
-parallel: {pipeline: 2, expert: 8}   # a stage on each node, so only activations cross the network
+parallel: {pipeline: 4, expert: 4}   # two stages on each node, so only activations cross the network
 optimizer: {lr: 1.0e-5, warmup_steps: 50}
 train: {steps: 1000, packs_per_step: 1024}
 output: {checkpoint_every: 100}

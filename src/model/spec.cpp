@@ -36,7 +36,10 @@ LayoutNeeds ModelSpec::layout_needs() const {
   Flops so_far{1, document_length};
   Index counted = 0;
   const auto add_work = [&](const Flops& up_to) {
-    counted += needs.work.emplace_back(static_cast<Index>(up_to.total()) - counted);
+    // On an H100, a FLOP of attention, the delta mixer or the experts takes as long as 2.5 of a large GEMM.
+    const auto of = [&](Part part) { return up_to.parts.at(static_cast<std::size_t>(part)); };
+    const double work = 2.5 * up_to.total() - 1.5 * (of(Part::products) + of(Part::head));
+    counted += needs.work.emplace_back(static_cast<Index>(work) - counted);
   };
   for (const LayerSpec& blocks : layers) {
     for (const BlockSpec& block : blocks)

@@ -120,12 +120,10 @@ TEST_CASE("delaying either queue changes no bit, and nor does turning overlap of
   const auto train = [&](std::optional<Queue> delayed, const std::string& overlap) {
     // Before the engine is made, so that its graphs hold the delays.
     device().delay(delayed);
-    Overrides keys = routed_wide();
-    *std::ranges::find(keys, "packing.token_budget=704") = "packing.token_budget=128";
     const RanksSession ranks(
         hybrid_deck(), layout,
-        keys + Overrides{option, "parallel.overlap=" + overlap, "parallel.expert_waves=2",
-                         "train.packs_per_step=6", "train.steps=2"},
+        routed_wide() + Overrides{option, "parallel.overlap=" + overlap, "parallel.expert_waves=2",
+                                  "packing.token_budget=128", "train.packs_per_step=6", "train.steps=2"},
         documents);
     if (ranks) {
       ranks->poison();

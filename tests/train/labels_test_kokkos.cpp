@@ -29,7 +29,8 @@ std::set<std::string> kernel_paths(Session& session, const Batch& batch) {
 }
 
 TEST_CASE("Kokkos Tools see each kernel within its step, pass, layer and part") {
-  Session session(hybrid_deck(), {"backend=portable", "train.packs_per_step=2", "train.packs_per_pass=1"},
+  Session session(hybrid_deck(),
+                  {"backend=portable", "graphs=none", "train.packs_per_step=2", "train.packs_per_pass=1"},
                   learnable_documents(2, 60, 4));
   const std::set<std::string> paths = kernel_paths(session, session.batch({{0}, {1}}));
   CAPTURE(paths);

@@ -53,6 +53,15 @@ TEST_CASE("default stages share the work evenly, the head's included") {
   CHECK(std::ranges::max(work) - std::ranges::min(work) <= 2 * model.work.front());
 }
 
+// On an H100 the head takes as long as four of its layers.
+TEST_CASE("Qwen3.5-35B-A3B's stages are those that take equally long on an H100") {
+  const Deck deck = load_deck(source_dir() / "inputs/qwen3_5_35b_h100.yaml", {});
+  std::vector<Index> counts;
+  for (const IndexRange layers : layers_of_stages(deck.model.layout_needs(), {.pipeline = 4}))
+    counts.push_back(layers.count);
+  CHECK(counts == std::vector<Index>{11, 11, 11, 7});
+}
+
 TEST_CASE("a timetable runs each pass once and in order, within its buffers and its length") {
   const Index ranks = GENERATE(2, 3, 4);
   const ParallelKeys keys{.pipeline = ranks, .virtual_stages = GENERATE(1, 2, 3)};

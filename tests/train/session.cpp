@@ -57,7 +57,11 @@ void fill_with_nan(void* block, Index bytes) {
 }  // namespace
 
 Overrides operator+(Overrides first, const Overrides& second) {
-  first.insert(first.end(), second.begin(), second.end());
+  for (const std::string& later : second) {
+    const std::string key = later.substr(0, later.find('=') + 1);
+    std::erase_if(first, [&](const std::string& earlier) { return earlier.starts_with(key); });
+    first.push_back(later);
+  }
   return first;
 }
 
