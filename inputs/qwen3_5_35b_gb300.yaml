@@ -1,5 +1,5 @@
 # Qwen3.5-35B-A3B on 72 GB300s: 18 nodes of four. It has not run at this size.
-#   sheaf plan inputs/qwen3_5_35b_gb300.yaml --gpu gb300 --ranks 72
+#   sheaf plan inputs/qwen3_5_35b_gb300.yaml --gpu gb300 --ranks 72 --node-size 72 --in-node 650
 # As it stands, it has fresh weights and random tokens, so it tries a cluster out and needs no files.
 # To fine-tune, make `model` {from: FOLDER} and `data` {train: FILES}.
 model:

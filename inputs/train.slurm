@@ -14,7 +14,7 @@
 #SBATCH --mem=0
 #SBATCH --time=4:00:00
 # Ten minutes before the limit, the ranks get the signal and this script does not. That must be enough for
-# three steps and two checkpoints, whose size `sheaf plan` gives.
+# three steps and two checkpoints, of 12 bytes a parameter each.
 #SBATCH --signal=USR1@600
 #SBATCH --requeue
 #SBATCH --open-mode=append

@@ -163,6 +163,8 @@ void run_suite(Backend& backend, Backend& reference, const std::function<void(co
   suite.attention(pack_of({fp32, 3, 1, 64, true}, rows));
   suite.attention(pack_of({fp32, 4 / less, 4 / less, 64, false}, rows));
   suite.attention(pack_of({fp32, 4 / less, 4 / less, 72, false}, rows));
+  // A rank without a pack runs such a table.
+  suite.attention(whole_documents({fp32, 2, 1, 128, true}, {0, 0}, 1, rows));
   suite.attention(shard_of({fp32, 8 / less, 1, 256, true}, rows));
   suite.delta_mixer({{fp32, 4 / less, 8 / less, 128, 128}, pieces_of(lengths_in(rows), 1)});
   suite.delta_mixer({{fp32, 4 / less, 4 / less, 64, 64}, pieces_of(lengths_in(rows), 1)});

@@ -84,6 +84,8 @@ void Graphs::run(const Region& region, const std::function<void()>& enqueue) {
     if (!graph) report_missing(region);
     found = graphs_.emplace(region, std::move(graph)).first;
   }
+  // Collectives in the graph must come after those that are under way, on every rank alike.
+  backend_.device().finish_messages();
   // Also straight after a capture, since the work that follows reads this region's results.
   found->second->replay();
   ++replays_;

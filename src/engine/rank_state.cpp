@@ -28,8 +28,10 @@ void RankState::allocate() {
     try {
       blocks_.at(i) = device.allocate(std::string("Memory::") + owner_names.at(i), memory.sizes.at(i));
     } catch (const std::exception&) {
-      fail("the run needs {}, and that much is not free; is another program using the device?",
-           memory.describe());
+      fail(
+          "the run needs {}, and that much is not free; is another program using the device, or on Grace the "
+          "page cache?",
+          memory.describe());
     }
     arenas_.at(i) = Arena(blocks_.at(i).get());
   }

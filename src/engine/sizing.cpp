@@ -182,24 +182,37 @@ bool Sizer::choose(const Mesh& mesh, const std::function<bool(Sizes)>& fits) con
   return fits(best.value_or(smallest(mesh)));
 }
 
-Index nccl_bytes(const Mesh& mesh) {
+Index nccl_bytes(const Deck& deck, const Mesh& mesh) {
   // Ranks that share a GPU talk over sockets, whose buffers are on the host.
   if (mesh.world().name() != "nccl" || mesh.world().ranks_on_device() > 1) return 0;
+  const auto members = [&](Group group) {
+    return group_members(mesh.keys(), mesh.size(Group::world), 0, group);
+  };
   // Groups with the same members share a communicator.
   std::set<std::vector<int>> communicators;
   for (std::size_t group = 0; group < group_count; ++group)
-    communicators.insert(group_members(mesh.keys(), mesh.size(Group::world), 0, static_cast<Group>(group)));
+    communicators.insert(members(static_cast<Group>(group)));
   const auto rings = std::ranges::count_if(communicators, [](const auto& ranks) { return ranks.size() > 1; });
   // NCCL 2.28 gives each NVLink peer of a send 32 channels of 12 MiB. A node is taken to have eight GPUs.
-  const auto peers = [&](Group group, Index most) { return std::min(mesh.size(group) - 1, most); };
-  return (512 * rings +
-          384 * (peers(Group::expert, 7) + peers(Group::context, 7) + peers(Group::pipeline, 2)))
-         << 20;
+  std::map<std::vector<int>, Index> peers;
+  const auto sends_in = [&](Group group, Index most) {
+    Index& count = peers[members(group)];
+    count = std::max(count, std::min(mesh.size(group) - 1, most));
+  };
+  sends_in(Group::pipeline, 2);
+  for (const Group group : {Group::expert, Group::context}) sends_in(group, 7);
+  if (deck.optimizer.name == OptimizerName::muon) {
+    for (const Group group : {Group::replicas, Group::expert_replicas}) sends_in(group, 7);
+  }
+  if (deck.model.vision && deck.mdp) sends_in(Group::world, 7);
+  Index mebibytes = 512 * rings;
+  for (const auto& [ranks, count] : peers) mebibytes += 384 * count;
+  return mebibytes << 20;
 }
 
-Index room_in(Index memory_bytes, const Mesh& mesh) {
+Index room_in(Index memory_bytes, const Deck& deck, const Mesh& mesh) {
   // A GPU's runtime is its context, its libraries and graphs.
-  return memory_bytes - (Index{is_gpu(mesh.device()) ? 1792 : 128} << 20) - nccl_bytes(mesh);
+  return memory_bytes - (Index{is_gpu(mesh.device()) ? 1792 : 128} << 20) - nccl_bytes(deck, mesh);
 }
 
 std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index room) {
@@ -220,7 +233,7 @@ std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index r
 std::unique_ptr<RankState> plan_rank(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh,
                                      Index largest_image, std::optional<Sizes>* sizes) {
   const Hardware hardware = backend.hardware();
-  const Index room = room_in(hardware.memory_bytes / mesh.world().ranks_on_device(), mesh);
+  const Index room = room_in(hardware.memory_bytes / mesh.world().ranks_on_device(), deck, mesh);
   const std::string who =
       mesh.size(Group::world) > 1 ? fmt::format("rank {}", mesh.rank(Group::world)) : "it";
   const Sizer sizer(deck, use, backend, largest_image);

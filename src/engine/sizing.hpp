@@ -46,11 +46,11 @@ class Sizer {
   Tuning tuning_;
 };
 
-/// An estimate of what NCCL allocates on each GPU, from the layout alone.
-Index nccl_bytes(const Mesh& mesh);
+/// An estimate of what NCCL allocates on each GPU.
+Index nccl_bytes(const Deck& deck, const Mesh& mesh);
 
 /// What a rank may take of its `memory_bytes`. The rest is left for the runtime and NCCL.
-Index room_in(Index memory_bytes, const Mesh& mesh);
+Index room_in(Index memory_bytes, const Deck& deck, const Mesh& mesh);
 
 /// Advice for a rank that does not fit in `room` bytes.
 std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index room);

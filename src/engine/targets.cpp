@@ -43,20 +43,38 @@ std::vector<Entry> list_tensors(const ModelSpec& model, const Parameters& whole)
   return entries;
 }
 
-void add_frozen(const std::string& pattern, const std::vector<Entry>& entries, Tuning& tuning) {
-  const auto matches = [&](const std::string& name) {
-    return fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
+void add_frozen(const std::vector<std::string>& patterns, const TensorNames& names,
+                const std::vector<Entry>& entries, Tuning& tuning) {
+  std::set<std::string> unused(patterns.begin(), patterns.end());
+  const auto is_named = [&](const TensorPart& part) {
+    bool found = false;
+    for (const std::string& name : names.spellings(part.name)) {
+      for (const std::string& pattern : patterns) {
+        if (fnmatch(pattern.c_str(), name.c_str(), 0) != 0) continue;
+        unused.erase(pattern);
+        found = true;
+      }
+    }
+    return found;
   };
-  bool is_used = false;
   for (const Entry& entry : entries) {
-    if (std::ranges::none_of(entry.spellings, matches)) continue;
-    tuning.frozen.insert(entry.name());
-    is_used = true;
+    const TensorPart whole{entry.name(), entry.tensor.shape};
+    const std::vector<TensorPart> parts =
+        names.exports_parts ? names.parts(whole.name, whole.shape) : std::vector{whole};
+    const auto named = std::ranges::count_if(parts, is_named);
+    if (is_named(whole) || named == std::ssize(parts)) {
+      tuning.frozen.insert(whole.name);
+    } else if (named > 0) {
+      reject_input(
+          "train.freeze names {} of the {} matrices in {}, which train or freeze together. Name them all, or "
+          "leave the routed experts out",
+          named, parts.size(), whole.name);
+    }
   }
-  if (!is_used) {
+  if (!unused.empty()) {
     reject_input(
         "train.freeze: '{}' matches no tensor. A pattern spans a whole name, as '*.layers.0.*' does {}",
-        pattern, entries.at(1).name());
+        *unused.begin(), entries.at(1).name());
   }
 }
 
@@ -167,7 +185,7 @@ Tuning choose_targets(const Deck& deck, const Parameters& whole, bool has_encode
   const ModelSpec& model = deck.model;
   const std::vector<Entry> entries = list_tensors(model, whole);
   Tuning tuning{.trains_encoder = !deck.vision.freeze};
-  for (const std::string& pattern : deck.train.frozen) add_frozen(pattern, entries, tuning);
+  add_frozen(deck.train.frozen, family_of(model.model_type).names, entries, tuning);
   if (deck.lora.rank > 0) add_adapters(deck, entries, tuning);
 
   bool trains_encoder = false;

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
-#include <tuple>
-#include <utility>
 
 #include "core/error.hpp"
 
@@ -69,44 +67,6 @@ ParallelKeys nearest_fit(const LayoutNeeds& model, const ParallelKeys& asked, In
   return keys;
 }
 
-/// The busiest rank's work, which bounds a step, and then how uneven the ranks and the stages are.
-std::pair<Index, double> unevenness(const LayoutNeeds& model, const ParallelKeys& keys,
-                                    const std::vector<Index>& counts) {
-  std::vector<Index> ranks(keys.pipeline);
-  double squares = 0;
-  auto first = model.work.begin();
-  for (Index stage = 0; stage < keys.stages(); ++stage) {
-    const auto end = stage + 1 < keys.stages() ? first + counts[stage] : model.work.end();
-    const Index work = std::accumulate(std::exchange(first, end), end, Index{0});
-    ranks[stage % keys.pipeline] += work;
-    squares += static_cast<double>(work) * static_cast<double>(work);
-  }
-  for (const Index work : ranks) squares += static_cast<double>(work) * static_cast<double>(work);
-  return {std::ranges::max(ranks), squares};
-}
-
-/// From an even split, moves the layer that helps most to another stage, until none helps.
-std::vector<Index> balanced_counts(const LayoutNeeds& model, const ParallelKeys& keys) {
-  const Index stages = keys.stages();
-  std::vector<Index> best;
-  for (Index stage = 0; stage < stages; ++stage)
-    best.push_back(split_evenly(model.layers, stages, stage).count);
-  auto least = unevenness(model, keys, best);
-  for (std::vector<Index> start; start != best;) {
-    start = best;
-    for (Index from = 0; from < stages; ++from) {
-      for (Index to = 0; to < stages && start[from] > (from + 1 < stages ? 1 : 0); ++to) {
-        std::vector<Index> counts = start;
-        --counts[from];
-        ++counts[to];
-        if (const auto now = unevenness(model, keys, counts); now < least)
-          std::tie(least, best) = std::tie(now, counts);
-      }
-    }
-  }
-  return best;
-}
-
 }  // namespace
 
 Index fewest_ranks(const ParallelKeys& keys) {
@@ -167,13 +127,6 @@ std::vector<int> group_members(const ParallelKeys& keys, Index ranks, Index rank
     if (common(member) == common(rank)) members.push_back(member);
   }
   return members;
-}
-
-std::vector<IndexRange> layers_of_stages(const LayoutNeeds& model, const ParallelKeys& keys) {
-  std::vector<IndexRange> stages;
-  for (const Index count : keys.stage_layers.empty() ? balanced_counts(model, keys) : keys.stage_layers)
-    stages.push_back({stages.empty() ? 0 : stages.back().end(), count});
-  return stages;
 }
 
 }  // namespace sheaf

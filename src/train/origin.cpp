@@ -239,9 +239,12 @@ void check_same_run(const Checkpoint& checkpoint, const RunOrigin& now) {
   if (has(keys, data_key)) std::erase(keys, tokens_key);
   // Replacing a damaged image must not end the run. Its size in tokens is among the documents' lengths.
   std::erase(keys, images_key);
-  std::string advice =
-      "Undo that to continue the run, or give another output.dir to start a new one. "
-      "With train.init_from the new one starts from this run's weights.";
+  std::string advice = "Undo that to continue the run, or give another output.dir to start a new one. ";
+  const bool changes_adapter = before.fixed.at("lora.rank") != "0" &&
+                               std::ranges::any_of(keys, [](auto& key) { return key.starts_with("lora."); });
+  advice += changes_adapter
+                ? "To start that from this run's weights, export it and name the export in model.from."
+                : "With train.init_from the new one starts from this run's weights.";
   if (std::ranges::all_of(keys, is_of_phase)) {
     advice += fmt::format(" To go on with the change in a new phase, set train.phase_after={}.",
                           checkpoint.manifest.state.step());

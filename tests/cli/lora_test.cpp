@@ -142,6 +142,19 @@ TEST_CASE(
   }
 }
 
+TEST_CASE("train.freeze takes routed experts by the names in their folder, all or none") {
+  const Tuner user("qwen3_moe");
+  user.complete("run", " train.freeze=[model.*.gate_proj.*,model.*.up_proj.*]");
+  user.succeed("export run merged");
+  const auto before = open_weight_folder(user / "base");
+  for (const auto& [name, tensor] : open_weight_folder(user / "merged")) {
+    if (name.find(".experts.0.") == name.npos) continue;
+    CAPTURE(name);
+    CHECK((tensor.bytes(0, 1024) == before.at(name).bytes(0, 1024)) == !name.ends_with("down_proj.weight"));
+  }
+  user.check_refused("train deck.yaml train.freeze=model.*.gate_proj.*", "8 of the 16 matrices");
+}
+
 TEST_CASE("a checkpoint that leaves weights to its source notices a change anywhere in them") {
   const Tuner user("qwen2");
   const std::string keys = GENERATE(" lora.rank=4", " train.freeze=model.embed_tokens.weight");

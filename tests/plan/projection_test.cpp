@@ -89,7 +89,7 @@ TEST_CASE("the encoder's chunks grow into the memory that the pass leaves") {
   const RankState& rank = stages.front()->state();
   CHECK(rank.shape.microbatch.packs == 2);
   CHECK(rank.shape.encoder.value().chunk_patches == patches);
-  CHECK(rank.memory.total() <= room_in(target.memory_bytes(), rank.mesh()));
+  CHECK(rank.memory.total() <= room_in(target.memory_bytes(), deck, rank.mesh()));
 }
 
 TEST_CASE("the 35B model fits one node without a pipeline, and shards its weights where that pays") {
@@ -111,19 +111,22 @@ TEST_CASE("the 35B model fits one node without a pipeline, and shards its weight
 }
 
 TEST_CASE("a plan for GPUs leaves NCCL its buffers") {
-  const Deck deck = input("qwen3_5_35b_h100", {});
+  Deck deck = input("qwen3_5_35b_h100", {});
   const Target target(deck, "h100");
   const auto mebibytes = [&](const ParallelKeys& keys, Index ranks) {
     Deck changed = deck;
     changed.parallel = keys;
     const RankPlan plan({changed, target.backend(), ranks}, 0);
-    return (target.memory_bytes() - room_in(target.memory_bytes(), plan.mesh())) / (1 << 20) - 1792;
+    return (target.memory_bytes() - room_in(target.memory_bytes(), changed, plan.mesh())) / (1 << 20) - 1792;
   };
   CHECK(mebibytes({}, 1) == 0);
   CHECK(mebibytes({}, 8) == 512);
   CHECK(mebibytes({.expert = 8}, 8) == 512 + 7 * 384);
   // The context, data, pipeline, expert and world groups.
   CHECK(mebibytes({.context = 2, .expert = 8, .pipeline = 2}, 16) == 5 * 512 + (7 + 1 + 1) * 384);
+  deck.optimizer.name = OptimizerName::muon;  // which sends shards among a matrix's holders
+  CHECK(mebibytes({}, 8) == 512 + 7 * 384);
+  CHECK(mebibytes({.expert = 8}, 8) == 512 + 7 * 384);
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "parallel/pipeline.hpp"
+#include "parallel/stage_balance.hpp"
 #include "session.hpp"
 
 namespace sheaf::test {
@@ -60,6 +61,34 @@ TEST_CASE("Qwen3.5-35B-A3B's stages are those that take equally long on an H100"
   for (const IndexRange layers : layers_of_stages(deck.model.layout_needs(), {.pipeline = 4}))
     counts.push_back(layers.count);
   CHECK(counts == std::vector<Index>{11, 11, 11, 7});
+}
+
+TEST_CASE("a pipeline's pace is that of its timetable, if each tick waits for its slowest rank") {
+  const LayoutNeeds model = load_deck(source_dir() / "inputs/qwen3_5_35b_h100.yaml", {}).model.layout_needs();
+  const ParallelKeys keys{.pipeline = GENERATE(2, 4, 8), .virtual_stages = GENERATE(2, 3)};
+  CAPTURE(keys.pipeline, keys.virtual_stages);
+  std::vector<double> work;
+  for (const IndexRange layers : layers_of_stages(model, keys))
+    work.push_back(std::accumulate(&model.work[layers.first], &model.work[layers.end()], 0.0));
+  work.back() += static_cast<double>(model.work.back());
+  constexpr Index microbatches = 2400;
+  std::vector<double> ticks;
+  double busiest = 0;
+  for (Index rank = 0; rank < keys.pipeline; ++rank) {
+    const Timetable own = timetable(keys, rank, microbatches, true);
+    ticks.resize(std::max(ticks.size(), own.size()));
+    double total = 0;
+    for (std::size_t tick = 0; tick < own.size(); ++tick) {
+      double time = 0;
+      for (const Pass& pass : own[tick]) time += work[pass.stage] * (pass.is_backward ? 2 : 1);
+      ticks[tick] = std::max(ticks[tick], time);
+      total += time;
+    }
+    busiest = std::max(busiest, total);
+  }
+  CHECK(std::abs(std::accumulate(ticks.begin(), ticks.end(), 0.0) / busiest - tick_stretch(model, keys)) <
+        0.01);
+  CHECK(tick_stretch(model, {.pipeline = keys.pipeline}) == 1);
 }
 
 TEST_CASE("a timetable runs each pass once and in order, within its buffers and its length") {

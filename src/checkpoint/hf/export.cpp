@@ -24,20 +24,25 @@ using Files = std::map<fs::path, std::vector<TensorToWrite>>;
 
 /// base + scale × B · A, for one matrix or for each expert's.
 TensorReader merged(TensorReader base, float scale, const SavedTensor& a, const SavedTensor& b) {
-  const PeftMatrix stacked(std::string(lora_a_suffix), a);
-  return [base = std::move(base), scale, stacked, &b](Index first, std::span<float> values) {
+  return [base = std::move(base), scale, &a, &b](Index first, std::span<float> values) {
     base(first, values);
     const Index rank = b.shape().back();
     const Index outputs = b.shape().end()[-2];
-    const Index inputs = stacked.shape.back();
+    const Index inputs = a.shape().at(1);
     std::vector<float> rows_of_a(rank * inputs);
+    const auto read_a = [&](Index expert) {
+      a.read(expert * rank * inputs, rank * inputs, rows_of_a.data());
+      if (a.shape().size() == 2) return;
+      const std::vector<float> by_input = rows_of_a;
+      for (Index i = 0; i < rank * inputs; ++i) rows_of_a[i % rank * inputs + i / rank] = by_input[i];
+    };
     std::vector<float> row_of_b(rank);
     std::vector<float> change(inputs);
     for (Index done = 0, count = 0; done < std::ssize(values); done += count) {
       const Index col = (first + done) % inputs;
       count = std::min(inputs - col, std::ssize(values) - done);
       const Index output = (first + done) / inputs;
-      if (done == 0 || output % outputs == 0) stacked.read(output / outputs * rank * inputs, rows_of_a);
+      if (done == 0 || output % outputs == 0) read_a(output / outputs);
       b.read(output * rank, rank, row_of_b.data());
       std::ranges::fill(change, 0);
       for (Index r = 0; r < rank; ++r) {

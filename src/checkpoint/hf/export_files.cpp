@@ -317,6 +317,8 @@ void declare_changes(const RunOrigin& origin, json& config) {
   if (origin.source.empty() || origin.config.empty()) return;
   for (const char* key : rope_keys) decoder.erase(key);
   decoder.update(json::parse(origin.config));
+  // transformers' YaRN fails on Mixtral's default of none.
+  if (origin.fixed.contains("model.head_dim")) decoder["head_dim"] = fixed(origin, "model.head_dim");
 }
 
 /// transformers converts the weights to the config's type.

@@ -6,6 +6,7 @@
 #include "backend/registry.hpp"
 #include "engine/engine.hpp"
 #include "parallel/pipeline.hpp"
+#include "parallel/stage_balance.hpp"
 #include "tools/plan/rank_plan.hpp"
 #include "train/inputs.hpp"
 #include "train/schedule.hpp"
@@ -86,6 +87,9 @@ class Projector {
         step_length(deck.parallel, result_.passes) - static_cast<double>(result_.passes);
     setting.bubble_seconds = (setting.bubble_seconds - slowest) * idle_passes /
                              static_cast<double>(std::max<Index>(1, deck.parallel.pipeline - 1));
+    // Interleaved stages of unequal work also wait for each other in every tick.
+    setting.bubble_seconds += (tick_stretch(deck.model.layout_needs(), deck.parallel) - 1) * slowest *
+                              static_cast<double>(result_.passes);
     setting.seconds = static_cast<double>(result_.passes) * slowest + setting.bubble_seconds + other;
     result_.settings.push_back(std::move(setting));
   }
@@ -96,8 +100,8 @@ class Projector {
   Projection::Stage run(const Deck& deck, RankPlan& plan, Projection::Setting& setting) {
     const Mesh& mesh = plan.mesh();
     const std::set<Index> routed = force_loads(plan.state(), options_);
-    Projection::Stage stage{mesh.rank(Group::world), plan.state().memory.total() + nccl_bytes(mesh)};
-    const Device::Block nccl = mesh.device().allocate("StandIn::nccl", nccl_bytes(mesh));
+    Projection::Stage stage{mesh.rank(Group::world), plan.state().memory.total() + nccl_bytes(deck, mesh)};
+    const Device::Block nccl = mesh.device().allocate("StandIn::nccl", nccl_bytes(deck, mesh));
     Engine engine(deck, plan.take_state(), [](std::string_view) {});
     const Batch batch = make_batch(*corpus_, engine.batch_layout(), packs_);
     const Index passes = result_.passes = std::ssize(batch.microbatches);

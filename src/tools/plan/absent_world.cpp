@@ -52,6 +52,7 @@ void AbsentGroup::pass(std::vector<Movement> movements, Load load) {
   const double seconds =
       1e-6 * links.latency + 1e-9 * std::max(load.near / links.in_node, load.far / links.between_nodes);
   sent.seconds += seconds;
+  device_.finish_messages();  // as NCCL's calls do, to keep one order
   pass_message(device_, movements, message_multiprocessors, seconds);
 }
 

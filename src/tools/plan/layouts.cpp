@@ -95,7 +95,8 @@ class Estimator {
     for (const auto& stage : stages) {
       const RankState& rank = stage->state();
       const Traffic traffic = traffic_of(deck, rank, deck.train.packs_per_step, job_.links);
-      layout.memory_bytes = std::max(layout.memory_bytes, rank.memory.total() + nccl_bytes(rank.mesh()));
+      layout.memory_bytes =
+          std::max(layout.memory_bytes, rank.memory.total() + nccl_bytes(deck, rank.mesh()));
       layout.sent_bytes = std::max(layout.sent_bytes, traffic.total());
       on_links = std::max(on_links, traffic.seconds);
       recomputed = std::max(recomputed, std::ssize(rank.shape.recomputed));

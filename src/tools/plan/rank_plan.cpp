@@ -15,7 +15,7 @@ StagePlans first_ranks(const PlannedJob& job) {
 }  // namespace
 
 bool PlannedJob::has_room_for(const RankState& rank) const {
-  return memory_bytes == 0 || rank.memory.total() <= room_in(memory_bytes, rank.mesh());
+  return memory_bytes == 0 || rank.memory.total() <= room_in(memory_bytes, deck, rank.mesh());
 }
 
 RankPlan::RankPlan(const PlannedJob& job, Index rank)
@@ -67,7 +67,7 @@ std::string misfit_of(const PlannedJob& job, const StagePlans& stages) {
                                return stage->state().memory.total();
                              }))->state();
   if (job.has_room_for(fullest)) return {};
-  const Index room = room_in(job.memory_bytes, fullest.mesh());
+  const Index room = room_in(job.memory_bytes, job.deck, fullest.mesh());
   return fmt::format("rank {} needs {} besides the runtime, and has room for {}. {}",
                      fullest.mesh().rank(Group::world), format_bytes(fullest.memory.total()),
                      format_bytes(std::max<Index>(0, room)),

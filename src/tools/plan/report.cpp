@@ -45,7 +45,7 @@ PlanReport::Stage describe_stage(const Deck& deck, const RankState& rank, const 
                                  const Corpus& corpus, std::span<const Pack> step) {
   return {.rank = rank.mesh().rank(Group::world),
           .memory = rank.memory.sizes,
-          .peak_bytes = rank.memory.total() + target.runtime_bytes() + nccl_bytes(rank.mesh()),
+          .peak_bytes = rank.memory.total() + target.runtime_bytes() + nccl_bytes(deck, rank.mesh()),
           .host_bytes = deck.output.saves() ? Snapshot(rank, {}).bytes() : 0,
           .traffic = traffic_of(deck, rank, corpus, step)};
 }
@@ -89,7 +89,7 @@ PlanReport plan_deck(const Deck& deck, const PlanOptions& options, const Log& lo
   check_targets(deck, first.shape.tuning, first.model.encoder.has_value());
   describe_run(deck, first, describe);
   warn_of_waste(deck, first, schedule_of(deck, *corpus, start.value_or(RunState())), describe);
-  report.nccl_bytes = nccl_bytes(first.mesh());
+  report.nccl_bytes = nccl_bytes(deck, first.mesh());
   report.packs_per_pass = first.shape.microbatch.packs;
   const std::vector<Pack> packs = first_packs(deck, *corpus, start.value_or(RunState()));
   describe_packs(report, deck, first, packs, options.packs);
@@ -101,6 +101,10 @@ PlanReport plan_deck(const Deck& deck, const PlanOptions& options, const Log& lo
   if (!options.ranks) job.ranks = std::max(job.ranks, report.fewest_ranks.value_or(0));
   report.layout_ranks = job.ranks;
   report.layouts = fitting_layouts(job, target.flop_rate(), options.layouts);
+  if (!report.fewest_ranks || *report.fewest_ranks == job.ranks) return report;
+  job.ranks = *report.fewest_ranks;
+  for (const FittingLayout& layout : fitting_layouts(job, target.flop_rate(), 1))
+    report.fewest_overrides = layout.overrides;
   return report;
 }
 

@@ -56,6 +56,7 @@ struct PlanReport {
   std::vector<Stage> stages;
   std::string misfit;                 ///< why the run would not fit; empty if it would
   std::optional<Index> fewest_ranks;  ///< that any layout fits; looked for along with the layouts
+  std::string fewest_overrides;       ///< of such a layout, unless `layouts` are for so many ranks
   Index layout_ranks = 1;             ///< `ranks`, or those fewest if the user gave none and no layout fits
   std::optional<std::vector<FittingLayout>> layouts;
 };

@@ -96,8 +96,7 @@ void print_memory(const PlanReport& report, const Log& out) {
   }
   const Index host = std::ranges::max(report.stages | std::views::transform(&PlanReport::Stage::host_bytes));
   if (host > 0)
-    out(fmt::format("  For checkpoints, each rank takes up to {} of host memory, and writes as much.",
-                    format_bytes(host)));
+    out(fmt::format("  For checkpoints, each rank takes up to {} of host memory.", format_bytes(host)));
 }
 
 void print_traffic(const PlanReport& report, const Log& out) {
@@ -121,8 +120,10 @@ void print_traffic(const PlanReport& report, const Log& out) {
 void print_layouts(const PlanReport& report, const Log& out) {
   if (!report.layouts) return;
   const auto ranks = [](Index count) { return fmt::format("{} rank{}", count, count == 1 ? "" : "s"); };
-  out(report.fewest_ranks ? fmt::format("\nThe fewest that fit: {}", ranks(*report.fewest_ranks))
-                          : "\nNo number of ranks fits. Try another --gpu, or a lower packing.token_budget.");
+  out(report.fewest_ranks
+          ? fmt::format("\nThe fewest that fit: {}{}{}", ranks(*report.fewest_ranks),
+                        report.fewest_overrides.empty() ? "" : ", with ", report.fewest_overrides)
+          : "\nNo number of ranks fits. Try another --gpu, or a lower packing.token_budget.");
   if (report.layouts->empty()) return out(fmt::format("No layout of {} fits.", ranks(report.layout_ranks)));
   out(fmt::format("Layouts of {} that fit, the fastest first by a rough estimate",
                   ranks(report.layout_ranks)));
