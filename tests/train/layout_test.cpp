@@ -51,7 +51,22 @@ TEST_CASE("default stages share the work evenly, the head's included") {
     ++stage;
   }
   CHECK(layer == 40);
-  CHECK(std::ranges::max(work) - std::ranges::min(work) <= 2 * model.work.front());
+  if (keys.virtual_stages == 1) {
+    CHECK(std::ranges::max(work) - std::ranges::min(work) <= 2 * model.work.front());
+    return;
+  }
+  // Interleaved stages wait for each other in every tick, which counts for more than a rank's total.
+  ParallelKeys even = keys;
+  std::vector<Index> even_work(keys.pipeline);
+  even_work.back() = model.work.back();
+  for (Index stage = 0; stage < keys.stages(); ++stage) {
+    const IndexRange layers = split_evenly(40, keys.stages(), stage);
+    even.stage_layers.push_back(layers.count);
+    for (layer = layers.first; layer < layers.end(); ++layer)
+      even_work[stage % keys.pipeline] += model.work.at(layer);
+  }
+  CHECK(tick_stretch(model, keys) * static_cast<double>(std::ranges::max(work)) <
+        tick_stretch(model, even) * static_cast<double>(std::ranges::max(even_work)));
 }
 
 // On an H100 the head takes as long as four of its layers.
