@@ -41,7 +41,7 @@ class OnCuda : public Base {
  protected:
   /// Made on demand, since a backend that only stands in for operations needs no cuBLAS.
   Runtime& runtime() {
-    if (!runtime_) runtime_.reset(new Runtime{this->device(), context_});
+    if (!runtime_) runtime_ = std::make_unique<Runtime>(this->device(), context_);
     return *runtime_;
   }
 

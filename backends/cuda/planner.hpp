@@ -15,6 +15,7 @@ namespace sheaf::cuda {
 template <class Self>
 class Planner : public Backend {
  public:
+  // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): a mixin lies between this and the real backend
   Planner(const Device& device, const Gpu& gpu) : Backend(device), gpu_(gpu) {}
 
   std::string name() const final { return "cuda"; }

@@ -26,7 +26,7 @@ using Routing = std::vector<std::vector<std::int32_t>>;
 /// Layers of experts that all have the same weights and rows, and differ in their routing.
 class Layers {
  public:
-  Layers(World& ranks, ParallelKeys keys, const ExpertsShape& shape, Index layers, Index used_rows)
+  Layers(World& ranks, const ParallelKeys& keys, const ExpertsShape& shape, Index layers, Index used_rows)
       : mesh_(ranks, device(), keys,
               {.layers = 1,
                .experts = shape.experts,
