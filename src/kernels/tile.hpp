@@ -65,7 +65,7 @@ class TileArena {
   SHEAF_INLINE Matrix matrix(DType type, Index rows, Index cols) {
     const Index stride = round_up(cols, tile_lanes);
     const Index floats = round_up(rows * stride * size_of(type) / size_of(DType::f32), tile_lanes);
-    float* const data = memory_.data() ? address(floats, memory_, used_) : nullptr;
+    float* const data = memory_.data() && floats > 0 ? address(floats, memory_, used_) : nullptr;
     used_ += floats;
     return {data, type, rows, cols, stride};
   }
