@@ -49,7 +49,7 @@ TEST_CASE("the check blames the operations that are wrong, and goes on after one
     CHECK_THAT(check::table_row(finding), ContainsSubstring(expected));
     misses += finding.missed() ? 1 : 0;
   }
-  CHECK(misses == 16);
+  CHECK(misses == 18);
 }
 
 TEST_CASE("a graph that replays nothing is a miss") {
