@@ -121,22 +121,22 @@ TEST_CASE("attention takes query pieces that are parts of their documents", "[at
       with_tables({type, 2, 1, head_size, causal}, queries, 320, pieces_of({70, 0, 130, 700}, 2), 910));
 }
 
-TEST_CASE("attention keeps to its window, or the backend declines it", "[attention]") {
-  AttentionShape shape{GENERATE(DType::f32, DType::bf16), 4, 2, 64, true};
-  shape.window = GENERATE(2, 17, 64, 257, 299);  // around a chunk of queries, a block of keys and a document
+TEST_CASE("attention keeps to its window", "[attention]") {
+  const auto [type, head_size] =
+      GENERATE(table<DType, Index>({{DType::f32, 64}, {DType::bf16, 64}, {DType::bf16, 256}}));
+  AttentionShape shape{type, 4, 2, head_size, true};
+  shape.window =
+      GENERATE(2, 17, 64, 129, 257, 299);  // around a chunk of queries, a block of keys and a document
   const std::vector<Piece> parts{{0, 1, 397, 0, 140}, {0, 0, 5, 141, 30}, {0, 1, 61, 180, 131}};
   for (const Problem& problem : {whole_documents(shape, odd_lengths(), 3, odd_rows),
                                  with_tables(shape, parts, 320, pieces_of({70, 700}, 2), 780)}) {
     const Results exact = attention_in_double(problem);
-    for (const Form& form : backend_forms(&Backend::attention)) {
-      CAPTURE(form.label, shape.window);
-      const Offer<Attention> offer = form.make(problem.shape);
-      REQUIRE((offer.operation != nullptr) == (form.label != "cuda"));
-      if (!offer.operation) continue;
-      const Results got = Run(*offer.operation, problem)();
+    CAPTURE(shape.window);
+    for_each_form(problem.shape, [&](const Form&, Attention& attention) {
+      const Results got = Run(attention, problem)();
       check_close(got, exact, tolerance(shape.type));
       check_unused_rows(got, problem);
-    }
+    });
   }
 }
 

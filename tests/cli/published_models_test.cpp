@@ -189,13 +189,9 @@ TEST_CASE("Mistral is Llama within its window, which cuda declines only if a doc
   user.complete("out", "train.stop_after=1");
   user.set_config("/sliding_window", 7);
   CHECK_THAT(user.train("out").err, ContainsSubstring("model.sliding_window was 8"));
-
-  const auto is_declined = [&](int window) {
-    const std::string keys = fmt::format(" model.sliding_window={} --gpu h100", window);
-    return user.succeed("plan " + input_deck("mixtral_slice.yaml") + keys).out.find("no sliding window") !=
-           std::string::npos;
-  };
-  CHECK((is_declined(8191) && !is_declined(8192)));
+  CHECK_THAT(
+      user.succeed("plan " + input_deck("mixtral_slice.yaml") + " model.sliding_window=4096 --gpu h100").out,
+      ContainsSubstring("sliding attention: cuda"));
 }
 
 TEST_CASE("a deck's YaRN gives transformers' loss on heads that rotate in part") {

@@ -32,7 +32,7 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
     } else {
       const Schedule schedule = layout_.lay_out_queries(arena, bounds, 1);
       const Call call{context_, shape_, args, schedule, lse(args)};
-      build_schedule(context_, call.schedule, args.queries, args.keys, shape_.causal);
+      build_schedule(context_, call.schedule, args.queries, args.keys, shape_);
       attend(call);
     }
     zero_unused_rows(context_, {{args.queries, args.out}});
@@ -66,7 +66,7 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
     const auto [schedule, buffers] = layout_.lay_out_backward(
         arena, bounds, layout_.rounds_for(bounds, args.queries.pieces == args.keys.pieces));
     const Call call{context_, shape_, args, schedule, lse(args)};
-    build_schedule(context_, schedule, args.queries, args.keys, shape_.causal);
+    build_schedule(context_, schedule, args.queries, args.keys, shape_);
     gather_statistics(call, grads.out, buffers);
     check(cudaMemsetAsync(buffers.tickets, 0, layout_.counters(schedule) * sizeof(std::int32_t),
                           context_.stream),

@@ -1,3 +1,4 @@
+#include <cfloat>
 #include <numbers>
 
 #include "cuda/attention/mma.cuh"
@@ -17,6 +18,7 @@ struct Parameters {
   HeadMatrix out;
   float* lse;
   float log2_scale;
+  int window;
 };
 
 template <int Width>
@@ -68,8 +70,8 @@ __device__ __forceinline__ void load(const Parameters& p, const Shared<Width>& s
 
 /// Online softmax (Milakov and Gimelshein, arXiv:1805.02867) of a lane's two rows, in base 2.
 struct Softmax {
-  float top[2] = {-INFINITY, -INFINITY};
-  float total[2] = {0, 0};  ///< this lane's share
+  float top[2] = {-FLT_MAX, -FLT_MAX};  ///< finite, since a window may hide all of the first keys
+  float total[2] = {0, 0};              ///< this lane's share
   float shrink[2] = {0, 0};
 
   /// Turns scores into weights relative to the new `top`; `shrink` brings earlier sums to it.
@@ -103,14 +105,16 @@ struct Softmax {
   }
 };
 
-/// Hides the keys from `keys` on, and those past the diagonal. Both count from the tile's first key.
+/// Hides the keys from `keys` on, past the diagonal and before the window. They count from the tile's first.
 template <int Cols>
-__device__ __forceinline__ void mask(Accumulator<Cols>& scores, int diagonal, int keys) {
-  if (uniformly(min(diagonal + 1, keys) >= Cols)) return;
+__device__ __forceinline__ void mask(Accumulator<Cols>& scores, int diagonal, int keys, int window) {
+  if (uniformly(min(diagonal + 1, keys) >= Cols && diagonal + tile_rows <= window)) return;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int limit = min(diagonal + tile_row(2 * half) + 1, keys) - scores.col(0);
-    hide_columns(scores, half, [&](int key) { return key >= limit; });
+    const int end = diagonal + tile_row(2 * half) + 1;
+    const int first = end - window - scores.col(0);
+    const auto count = static_cast<unsigned>(max(0, min(end, keys) - scores.col(0) - first));
+    hide_columns(scores, half, [&](int key) { return static_cast<unsigned>(key - first) >= count; });
   }
 }
 
@@ -169,7 +173,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       const auto absorb_scores = [&](int key) {
         release(shared.k_ring, n);
         if (key + step_keys >= block.keys) release(shared.q_ring, task);
-        mask(scores, block.diagonal + offset - key, block.keys - key);
+        mask(scores, block.diagonal + offset - key, block.keys - key, p.window);
         softmax.absorb(scores, p.log2_scale);
       };
       const auto round_weights = [&] {
@@ -239,7 +243,8 @@ void attend(const Call& call) {
                                 .tasks = QueryTasks::of(call, 0),
                                 .out = HeadMatrix::of(args.out, call.shape),
                                 .lse = call.lse,
-                                .log2_scale = call.shape.softmax_scale() * log2_e};
+                                .log2_scale = call.shape.softmax_scale() * log2_e,
+                                .window = window_of(call.shape)};
     launch(call, attend_kernel<width, instruction>, Memory::bytes, parameters, "attention's forward pass");
   });
 }

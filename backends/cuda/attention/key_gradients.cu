@@ -24,13 +24,15 @@ __device__ __forceinline__ float2 query_pair(const float* values, int i) {
 }
 
 /// From Sᵀ to Pᵀ.
-__device__ __forceinline__ void find_weights(const Step& step, float log2_scale, Scores& scores) {
+__device__ __forceinline__ void find_weights(const Step& step, float log2_scale, unsigned window,
+                                             Scores& scores) {
   if (uniformly(step.masked)) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int key = tile_row(2 * half);
       const int first_query = (key < step.keys ? key + step.shift : tile_rows) - Scores::col(0);
-      hide_columns(scores, half, [&](int query) { return query < first_query; });
+      hide_columns(scores, half,
+                   [&](int query) { return static_cast<unsigned>(query - first_query) >= window; });
     }
   }
 #pragma unroll
@@ -180,7 +182,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       if (worker == value_worker) shared.weights_ring.wait_empty(m);
       Cores::template wait<overlap ? 1 : 0>(scores);
       if (worker == value_worker) {
-        find_weights(step, p.log2_scale, scores);
+        find_weights(step, p.log2_scale, p.window, scores);
         if (overlap) finish_sum(n - 1);
         round_and_store(scores, weights,
                         [&](int offset, uint4 vector) { shared.weights(m, offset) = vector; });
@@ -251,7 +253,8 @@ void key_gradients(const Call& call, const AttentionGrads& grads, const Backward
                                     .query_heads = static_cast<int>(shape.query_heads),
                                     .kv_heads = static_cast<int>(shape.kv_heads),
                                     .scale = shape.softmax_scale(),
-                                    .log2_scale = shape.softmax_scale() * log2_e};
+                                    .log2_scale = shape.softmax_scale() * log2_e,
+                                    .window = window_of(shape)};
   with_variant(call, [&](auto width, auto instruction) {
     launch(call, keys::key_gradients_kernel<width, instruction>, keys::Shared<width>::bytes, parameters,
            "attention's key gradients");

@@ -25,6 +25,7 @@ struct Parameters {
   int kv_heads;
   float scale;
   float log2_scale;
+  int window;
 };
 
 /// A task for one KV head and one split of its query heads. One without rows ends the kernel.
@@ -111,17 +112,18 @@ __device__ __forceinline__ void load_steps(const Parameters& p, const Job& job, 
   const int first_head = (job.kv_head * p.buffers.splits + job.split) * heads;
   for (int index = task.end_query - 1; index >= task.first_query; --index) {
     const QueryBlock block = p.queries[index];
-    const int first_tile = block.sees(0, task.position) ? 0 : 1;
+    const int position = task.first_row - block.first_key_row;
+    const int first_tile = block.sees(0, position) ? 0 : 1;
     for (int head = first_head + heads - 1; head >= first_head; --head) {
       for (int tile = (block.rows - 1) / tile_rows; tile >= first_tile; --tile, ++n) {
         shared.ring.wait_empty(n);
         Step& step = shared.step(n);
-        const int shift = task.position - block.diagonal - tile * tile_rows;
+        const int shift = position - block.diagonal - tile * tile_rows;
         step.scores = p.buffers.scores + scores_offset(block, head, p.query_heads, p.first_pair) +
-                      (task.position / tile_rows * 2 + tile) * score_tile_bytes;
+                      (position / tile_rows * 2 + tile) * score_tile_bytes;
         step.shift = shift;
         step.keys = task.rows;
-        step.masked = shift > 1 - tile_rows || task.rows < tile_rows;
+        step.masked = shift > 1 - tile_rows || task.rows < tile_rows || shift + p.window < tile_rows;
         step.last = index == task.first_query && head == first_head && tile == first_tile;
 
         const int row = block.first_row + tile * tile_rows;

@@ -18,7 +18,8 @@ inline bool has_one_table(const AttentionShape& shape) {
 /// masked.
 inline Index most_pairs(const AttentionShape& shape, bool whole_documents) {
   const Index widest = ceil_div(std::min(shape.longest, shape.key_rows), block_rows);
-  const Index for_any = block_slots(shape.query_rows, shape.query_slots) * widest;
+  const Index for_any = block_slots(shape.query_rows, shape.query_slots) *
+                        std::min<Index>(widest, blocks_in(window_of(shape)) + 2);
   if (!whole_documents) return for_any;
   // A document of n blocks has n (n + 1) / 2 pairs if causal, and n² otherwise: one for its last block, and
   // at most this many for each full one.
@@ -110,7 +111,6 @@ class Layout {
 
 inline std::string objection(const Gpu& gpu, const AttentionShape& shape) {
   if (shape.type != DType::bf16) return fmt::format("its attention needs bf16, not {}", name_of(shape.type));
-  if (shape.window > 0) return "its attention has no sliding window";
   if (shape.head_size < 8 || shape.head_size > 256 || shape.head_size % 8 != 0) {
     return fmt::format("its attention needs a head size that is a multiple of 8 up to 256, not {}",
                        shape.head_size);
@@ -142,7 +142,7 @@ struct CudnnBackwardScratch {
 
 inline Path path_for(const Gpu& gpu, const AttentionShape& shape) {
   // Our forward pass beats cuDNN's with wgmma, but not with mma.sync.
-  if (gpu.has_wgmma()) return Path::own;
+  if (gpu.has_wgmma() || shape.window > 0) return Path::own;
   const bool narrow = shape.head_size <= 128;
   // 9.11 is the first without known faults in attention that also takes heads of 256 on Blackwell.
   if (gpu.cudnn_version < 91100 || !has_one_table(shape) || !(narrow || shape.head_size == 256))

@@ -51,19 +51,29 @@ __device__ int first_where(int count, Reached reached) {
   return low;
 }
 
+struct Mask {
+  bool causal;
+  int window;
+};
+
 /// The keys that the blocks of one query piece see.
 struct VisibleKeys {
   int length = 0;
   int diagonal = 0;
   int key_length = 0;
   int first_key_row = 0;
+  int first_in_window = 0;  ///< the block of keys where the first row's window starts; negative before them
 
-  __device__ VisibleKeys(const Piece& piece, const PieceTable& keys, bool causal) : length(piece.length) {
+  __device__ VisibleKeys(const Piece& piece, const PieceTable& keys, Mask mask) : length(piece.length) {
     if (length == 0) return;
     key_length = keys.pieces[piece.document].length;
     first_key_row = keys.pieces[piece.document].first_row;
-    diagonal = causal ? piece.offset : key_length;
+    diagonal = mask.causal ? piece.offset : key_length;
+    const int first_key = diagonal + 1 - mask.window;
+    first_in_window = first_key >= 0 ? first_key / block_rows : -blocks_in(-first_key);
   }
+
+  __device__ int skipped(int block) const { return max(0, first_in_window + block) * block_rows; }
 
   __device__ int keys(int block) const {
     return min(key_length, diagonal + min(length, (block + 1) * block_rows));
@@ -75,13 +85,14 @@ struct VisibleKeys {
     const Index start = blocks_in(diagonal);
     const Index most = blocks_in(key_length);
     const Index rising = max(Index{0}, min(Index{count - 1}, most - start));
-    return rising * start + rising * (rising + 1) / 2 + (count - 1 - rising) * most +
-           blocks_in(keys(count - 1));
+    const auto triangle = [](Index n) { return n > 0 ? n * (n + 1) / 2 : 0; };
+    return rising * start + triangle(rising) + (count - 1 - rising) * most + blocks_in(keys(count - 1)) -
+           (triangle(first_in_window + count - 1) - triangle(first_in_window - 1));
   }
 };
 
 /// A whole thread block takes each slot, since the time goes into the latency of a walk over all the others.
-__global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable keys, bool causal) {
+__global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable keys, Mask mask) {
   const int slot = static_cast<int>(blockIdx.x);
   const int slots = static_cast<int>(queries.slots);
   if (slot == slots) {
@@ -102,17 +113,18 @@ __global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable k
   const int first = block_total(slots, blocks_if_earlier);
   // Only the backward pass counts pairs.
   const Index pairs = block_total(schedule.keys != nullptr ? slots : 0, [&](int i) {
-    return VisibleKeys(queries.pieces[i], keys, causal).pairs(blocks_if_earlier(i));
+    return VisibleKeys(queries.pieces[i], keys, mask).pairs(blocks_if_earlier(i));
   });
 
-  const VisibleKeys visible(piece, keys, causal);
+  const VisibleKeys visible(piece, keys, mask);
   for (int block = threadIdx.x; block < blocks_in(piece.length); block += blockDim.x) {
     const int row = block * block_rows;
+    const int skipped = visible.skipped(block);
     schedule.queries[first + block] = {.first_row = piece.first_row + row,
                                        .rows = min(block_rows, piece.length - row),
-                                       .diagonal = visible.diagonal + row,
-                                       .keys = visible.keys(block),
-                                       .first_key_row = visible.first_key_row,
+                                       .diagonal = visible.diagonal + row - skipped,
+                                       .keys = visible.keys(block) - skipped,
+                                       .first_key_row = visible.first_key_row + skipped,
                                        .document = piece.document,
                                        .pairs_before = pairs + visible.pairs(block)};
   }
@@ -137,19 +149,21 @@ __global__ void list_keys(Schedule schedule, PieceTable keys) {
   const Piece piece = keys.pieces[document];
   for (int tile = lane_index(); tile < tiles_in(piece.length); tile += warp_size) {
     const int position = tile * tile_rows;
-    const auto sees = [&](int i) {
-      const QueryBlock& query = schedule.queries[i];
-      return query.document != document ? query.document > document : query.keys > position;
+    const int row = piece.first_row + position;
+    const auto first_past = [&](bool whole_block) {
+      return first_where(count, [&](int i) {
+        const QueryBlock& query = schedule.queries[i];
+        return query.document != document ? query.document > document
+                                          : query.first_key_row + (whole_block ? 0 : query.keys) > row;
+      });
     };
-    schedule.keys[first + tile] = {
-        .first_row = piece.first_row + position,
-        .rows = min(tile_rows, piece.length - position),
-        .position = position,
-        .first_query = first_where(count, sees),
-        .end_query = first_where(count, [&](int i) { return schedule.queries[i].document > document; }),
-        .slot = first + tile,
-        .first = true,
-        .last = true};
+    schedule.keys[first + tile] = {.first_row = row,
+                                   .rows = min(tile_rows, piece.length - position),
+                                   .first_query = first_past(false),
+                                   .end_query = first_past(true),
+                                   .slot = first + tile,
+                                   .first = true,
+                                   .last = true};
   }
 }
 
@@ -215,10 +229,10 @@ unsigned grid_for(Index entries) { return static_cast<unsigned>(ceil_div(entries
 }  // namespace
 
 void build_schedule(const Context& context, const Schedule& schedule, const PieceTable& queries,
-                    const PieceTable& keys, bool causal) {
+                    const PieceTable& keys, const AttentionShape& shape) {
   constexpr int threads = warps * warp_size;
-  list_queries<<<queries.slots + 1, list_warps * warp_size, 0, context.stream>>>(schedule, queries, keys,
-                                                                                 causal);
+  list_queries<<<queries.slots + 1, list_warps * warp_size, 0, context.stream>>>(
+      schedule, queries, keys, {shape.causal, window_of(shape)});
   dim3 grid(grid_for(schedule.query_slots));
   if (schedule.keys != nullptr) {
     list_keys<<<grid_for(keys.slots + 1), threads, 0, context.stream>>>(schedule, keys);

@@ -1,8 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
-#include "core/pieces.hpp"
+#include "backend/attention.hpp"
 #include "cuda/gpu.hpp"
 
 // The kernels' work lists, which are built on the device from the piece tables.
@@ -24,7 +25,14 @@ SHEAF_INLINE constexpr int tiles_in(int rows) { return (rows + tile_rows - 1) / 
 constexpr Index block_slots(Index rows, Index slots) { return rows / block_rows + slots; }
 constexpr Index tile_slots(Index rows, Index slots) { return rows / tile_rows + slots; }
 
-/// Row `i` sees its document's keys up to `diagonal + i`, and fewer than `keys`.
+/// How many keys a query sees at most.
+inline int window_of(const AttentionShape& shape) {
+  constexpr Index all = Index{1} << 30;
+  return static_cast<int>(shape.causal && shape.window > 0 ? std::min(shape.window, all) : all);
+}
+
+/// Row `i` sees the keys up to `diagonal + i`, within its window and fewer than `keys`. They count from
+/// `first_key_row`, which leaves out the document's whole blocks that no row's window reaches.
 struct alignas(16) QueryBlock {
   std::int32_t first_row;
   std::int32_t rows;
@@ -44,7 +52,6 @@ struct alignas(16) QueryBlock {
 struct alignas(16) KeyTask {
   std::int32_t first_row;
   std::int32_t rows;
-  std::int32_t position;
   std::int32_t first_query;
   std::int32_t end_query;
   std::int32_t slot;  ///< in `Schedule::keys`
@@ -70,6 +77,6 @@ struct Schedule {
 
 /// Fills `schedule`. Without `schedule.keys` it lists only the queries, and has one round.
 void build_schedule(const Context& context, const Schedule& schedule, const PieceTable& queries,
-                    const PieceTable& keys, bool causal);
+                    const PieceTable& keys, const AttentionShape& shape);
 
 }  // namespace sheaf::cuda::attention
