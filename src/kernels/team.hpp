@@ -29,7 +29,7 @@ class TileTeam : public TeamLoops {
     KOKKOS_IF_ON_HOST((if (math_.multiply) return math_.multiply(product);))
 #ifdef SHEAF_HAS_MATRIX_CORES
     static_assert(sizeof(team_product::Staging) <= sizeof *staging_);
-    if (math_.rounds)
+    if (math_.rounds && team_product::is_in_packets(product.a) && team_product::is_in_packets(product.b))
       return team_product::multiply(member(), *reinterpret_cast<team_product::Staging*>(staging_), product);
 #endif
     team_math::multiply(*this, *staging_, product);

@@ -8,8 +8,7 @@
 //   lanes, lane()                           how many lanes there are, and which this is
 //   load(corner, stride, terms_along_rows)  an operand from scratch memory
 //   multiply_add(sums, a, b)                a lane has 256 / lanes sums
-//   row(i), col(i)                          where sum i lies; each even one and the next are neighbours in a
-//   row
+//   row(i), col(i)                          where sum i lies; an even one and the next are side by side
 
 #ifdef SHEAF_MATRIX_CORES
 #include SHEAF_MATRIX_CORES
@@ -32,61 +31,80 @@ struct alignas(16) Staging {
   Bf16 panel[panels][lines * (terms + padding)];
 };
 
-/// A line is a row of the left operand, or a column of the right one.
-struct Source {
-  ConstMatrix matrix;
-  bool terms_along_rows;
-  bool is_aligned;
+/// Whether rows start at whole packets. A row's last packet may then be read whole, beyond its columns.
+SHEAF_INLINE bool is_in_packets(const ConstMatrix& matrix) {
+  return reinterpret_cast<std::uintptr_t>(matrix.data) % (packet_size * size_of(matrix.type)) == 0 &&
+         matrix.stride % packet_size == 0;
+}
 
-  SHEAF_INLINE Source(const ConstMatrix& stored, bool along_rows)
-      : matrix(stored),
-        terms_along_rows(along_rows),
-        is_aligned((reinterpret_cast<std::uintptr_t>(stored.data) | stored.stride * size_of(stored.type)) %
-                       16 ==
-                   0) {}
-
-  SHEAF_INLINE int staged_stride() const { return (terms_along_rows ? terms : lines) + padding; }
-  SHEAF_INLINE int staged_at(int lane) const { return row_of(lane) * staged_stride() + col_of(lane); }
-  // Where in a panel a lane's packet starts.
-  SHEAF_INLINE int row_of(int lane) const {
-    return terms_along_rows ? lane / (terms / packet_size) : lane / (lines / packet_size);
+/// One lane's way through an operand. A line is a row of the left one, or a column of the right one.
+/// It keeps to a few 32-bit values, since the sums leave few registers.
+class Source {
+ public:
+  SHEAF_INLINE Source(const ConstMatrix& matrix, bool terms_along_rows, int lane, int first_line)
+      : along_rows_(terms_along_rows),
+        is_wide_(matrix.type == DType::f32),
+        row_bytes_(static_cast<std::uint32_t>(matrix.stride * size_of(matrix.type))) {
+    const int across = (along_rows_ ? terms : lines) / packet_size;
+    const int row = lane / across;
+    const int col = lane % across * packet_size;
+    staged_at_ = row * staged_stride() + col;
+    lines_left_ = static_cast<int>(along_rows_ ? matrix.rows - row : matrix.cols - col) - first_line;
+    terms_left_ = static_cast<int>(along_rows_ ? matrix.cols - col : matrix.rows - row);
+    at_ = static_cast<const char*>(matrix.data) + bytes_to(along_rows_, first_line) + bytes_to(true, row) +
+          bytes_to(false, col);
   }
-  SHEAF_INLINE int col_of(int lane) const {
-    return terms_along_rows ? lane * packet_size % terms : lane * packet_size % lines;
+
+  /// Takes its packet of the current terms in one panel, if the matrix is of `T`. Lines outside the matrix
+  /// hold anything.
+  template <class T>
+  SHEAF_INLINE void fetch(int panel, detail::Words& packet) const {
+    if (is_wide_ != std::is_same_v<T, float>) return;
+    packet = {};
+    if (panel * lines >= lines_left_ || terms_left_ <= 0) return;
+    const char* const at = at_ + bytes_to(along_rows_, panel * lines);
+    if constexpr (std::is_same_v<T, float>) {
+      const auto values = load<Packet>(reinterpret_cast<const float*>(at));
+      for (int i = 0; i < packet_size / 2; ++i)
+        packet.word[i] = bf16_pair_bits(values[2 * i], values[2 * i + 1]);
+    } else {
+      packet = *reinterpret_cast<const detail::Words*>(at);
+    }
+  }
+
+  /// Terms outside the matrix become zeros.
+  SHEAF_INLINE void stage(detail::Words packet, Bf16* panel) const {
+    if (along_rows_ && terms_left_ < packet_size) {
+      for (int i = 0; i < packet_size / 2; ++i)
+        packet.word[i] &= terms_left_ > 2 * i + 1 ? ~0U : terms_left_ > 2 * i ? 0xffffU : 0U;
+    }
+    *reinterpret_cast<detail::Words*>(panel + staged_at_) = packet;
+  }
+
+  SHEAF_INLINE void advance() {
+    at_ += bytes_to(!along_rows_, terms);
+    terms_left_ -= terms;
   }
 
   SHEAF_INLINE MatrixCores::Operand operand(const Bf16* panel, int line, int term) const {
-    const int at = terms_along_rows ? line * staged_stride() + term : term * staged_stride() + line;
-    return MatrixCores::load(panel + at, staged_stride(), terms_along_rows);
-  }
-
-  /// Zeros outside the matrix.
-  SHEAF_INLINE detail::Words fetch(int lane, int first_line, int first_term) const {
-    const int row = (terms_along_rows ? first_line : first_term) + row_of(lane);
-    const int col = (terms_along_rows ? first_term : first_line) + col_of(lane);
-    if (row >= matrix.rows || col >= matrix.cols) return {};
-    if (!is_aligned || col + packet_size > matrix.cols) return fetch_singly(matrix, row, col);
-    if (matrix.type == DType::bf16)
-      return *reinterpret_cast<const detail::Words*>(&view_of<const Bf16>(matrix)(Index{row}, col));
-    return rounded(load<Packet>(view_of<const float>(matrix), Index{row}, col));
+    return along_rows_ ? MatrixCores::load(panel + line * (terms + padding) + term, terms + padding, true)
+                       : MatrixCores::load(panel + term * (lines + padding) + line, lines + padding, false);
   }
 
  private:
-  SHEAF_INLINE static detail::Words rounded(const Packet& values) {
-    detail::Words pairs;
-    for (int i = 0; i < packet_size / 2; ++i)
-      pairs.word[i] = bf16_pair_bits(values[2 * i], values[2 * i + 1]);
-    return pairs;
+  SHEAF_INLINE int staged_stride() const { return (along_rows_ ? terms : lines) + padding; }
+
+  SHEAF_INLINE std::uint64_t bytes_to(bool down, std::uint32_t count) const {
+    return std::uint64_t{count} * (down ? row_bytes_ : is_wide_ ? 4U : 2U);
   }
 
-  __attribute__((noinline)) KOKKOS_FUNCTION static detail::Words fetch_singly(ConstMatrix from, Index row,
-                                                                              int col) {
-    return rounded(make_packet([&](int i) {
-      return col + i >= from.cols       ? 0.0F
-             : from.type == DType::bf16 ? load<float>(view_of<const Bf16>(from), row, col + i)
-                                        : view_of<const float>(from)(row, col + i);
-    }));
-  }
+  bool along_rows_;
+  bool is_wide_;
+  std::uint32_t row_bytes_;
+  const char* at_;
+  int staged_at_;
+  int lines_left_;
+  int terms_left_;
 };
 
 /// A thread's sums: all rows of one panel, and its share of a panel's columns.
@@ -140,68 +158,64 @@ struct Sums {
   }
 };
 
-/// The next panels are on their way to registers while the cores work on the staged ones.
-__attribute__((noinline)) KOKKOS_FUNCTION inline void multiply(const Team& team, Staging& staged,
-                                                               const Gemm& p) {
-  const Source a(p.a, !p.transpose_a);
-  const Source b(p.b, p.transpose_b);
-  const auto inner = static_cast<int>(p.transpose_a ? p.a.rows : p.a.cols);
-  const auto rows = static_cast<int>(p.out.rows);
-  const auto cols = static_cast<int>(p.out.cols);
-  const int a_panels = rows > lines ? 2 : 1;
-  const int b_panels = 4 / a_panels;
+/// The next panels in bf16 are on their way to registers while the cores work on the staged ones. Those in
+/// fp32 would take too many registers for that.
+template <int a_panels>
+SHEAF_INLINE void multiply_block(const Team& team, Staging& staged, const Gemm& p, int top, int left) {
+  constexpr int used = a_panels + 4 / a_panels;
   const int lane = team.team_rank() * MatrixCores::lanes + MatrixCores::lane();
   const int own_panel = team.team_rank() % a_panels;
   const int own_col = team.team_rank() / a_panels * Sums::cols;
-
-  for (int top = 0; top < rows; top += a_panels * lines) {
-    for (int left = 0; left < cols; left += b_panels * lines) {
-      const int own_top = top + own_panel * lines;
-      detail::Words next[panels];
-      const auto fetch = [&](int first_term) __attribute__((always_inline)) {
+  Source a(p.a, !p.transpose_a, lane, top);
+  Source b(p.b, p.transpose_b, lane, left);
+  detail::Words next[used] = {};
+  const auto fetch = [&]<class T>(T) __attribute__((always_inline)) {
+    SHEAF_UNROLL(8)
+    for (int i = 0; i < used; ++i) i < a_panels ? a.fetch<T>(i, next[i]) : b.fetch<T>(i - a_panels, next[i]);
+  };
+  top += own_panel * lines;
+  left += own_col;
+  const bool has_sums = top < p.out.rows && left < p.out.cols;
+  Sums sums{};
+  if (p.addend) {
+    p.out.type == DType::f32 ? sums.read(view_of<const float>(p.addend), top, left)
+                             : sums.read(view_of<const Bf16>(p.addend), top, left);
+  }
+  fetch(Bf16{});
+  for (auto rest = static_cast<int>(p.transpose_a ? p.a.rows : p.a.cols); rest > 0; rest -= terms) {
+    fetch(float{});
+    SHEAF_UNROLL(8)
+    for (int i = 0; i < used; ++i) (i < a_panels ? a : b).stage(next[i], staged.panel[i]);
+    team.team_barrier();
+    a.advance();
+    b.advance();
+    fetch(Bf16{});
+    SHEAF_UNROLL(8)
+    for (int term = 0; term < terms && has_sums; term += block) {
+      MatrixCores::Operand right[Sums::across];
+      SHEAF_UNROLL(8)
+      for (int j = 0; j < Sums::across; ++j)
+        right[j] = b.operand(staged.panel[a_panels + own_col / lines], own_col % lines + j * block, term);
+      SHEAF_UNROLL(8)
+      for (int i = 0; i < Sums::down; ++i) {
+        const MatrixCores::Operand upper = a.operand(staged.panel[own_panel], i * block, term);
         SHEAF_UNROLL(8)
-        for (int i = 0; i < panels; ++i) {
-          if (i >= a_panels + b_panels) break;
-          next[i] = i < a_panels ? a.fetch(lane, top + i * lines, first_term)
-                                 : b.fetch(lane, left + (i - a_panels) * lines, first_term);
-        }
-      };
-      fetch(0);
-      Sums sums{};
-      if (p.addend) {
-        p.out.type == DType::f32 ? sums.read(view_of<const float>(p.addend), own_top, left + own_col)
-                                 : sums.read(view_of<const Bf16>(p.addend), own_top, left + own_col);
+        for (int j = 0; j < Sums::across; ++j) MatrixCores::multiply_add(sums.value[i][j], upper, right[j]);
       }
-      for (int first = 0; first < inner; first += terms) {
-        SHEAF_UNROLL(8)
-        for (int i = 0; i < panels; ++i) {
-          const int at = i < a_panels ? a.staged_at(lane) : b.staged_at(lane);
-          if (i < a_panels + b_panels) *reinterpret_cast<detail::Words*>(&staged.panel[i][at]) = next[i];
-        }
-        team.team_barrier();
-        fetch(first + terms);
-        if (own_top < rows && left + own_col < cols) {
-          SHEAF_UNROLL(8)
-          for (int term = 0; term < terms; term += block) {
-            MatrixCores::Operand right[Sums::across];
-            SHEAF_UNROLL(8)
-            for (int j = 0; j < Sums::across; ++j)
-              right[j] =
-                  b.operand(staged.panel[a_panels + own_col / lines], own_col % lines + j * block, term);
-            SHEAF_UNROLL(8)
-            for (int i = 0; i < Sums::down; ++i) {
-              const MatrixCores::Operand upper = a.operand(staged.panel[own_panel], i * block, term);
-              SHEAF_UNROLL(8)
-              for (int j = 0; j < Sums::across; ++j)
-                MatrixCores::multiply_add(sums.value[i][j], upper, right[j]);
-            }
-          }
-        }
-        team.team_barrier();
-      }
-      p.out.type == DType::f32 ? sums.write(view_of<float>(p.out), own_top, left + own_col)
-                               : sums.write(view_of<Bf16>(p.out), own_top, left + own_col);
     }
+    team.team_barrier();
+  }
+  p.out.type == DType::f32 ? sums.write(view_of<float>(p.out), top, left)
+                           : sums.write(view_of<Bf16>(p.out), top, left);
+}
+
+/// Both operands are `is_in_packets`.
+__attribute__((noinline)) KOKKOS_FUNCTION inline void multiply(const Team& team, Staging& staged,
+                                                               const Gemm& p) {
+  const bool is_tall = p.out.rows > lines;
+  for (int top = 0; top < p.out.rows; top += 2 * lines) {
+    for (int left = 0; left < p.out.cols; left += (is_tall ? 2 : 4) * lines)
+      is_tall ? multiply_block<2>(team, staged, p, top, left) : multiply_block<1>(team, staged, p, top, left);
   }
   team.team_barrier();
 }
