@@ -3,7 +3,7 @@ project(Sheaf VERSION 0.1.0 LANGUAGES CXX)
 
 option(SHEAF_ENABLE_CUDA "Build backends/cuda; with a host Kokkos it is compiled but not linked" OFF)
 set(SHEAF_ENABLE_MPI AUTO CACHE STRING "Run on many ranks: ON, OFF, or AUTO for if MPI is found")
-set(SHEAF_ENABLE_NCCL AUTO CACHE STRING "Send between GPUs with NCCL, which needs CUDA and MPI: ON, OFF or AUTO")
+set(SHEAF_ENABLE_NCCL AUTO CACHE STRING "Send between GPUs with NCCL or RCCL, which needs MPI: ON, OFF or AUTO")
 set(SHEAF_ENABLE_ONEDNN AUTO CACHE STRING "Build the `cpu` backend, which needs a host Kokkos: ON, OFF or AUTO")
 set(SHEAF_ENABLE_ARROW AUTO CACHE STRING "Read Parquet, Arrow and CSV files with Apache Arrow: ON, OFF or AUTO")
 set(SHEAF_KOKKOS_DEVICES "" CACHE STRING "What Kokkos must have been built with, such as CUDA, HIP or OPENMP")

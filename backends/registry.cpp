@@ -1,6 +1,6 @@
 #include "backend/registry.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <array>
@@ -20,6 +20,10 @@
 #include "check/self_test.hpp"
 #include "cuda/backend.hpp"
 #include "cuda/nvtx.hpp"
+#endif
+#ifdef SHEAF_WITH_HIP
+#include "check/self_test.hpp"
+#include "hip/backend.hpp"
 #endif
 #ifdef SHEAF_WITH_MPI
 #include "mpi/world.hpp"
@@ -44,6 +48,21 @@ std::unique_ptr<Backend> make_self_tested_cuda(const Device& device) {
 }
 #endif
 
+#ifdef SHEAF_WITH_HIP
+/// Each path is first held to the plain loops, once in a process.
+std::unique_ptr<Backend> make_self_tested_hip(const Device& device) {
+  if (device.is_absent()) return make_portable_backend(device);
+  const auto holds = [&](HipPaths tried) {
+    return check::fault_of_products(*make_portable_on_hip(device, tried), *make_portable_on_hip(device, {}))
+        .empty();
+  };
+  static const bool blas = holds({.blas = true});
+  static const bool matrix_cores = holds({.matrix_cores = true});
+  static const bool graphs = holds({blas, matrix_cores, true});
+  return make_portable_on_hip(device, {blas, matrix_cores, graphs});
+}
+#endif
+
 constexpr Entry entries[] = {
 #ifdef SHEAF_WITH_CUDA
     {"cuda", make_self_tested_cuda},
@@ -53,6 +72,8 @@ constexpr Entry entries[] = {
 #endif
 #ifdef SHEAF_WITH_CUDA
     {"portable", make_portable_on_cuda},
+#elif defined(SHEAF_WITH_HIP)
+    {"portable", make_self_tested_hip},
 #else
     {"portable", make_portable_backend},
 #endif
@@ -65,6 +86,9 @@ constexpr std::array version_lists{
 #endif
 #ifdef SHEAF_WITH_CUDA
     cuda_versions,
+#endif
+#ifdef SHEAF_WITH_HIP
+    hip_versions,
 #endif
 #ifdef SHEAF_WITH_MPI
     mpi_versions,
@@ -117,6 +141,8 @@ std::unique_ptr<Backend> make_backend(const std::string& name, const Device& dev
 std::string missing_hardware() {
 #ifdef SHEAF_WITH_CUDA
   return missing_cuda_device();
+#elif defined(SHEAF_WITH_HIP)
+  return missing_hip_device();
 #else
   return {};
 #endif

@@ -1,7 +1,7 @@
 // Times the packer on a deck's synthetic lengths, and reports how full and how alike the packs are.
 // With --lengths it prints the run's packs instead, as perf/packs holds them for the PyTorch peer.
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 #include <algorithm>

@@ -33,11 +33,11 @@ LAYERS = [
     "api",
     "cli",
 ]
-BACKENDS = ["portable", "cpu", "cuda", "projected", "single", "mpi", "nccl"]
+BACKENDS = ["portable", "cpu", "cuda", "hip", "projected", "single", "mpi", "nccl"]
 SEEN_BY_BACKENDS = ["core", "backend", "kernels", "portable", "single"]
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(?:"([^"]+)"|<([^>]+)>)')
-VENDOR = re.compile(r"cuda|cublas|cudnn|cutlass/|cute/|cub/|nccl|mpi\.h|dnnl|oneapi/|hip/|\w*intrin\.h")
+VENDOR = re.compile(r"cuda|cublas|cudnn|cutlass/|cute/|cub/|nccl|mpi\.h|dnnl|oneapi/|hip/|hipblas|rccl/|\w*intrin\.h")
 
 INTRINSICS_HEADER = Path("src/core/intrinsics.hpp")
 CLOCK_HEADER = Path("src/core/device_clock.hpp")
@@ -57,6 +57,8 @@ def allowed_folders(file: Path) -> list[str]:
             return [*SEEN_BY_BACKENDS, "check", *BACKENDS]
         case ("backends", "nccl", *_):
             return [*SEEN_BY_BACKENDS, "cuda", "mpi", "nccl"]
+        case ("backends", "hip", *_):
+            return [*SEEN_BY_BACKENDS, "cuda", "hip"]
         case ("backends", "projected", *_):
             return [*SEEN_BY_BACKENDS, "cuda", "projected"]
         case ("backends", folder, *_):

@@ -60,8 +60,9 @@ else()
   set_property(SOURCE kernels/norm.cpp PROPERTY COMPILE_OPTIONS -ffp-contract=off)
 endif()
 
-if(Kokkos_ENABLE_CUDA)
+if(Kokkos_ENABLE_CUDA OR Kokkos_ENABLE_HIP)
   sheaf_glob(tiled_sources kernels/tiled_*.cpp)
-  set_property(SOURCE ${tiled_sources} PROPERTY COMPILE_DEFINITIONS SHEAF_MATRIX_CORES="cuda/matrix_cores.hpp")
+  set_property(SOURCE ${tiled_sources} PROPERTY COMPILE_DEFINITIONS
+               SHEAF_MATRIX_CORES="$<IF:$<BOOL:${Kokkos_ENABLE_HIP}>,hip,cuda>/matrix_cores.hpp")
   set_property(SOURCE ${tiled_sources} PROPERTY INCLUDE_DIRECTORIES ${PROJECT_SOURCE_DIR}/backends)
 endif()

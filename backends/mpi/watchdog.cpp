@@ -1,6 +1,6 @@
 #include "mpi/watchdog.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <ctime>

@@ -1,6 +1,6 @@
 #include "nccl/world.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <strings.h>
 #include <sys/mman.h>
 

@@ -75,10 +75,7 @@ class ProjectedPortable final : public PortableBackend {
  public:
   explicit ProjectedPortable(GpuModel gpu) : PortableBackend(absent_gpu()), gpu_(std::move(gpu)) {}
 
-  /// As on a real GPU, only NVIDIA's runtime tells it the memory.
-  Hardware hardware() const override {
-    return gpu_.compute_capability > 0 ? Hardware{gpu_.name, gpu_.memory_bytes, true} : Hardware{gpu_.name};
-  }
+  Hardware hardware() const override { return {gpu_.name, gpu_.memory_bytes, true}; }
 
  private:
   GpuModel gpu_;

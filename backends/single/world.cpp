@@ -1,6 +1,6 @@
 #include "single/world.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <set>

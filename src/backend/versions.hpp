@@ -20,6 +20,7 @@ inline std::string dotted_version(std::size_t number) {
 std::vector<Version> portable_versions();
 std::vector<Version> cpu_versions();
 std::vector<Version> cuda_versions();
+std::vector<Version> hip_versions();
 std::vector<Version> mpi_versions();
 std::vector<Version> nccl_versions();
 

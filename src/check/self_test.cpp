@@ -6,6 +6,7 @@
 
 #include "check/attention.hpp"
 #include "check/experts.hpp"
+#include "check/linear.hpp"
 #include "check/trial.hpp"
 
 namespace sheaf::check {
@@ -42,6 +43,9 @@ class SelfTested final : public Backend {
   std::string name() const override { return fast_->name(); }
   Hardware hardware() const override { return fast_->hardware(); }
   void multiply(const Gemm& product) override { fast_->multiply(product); }
+  bool multiply_both(const Gemm& wide, const Gemm& thin) override { return fast_->multiply_both(wide, thin); }
+  Index fp8_bytes(Index rows, Index cols) const override { return fast_->fp8_bytes(rows, cols); }
+  void hold_in_fp8(const Matrix& weight, void* codes) override { fast_->hold_in_fp8(weight, codes); }
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override { return fast_->delta_mixer(shape); }
   Offer<Head> head(const HeadShape& shape) override { return fast_->head(shape); }
   Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override { return fast_->fp8_linear(shape); }
@@ -90,6 +94,24 @@ class SelfTested final : public Backend {
 
 std::unique_ptr<Backend> with_self_test(std::unique_ptr<Backend> fast, std::unique_ptr<Backend> tested) {
   return std::make_unique<SelfTested>(std::move(fast), std::move(tested));
+}
+
+std::string fault_of_products(Backend& fast, Backend& tested) {
+  // More than a tile each way, and no whole number of them.
+  LinearProblem problem({{200, 328, 139}, DType::f32});
+  const auto expected = results_of<LinearRun>(tested.device(), *make_plain_linear(tested), problem);
+  for (const DType type : {DType::f32, DType::bf16}) {
+    problem.shape.type = type;
+    try {
+      Verdict verdict =
+          hold<LinearRun>(fast, *make_plain_linear(fast), problem, expected, linear_bound(type));
+      if (!verdict.fault.empty()) return std::move(verdict.fault);
+    } catch (const std::exception& error) {
+      fast.device().fence();  // throws if the fault has left the device unusable
+      return error.what();
+    }
+  }
+  return {};
 }
 
 }  // namespace sheaf::check

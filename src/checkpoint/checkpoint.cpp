@@ -1,6 +1,6 @@
 #include "checkpoint/checkpoint.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <sheaf/run.hpp>

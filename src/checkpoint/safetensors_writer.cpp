@@ -1,6 +1,6 @@
 #include "checkpoint/safetensors_writer.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -1,6 +1,6 @@
 #include "checkpoint/slices.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cstring>

@@ -1,6 +1,6 @@
 #include "engine/graphs.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

@@ -1,6 +1,6 @@
 #include "engine/weights.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <xxhash.h>
 

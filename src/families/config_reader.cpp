@@ -1,6 +1,6 @@
 #include "families/config_reader.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

@@ -124,7 +124,10 @@ class TiledDeltaMixer final : public DeltaMixer {
 
 std::unique_ptr<DeltaMixer> make_tiled_delta_mixer(const Device& device, const TileMath& math,
                                                    const DeltaShape& shape) {
-  return std::make_unique<TiledDeltaMixer>(device, math, shape);
+  // Heads that do not fill a block of the matrix cores gain little there, so their state is not rounded.
+  TileMath chosen = math;
+  chosen.rounds = math.rounds && std::min(shape.key_size, shape.value_size) >= 16;
+  return std::make_unique<TiledDeltaMixer>(device, chosen, shape);
 }
 
 }  // namespace sheaf

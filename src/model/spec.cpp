@@ -1,6 +1,6 @@
 #include "model/spec.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

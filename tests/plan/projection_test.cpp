@@ -70,13 +70,14 @@ TEST_CASE("a projection has the memory of the real GPU's plan") {
 }
 
 TEST_CASE("a projection takes a GPU's pass, as far as the memory goes") {
-  const auto [gpu, packs] = GENERATE(table<std::string, Index>({{"GB300", 8}, {"66GiB", 2}, {"mi250x", 8}}));
+  const auto [gpu, packs] =
+      GENERATE(table<std::string, Index>({{"GB300", 8}, {"66GiB", 2}, {"mi250x", 1}, {"mi300x", 8}}));
   const Deck deck = input("slice");
   const Target target(deck, gpu);
   const StagePlans stages = stages_on(deck, target.backend());
   const RankState& rank = stages.front()->state();
   CHECK(rank.shape.microbatch.packs == packs);
-  CHECK(rank.backend().name() == (gpu == "mi250x" ? "portable" : "cuda"));
+  CHECK(rank.backend().name() == (gpu.starts_with("mi") ? "portable" : "cuda"));
   for (const Operations::Choice& choice : rank.model.operations.choices()) CHECK(choice.declined.empty());
 }
 

@@ -47,8 +47,8 @@ TEST_CASE("Kokkos Tools see each kernel within its step, pass, layer and part") 
         CAPTURE(part);
         CHECK(has(part + "attention > ") == std::holds_alternative<AttentionSpec>(layers[layer][0]));
         CHECK(has(part + "delta > ") == std::holds_alternative<DeltaSpec>(layers[layer][0]));
-        for (const char* name : {"norms > ", "products > ", "routing > ", "experts > "})
-          CHECK(has(part + name));
+        for (const char* name : {"norms > ", "routing > ", "experts > "}) CHECK(has(part + name));
+        if (Device::is_host()) CHECK(has(part + "products > "));  // a GPU's are its vendor's BLAS
       }
     }
   }

@@ -1,6 +1,6 @@
 #include "session.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <catch2/catch_test_macros.hpp>
 

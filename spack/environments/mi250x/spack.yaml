@@ -1,7 +1,7 @@
-# AMD MI250X: the `portable` backend. Messages between GPUs go through the host.
+# AMD MI250X: the `portable` backend. For MI300, make the target gfx942.
 spack:
   specs:
-    - sheaf +rocm amdgpu_target=gfx90a +mpi ~openmp
+    - sheaf +rocm amdgpu_target=gfx90a +mpi +nccl ~openmp
   repos:
     sheaf: ../../spack_repo/sheaf
   develop:

@@ -1,6 +1,6 @@
 #include "checkpoint/hf/derived_tensors.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <mutex>

@@ -1,6 +1,6 @@
 #include "checkpoint/hf/export_files.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <array>

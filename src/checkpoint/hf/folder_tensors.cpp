@@ -1,6 +1,6 @@
 #include "checkpoint/hf/folder_tensors.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "checkpoint/hf/derived_tensors.hpp"
 #include "core/error.hpp"

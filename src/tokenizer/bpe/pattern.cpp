@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cstdint>
 
 #include "core/error.hpp"
 #include "tokenizer/bpe/characters.hpp"

@@ -1,6 +1,6 @@
 #include "tools/bench/bench.hpp"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "backend/registry.hpp"
 #include "checkpoint/provenance.hpp"

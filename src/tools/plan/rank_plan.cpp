@@ -20,7 +20,7 @@ bool PlannedJob::has_room_for(const RankState& rank) const {
 
 RankPlan::RankPlan(const PlannedJob& job, Index rank)
     : job_(job),
-      world_(std::make_unique<AbsentWorld>(rank, job.ranks, job.backend.name() == "cuda" ? "nccl" : "mpi",
+      world_(std::make_unique<AbsentWorld>(rank, job.ranks, is_gpu(job.backend.device()) ? "nccl" : "mpi",
                                            job.links)),
       mesh_(*world_, job.backend.device(), job.deck.parallel, job.deck.model.layout_needs()) {}
 

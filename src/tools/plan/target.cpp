@@ -20,11 +20,12 @@ struct KnownGpu {
 };
 
 /// The memory is what the driver leaves to programs, a little less than the vendor's tool shows.
-std::array<KnownGpu, 4> known_gpus() {
+std::array<KnownGpu, 5> known_gpus() {
   return {{{"h100", {"an H100", 81079 * mebibyte, 90, 132}},
            {"h200", {"an H200", 143000 * mebibyte, 90, 132}},
            {"gb300", {"a GB300", 283000 * mebibyte, 103, 152}},
-           {"mi250x", {"one die of an MI250X", 65500 * mebibyte, 0, 110}}}};
+           {"mi250x", {"one die of an MI250X", 65500 * mebibyte, 0, 110}},
+           {"mi300x", {"an MI300X", 196000 * mebibyte, 0, 304}}}};
 }
 
 GpuModel find_gpu(const std::string& given) {

@@ -25,6 +25,7 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
     variant("openmp", default=True, description="Run Kokkos's host kernels on many threads")
     variant("mpi", default=True, description="Run on many ranks")
     variant("nccl", default=True, when="+cuda+mpi", description="Send between GPUs with NCCL")
+    variant("nccl", default=True, when="+rocm+mpi", description="Send between GPUs with RCCL")
     variant("onednn", default=True, when="~cuda~rocm", description="Build the fast `cpu` backend")
     variant("arrow", default=True, description="Read Parquet, Arrow and CSV files")
 
@@ -38,7 +39,7 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
     depends_on("kokkos@5:~cmake_lang")
     depends_on("kokkos-kernels@5:")
     depends_on("cli11@2:")
-    depends_on("fmt@9")
+    depends_on("fmt@9:")
     depends_on("giflib@5.1:")
     depends_on("jpeg")
     depends_on("libpng@1.6.31:")
@@ -77,8 +78,15 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
             depends_on(f"kokkos cuda_arch={arch}", when=f"cuda_arch={arch}")
             depends_on(f"nccl cuda_arch={arch}", when=f"+nccl cuda_arch={arch}")
 
-    for target in ROCmPackage.amdgpu_targets:
-        depends_on(f"kokkos amdgpu_target={target}", when=f"+rocm amdgpu_target={target}")
+    with when("+rocm"):
+        depends_on("hip@7:")
+        depends_on("hipblaslt")
+        depends_on("rccl", when="+nccl")
+        depends_on("fmt@11.1:")  # ROCm 7's compiler refuses earlier ones
+        for target in ROCmPackage.amdgpu_targets:
+            for package in ("kokkos", "hipblaslt"):
+                depends_on(f"{package} amdgpu_target={target}", when=f"amdgpu_target={target}")
+            depends_on(f"rccl amdgpu_target={target}", when=f"+nccl amdgpu_target={target}")
 
     sanity_check_is_file = ("bin/sheaf", "include/sheaf/error.hpp")
 

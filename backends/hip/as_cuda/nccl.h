@@ -1,0 +1,4 @@
+#pragma once
+
+// RCCL has NCCL's names.
+#include <rccl/rccl.h>
