@@ -71,7 +71,7 @@ TEST_CASE("a projection has the memory of the real GPU's plan") {
 
 TEST_CASE("a projection takes a GPU's pass, as far as the memory goes") {
   const auto [gpu, packs] =
-      GENERATE(table<std::string, Index>({{"GB300", 8}, {"66GiB", 2}, {"mi250x", 1}, {"mi300x", 8}}));
+      GENERATE(table<std::string, Index>({{"GB300", 8}, {"66GiB", 2}, {"mi250x", 2}, {"mi300x", 8}}));
   const Deck deck = input("slice");
   const Target target(deck, gpu);
   const StagePlans stages = stages_on(deck, target.backend());
