@@ -37,7 +37,9 @@ BACKENDS = ["portable", "cpu", "cuda", "hip", "projected", "single", "mpi", "ncc
 SEEN_BY_BACKENDS = ["core", "backend", "kernels", "portable", "single"]
 
 INCLUDE = re.compile(r'\s*#\s*include\s*(?:"([^"]+)"|<([^>]+)>)')
-VENDOR = re.compile(r"cuda|cublas|cudnn|cutlass/|cute/|cub/|nccl|mpi\.h|dnnl|oneapi/|hip/|hipblas|rccl/|\w*intrin\.h")
+VENDOR = re.compile(
+    r"cuda|cublas|cudnn|cutlass/|cute/|cub/|nccl|mpi\.h|dnnl|oneapi/|hip/|hipblas|rccl/|\w*intrin\.h"
+)
 
 INTRINSICS_HEADER = Path("src/core/intrinsics.hpp")
 CLOCK_HEADER = Path("src/core/device_clock.hpp")
