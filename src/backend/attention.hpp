@@ -19,8 +19,9 @@ struct AttentionShape {
   Index query_slots = 0;
   Index key_slots = 0;
   Index longest = 0;
-  float scale = 0;   ///< of the scores: positive, or 0 for 1 / √head_size
-  Index window = 0;  ///< when causal: a query sees only so many keys, its own among them; 0 for all
+  float scale = 0;     ///< of the scores: positive, or 0 for 1 / √head_size
+  Index window = 0;    ///< when causal: a query sees only so many keys, its own among them; 0 for all
+  bool sinks = false;  ///< each query head has a logit that joins only the softmax's denominator
 
   float softmax_scale() const { return scale != 0 ? scale : 1.0F / std::sqrt(static_cast<float>(head_size)); }
   bool operator==(const AttentionShape&) const = default;
@@ -39,6 +40,7 @@ struct AttentionArgs {
   Matrix v;
   Matrix out;  ///< written by `forward`, read by `backward`
   Workspace workspace;
+  const float* sinks = nullptr;  ///< [query_heads], if the shape has them
 };
 
 struct AttentionGrads {
@@ -46,6 +48,7 @@ struct AttentionGrads {
   Matrix q;
   Matrix k;
   Matrix v;
+  Matrix sinks;  ///< fp32 [rows, query_heads]: each row's term
 };
 
 /// softmax(scale × q · kᵀ) · v within each document.

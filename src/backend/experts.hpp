@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/operation.hpp"
+#include "core/clamped_swiglu.hpp"
 #include "core/dispatch.hpp"
 
 namespace sheaf {
@@ -19,6 +20,8 @@ struct ExpertsShape {
   bool beside_messages = false;  ///< the GEMMs leave `message_multiprocessors` free
   Index rank = 0;                ///< of the adapters; 0 without any
   bool frozen = false;  ///< neither weight trains. If the operation then runs in fp8, it takes them as codes
+  bool biases = false;
+  ClampedSwiglu clamped;
 
   Index most_choices() const { return choices > 0 ? choices : rows * top_k; }
   Index usual_choices() const { return choices > 0 ? even_choices : rows * top_k; }
@@ -45,6 +48,12 @@ struct ExpertAdapters {
   ExpertAdapter down;
 };
 
+/// In fp32, with a row for each expert.
+struct ExpertBiases {
+  Matrix gate_up;
+  Matrix down;  ///< it may cover only some outputs, so that tensor ranks add each value once
+};
+
 struct ExpertsArgs {
   Dispatch dispatch;
   Matrix x;        ///< [rows, hidden]
@@ -59,6 +68,8 @@ struct ExpertsArgs {
   // From `Backend::hold_in_fp8`, in place of the weights' data.
   void* gate_up_codes = nullptr;
   void* down_codes = nullptr;
+  ExpertBiases biases;
+  Index first_biased = 0;  ///< the output that the first column of `biases.down` belongs to
 };
 
 struct ExpertsGrads {
@@ -74,6 +85,7 @@ struct ExpertsGrads {
   bool accumulate = false;  ///< add to the weights' gradients instead of overwriting them
   ExpertAdapters adapters;  ///< fp32; present where the arguments' are
   Parts parts = Parts::both;
+  ExpertBiases biases;  ///< each may be absent
 };
 
 /// out += Σ prob · down · (SiLU(gate · x) ⊙ up · x), over each row's experts.

@@ -110,7 +110,8 @@ void add_target(const std::string& target, const std::vector<Entry>& entries, Tu
   bool is_used = false;
   for (const Entry& entry : entries) {
     const auto matches = [&](const std::string& tensor) {
-      return entry.tensor.shape.size() > 1 && names(module_of(tensor));
+      return entry.parameter.kind != ParameterKind::vector && entry.tensor.shape.size() > 1 &&
+             names(module_of(tensor));
     };
     if (target == "all-linear" ? !entry.is_linear() : std::ranges::none_of(entry.spellings, matches)) {
       if (std::ranges::none_of(entry.spellings, names_half)) continue;

@@ -9,6 +9,7 @@
 
 #include "checkpoint/base_digest.hpp"
 #include "checkpoint/hf/adapter_folder.hpp"
+#include "checkpoint/hf/expert_order.hpp"
 #include "checkpoint/hf/folder_tensors.hpp"
 #include "checkpoint/stored_type.hpp"
 #include "core/error.hpp"
@@ -30,13 +31,17 @@ void read_parts(const std::vector<StoredTensor>& parts, Index first, std::span<f
 }
 
 /// Reads what lies between the rows too, since a read for each row would be slower.
-void read_block(const std::vector<StoredTensor>& parts, const TensorBlock& block, float* values) {
-  if (block.joined().rows == 1)
-    return read_parts(parts, block.first, std::span(values, block.rows * block.cols));
+void read_block(const TensorReader& read, const TensorBlock& block, float* values) {
+  if (block.joined().rows == 1) return read(block.first, std::span(values, block.rows * block.cols));
   std::vector<float> all(block.end() - block.first);
-  read_parts(parts, block.first, all);
+  read(block.first, all);
   for (Index row = 0; row < block.rows; ++row)
     std::copy_n(&all[row * block.stride], block.cols, values + row * block.cols);
+}
+
+TensorBlockReader reader_of(const NamedTensor& tensor, std::vector<StoredTensor> parts, const Deck& deck) {
+  const ExpertOrder order(family_of(deck.model.model_type).names, tensor.name, tensor.shape);
+  return std::bind_front(read_block, order.to_own(std::bind_front(read_parts, std::move(parts))));
 }
 
 /// Checks the whole folder before any weight is read.
@@ -50,7 +55,7 @@ Readers match_tensors(const Parameters& parameters, const Deck& deck, const Base
     has_encoder = has_encoder || parameter.group == ParameterGroup::encoder;
     for (const NamedTensor& tensor : parameter.tensors) {
       if (!is_adapter(tensor.name))
-        readers[tensor.name] = std::bind_front(read_block, folder.take(tensor.name, tensor.shape));
+        readers[tensor.name] = reader_of(tensor, folder.take(tensor.name, tensor.shape), deck);
     }
   }
   auto unknown = folder.rest();
@@ -82,7 +87,7 @@ Readers match_adapter(const Parameters& parameters, const Deck& deck) {
             stored->second.file.string(), stored->second.name, fmt::join(stored->second.shape, ", "),
             fmt::join(tensor.shape, ", "));
       }
-      readers[tensor.name] = std::bind_front(read_block, std::vector{stored->second});
+      readers[tensor.name] = reader_of(tensor, {stored->second}, deck);
     }
   }
   return readers;

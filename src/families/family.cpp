@@ -18,6 +18,7 @@
   X(granitemoe_family)    \
   X(glm4_moe_family)      \
   X(deepseek_v3_family)   \
+  X(gpt_oss_family)       \
   /* end */
 // clang-format on
 #define SHEAF_DECLARE(make) Family make();

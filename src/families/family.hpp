@@ -25,6 +25,8 @@ struct TensorNames {
   std::vector<std::string> expert_matrices;  ///< gate, up and down, in a folder that stores each expert apart
   bool exports_parts = false;                ///< whether the published models do
   std::string nested_root;  ///< the decoder's, in place of "model.", in a folder with a vision encoder
+  /// Whether an expert's gate and up outputs alternate in folders, and its matrices are [inputs, outputs].
+  bool interleaves_experts = false;
 
   std::string own(std::string name) const;
   std::string stored(std::string name, bool has_vision) const;

@@ -9,9 +9,10 @@ std::string text_at(const Value& map, const char* key) {
 }
 
 [[noreturn]] void refuse(const Value& config, const std::string& method) {
-  reject_value(config,
-               "weights quantized with {} are not supported, only fp8; use the model's bf16 or fp8 release",
-               method);
+  reject_value(
+      config,
+      "weights quantized with {} are not supported, only fp8 and MXFP4; use the model's bf16 or fp8 release",
+      method);
 }
 
 std::optional<ScaleBlock> read_block(const Value* value) {
@@ -49,6 +50,7 @@ std::optional<ScaleBlock> read_compressed_tensors(const Value& config) {
 std::optional<ScaleBlock> read_fp8_config(const Value& config) {
   const std::string method = text_at(config, "quant_method");
   if (method == "compressed-tensors") return read_compressed_tensors(config);
+  if (method == "mxfp4") return std::nullopt;
   // NVIDIA's Model Optimizer names an algorithm, and often no method.
   const std::string name = config.find("quant_algo") != nullptr ? text_at(config, "quant_algo") : method;
   if (name != "fp8" && name != "fbgemm_fp8" && name != "FP8" && name != "FP8_PER_CHANNEL_PER_TOKEN")

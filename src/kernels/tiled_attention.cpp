@@ -49,6 +49,11 @@ struct Call {
   Tile peaks;   ///< [query_heads, query_rows]
   Tile totals;  ///< likewise
   float scale;
+  View1<const float> sinks;
+
+  SHEAF_INLINE bool has_sinks() const { return has_extras && shape.sinks; }
+  /// As a score, before the scale.
+  SHEAF_INLINE float sink(const Queries& q) const { return sinks(q.head) / scale; }
 
   SHEAF_INLINE Index group() const { return shape.query_heads / shape.kv_heads; }
 
@@ -112,8 +117,8 @@ struct Forward : Call {
 
     team.clear(sums);
     team.each(q.rows, [&](Index r) {
-      q.peak(r) = -FLT_MAX;
-      q.total(r) = 0.0F;
+      q.peak(r) = has_sinks() ? sink(q) : -FLT_MAX;
+      q.total(r) = has_sinks() ? 1.0F : 0.0F;
     });
     for (Index first = 0; first < q.keys; first += key_block) {
       const Tile scores = score(team, tiles, q, first);
@@ -212,6 +217,12 @@ struct Backward : GradCall {
       const float centre = team.sum(cols_of(sums), [&](Index c) { return sums(r, c) * out_grads(r, c); });
       team.once([&] { tiles.per_row(r) = centre; });
     });
+    if (has_sinks()) {
+      const Tile sink_grads = view_of<float>(block(grads.sinks, q.first_row, q.rows, q.head, 1));
+      team.each(q.rows, [&](Index r) {
+        sink_grads(r, 0) = -exp_of((sink(q) - q.peak(r)) * factor) / q.total(r) * tiles.per_row(r);
+      });
+    }
     team.clear(sums);
     for (Index first = 0; first < q.keys; first += key_block) {
       const Tile weights = score(team, tiles, q, first);
@@ -303,6 +314,7 @@ class TiledAttention final : public Attention {
     pool_.run("Sheaf::Attention::add_parts", args.keys.chunk_slots() * shape_.kv_heads, tiles,
               AddParts{call});
     clear_unused_rows(pool_.device(), args.queries, grads.q);
+    if (shape_.sinks) clear_unused_rows(pool_.device(), args.queries, grads.sinks);
     clear_unused_rows(pool_.device(), args.keys, grads.k);
     clear_unused_rows(pool_.device(), args.keys, grads.v);
   }
@@ -313,7 +325,7 @@ class TiledAttention final : public Attention {
       return view_of<float>(saved.matrix(DType::f32, shape_.query_heads, shape_.query_rows));
     };
     return {shape_,    args,      TableView(args.queries), TableView(args.keys),
-            per_row(), per_row(), shape_.softmax_scale()};
+            per_row(), per_row(), shape_.softmax_scale(),  view_of(args.sinks, shape_.query_heads)};
   }
 
   Tile take_sums(Arena& scratch) const {

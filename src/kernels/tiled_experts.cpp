@@ -39,7 +39,23 @@ struct Buffers {
   Matrix weighted_active;  ///< times the routing weight
   Reduced of_gate_up;
   Reduced of_down;
+  Matrix ones;  ///< one fp32 column: a bias is a weight for this input
 };
+
+/// An activation, and its derivatives by the gate and by the up projection.
+struct Activation {
+  float value;
+  float by_gate;
+  float by_up;
+};
+
+SHEAF_INLINE Activation activate(const ClampedSwiglu& kind, float gate, float up) {
+  const float g = gate < kind.limit ? gate : kind.limit;
+  const float u = (up > kind.limit ? kind.limit : up < -kind.limit ? -kind.limit : up) + 1.0F;
+  const float open = sigmoid(kind.alpha * g);
+  return {g * open * u, gate <= kind.limit ? u * silu_slope(kind.alpha * g, open) : 0.0F,
+          Kokkos::abs(up) <= kind.limit ? g * open : 0.0F};
+}
 
 /// Consecutive slots of one expert, all of which hold a row.
 struct Run {
@@ -49,6 +65,11 @@ struct Run {
 
   SHEAF_INLINE Matrix of(const Matrix& by_slot) const { return row_block(by_slot, first, count); }
 };
+
+/// An array with a value for each slot.
+SHEAF_INLINE Matrix column(float* values, const Dispatch& dispatch) {
+  return {values, DType::f32, dispatch.slots, 1, 1};
+}
 
 struct Call {
   ExpertsShape shape;
@@ -67,6 +88,19 @@ struct Call {
 
   SHEAF_INLINE Matrix part_of(const Matrix& all, const Run& run) const {
     return row_block(all, all.rows / shape.experts * run.expert, all.rows / shape.experts);
+  }
+
+  SHEAF_INLINE bool has_biases() const { return has_extras && shape.biases; }
+  SHEAF_INLINE bool is_clamped() const { return has_extras && shape.clamped.limit > 0; }
+
+  /// The columns that the down projection's bias covers.
+  SHEAF_INLINE Matrix biased(const Matrix& outputs) const {
+    return col_block(outputs, args.first_biased, args.biases.down.cols);
+  }
+
+  SHEAF_INLINE void write_ones(const TileTeam& team, const Run& run) const {
+    const Tile ones = view_of<float>(run.of(buffers.ones));
+    team.each(run.count, [&](Index r) { ones(r, 0) = 1.0F; });
   }
 
   /// `thin` = the adapters' scale × x · factor.
@@ -120,13 +154,27 @@ struct Forward : Call {
     team.copy(x, args.x, rows_in(run));
     multiply(team, run, gate_up, x, transposed(part_of(args.gate_up, run)), adapters.gate_up.a,
              adapters.gate_up.b, buffers.of_gate_up.x);
+    if (has_biases()) {
+      write_ones(team, run);
+      team.multiply_add(gate_up, run.of(buffers.ones), part_of(args.biases.gate_up, run));
+    }
     team.copy(saved_of(run), gate_up);
     if (!args.out) return;
-    team.each(run.count, cols_of(active), [&](Index r, Index c) {
-      active(r, c) = silu(gate_up(r, c)) * gate_up(r, cols_of(active) + c);
-    });
+    if (is_clamped()) {
+      const ClampedSwiglu kind = shape.clamped;
+      team.each(run.count, cols_of(active), [&](Index r, Index c) {
+        active(r, c) = activate(kind, gate_up(r, c), gate_up(r, cols_of(active) + c)).value;
+      });
+    } else {
+      team.each(run.count, cols_of(active), [&](Index r, Index c) {
+        active(r, c) = silu(gate_up(r, c)) * gate_up(r, cols_of(active) + c);
+      });
+    }
     multiply(team, run, run.of(buffers.results), active, transposed(part_of(args.down, run)), adapters.down.a,
              adapters.down.b, buffers.of_down.x);
+    if (has_biases())
+      team.multiply_add(biased(run.of(buffers.results)), run.of(buffers.ones),
+                        part_of(args.biases.down, run));
   }
 };
 
@@ -153,7 +201,16 @@ struct Backward : GradCall {
              adapters.down.a, buffers.of_down.d_y);
     team.each_row(run.count, [&](Index r) {
       const float prob = dispatch.prob(run.first + r);
-      const float d_prob = team.sum(width, [&](Index c) {
+      const ClampedSwiglu kind = shape.clamped;
+      const auto clamped = [&](Index c) {
+        const Activation at = activate(kind, gate_up(r, c), gate_up(r, width + c));
+        const float d_active = active(r, c);
+        gate_up(r, c) = prob * d_active * at.by_gate;
+        gate_up(r, width + c) = prob * d_active * at.by_up;
+        active(r, c) = prob * at.value;
+        return d_active * at.value;
+      };
+      const auto plain = [&](Index c) {
         const float gate = gate_up(r, c);
         const float up = gate_up(r, width + c);
         const float open = sigmoid(gate);
@@ -162,9 +219,15 @@ struct Backward : GradCall {
         gate_up(r, width + c) = prob * d_active * gate * open;
         active(r, c) = prob * gate * open * up;
         return d_active * gate * open * up;
-      });
+      };
+      const float d_prob = is_clamped() ? team.sum(width, clamped) : team.sum(width, plain);
       team.once([&] { d_probs(run.first + r) = d_prob; });
     });
+    if (has_biases()) {
+      write_ones(team, run);
+      team.multiply_add(run.of(column(grads.prob, args.dispatch)), biased(run.of(buffers.d_out)),
+                        transposed(part_of(args.biases.down, run)));
+    }
     if (grads.down || adapters.down.a) team.copy(run.of(buffers.weighted_active), active);
     if (adapters.down.a) reduce(team, run, as_matrix(active), adapters.down.a, run.of(buffers.of_down.x));
     team.copy(run.of(buffers.d_gate_up), gate_up);
@@ -251,12 +314,15 @@ class TiledExperts final : public Experts {
     if (grads.parts == ExpertsGrads::Parts::rows) return;
     const Buffers& b = call.buffers;
     const auto& [gate_up, down] = grads.adapters;
-    for (const auto& [grad, left, right] : {std::tuple{grads.gate_up, b.d_gate_up, b.x},
-                                            {grads.down, b.d_out, b.weighted_active},
-                                            {gate_up.a, b.x, b.of_gate_up.d_y},
-                                            {gate_up.b, b.d_gate_up, b.of_gate_up.x},
-                                            {down.a, b.weighted_active, b.of_down.d_y},
-                                            {down.b, b.d_out, b.of_down.x}}) {
+    for (const auto& [grad, left, right] :
+         {std::tuple{grads.gate_up, b.d_gate_up, b.x},
+          {grads.down, b.d_out, b.weighted_active},
+          {gate_up.a, b.x, b.of_gate_up.d_y},
+          {gate_up.b, b.d_gate_up, b.of_gate_up.x},
+          {down.a, b.weighted_active, b.of_down.d_y},
+          {down.b, b.d_out, b.of_down.x},
+          {grads.biases.gate_up, b.ones, b.d_gate_up},
+          {grads.biases.down, column(args.dispatch.prob, args.dispatch), call.biased(b.d_out)}}) {
       const Index blocks = grad ? ceil_div(left.cols, block_rows) : 0;
       pool_.run("Sheaf::Experts::weight_grad", shape_.experts * blocks, tiles,
                 WeightGrad{call, grad, left, right, blocks});
@@ -282,7 +348,8 @@ class TiledExperts final : public Experts {
              .d_out = by_slot(scratch, shape_.hidden),
              .weighted_active = by_slot(scratch, shape_.width),
              .of_gate_up = {by_slot(saved, shape_.rank), by_slot(scratch, shape_.rank)},
-             .of_down = {by_slot(scratch, shape_.rank), by_slot(scratch, shape_.rank)}},
+             .of_down = {by_slot(scratch, shape_.rank), by_slot(scratch, shape_.rank)},
+             .ones = scratch.matrix(DType::f32, slots, shape_.biases ? 1 : 0)},
             view_of(args.pool.first)};
   }
 

@@ -70,7 +70,11 @@ struct Parameter {
   /// Appends to a vector's one row.
   Parameter& add_values(const std::string& name, const std::vector<Index>& shape, IndexRange values);
 
-  bool is_routed() const { return holders == Group::expert_replicas || holders == Group::expert_stage; }
+  /// Whether it is a matrix of the routed experts, or of their adapters.
+  bool is_routed() const {
+    return kind == ParameterKind::matrix &&
+           (holders == Group::expert_replicas || holders == Group::expert_stage);
+  }
   const Matrix& value() const { return weights.value; }
   float* floats() const { return static_cast<float*>(weights.value.data); }
   float* grad_floats() const { return static_cast<float*>(grad.data); }

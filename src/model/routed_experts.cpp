@@ -26,6 +26,16 @@ Parameter& declare_experts(const ModelContext& context, Index count, const std::
   return weight;
 }
 
+/// Likewise for a bias, of whose `size` outputs in each part this tensor rank has its share.
+const Parameter* declare_bias(const ModelContext& context, Index count, const std::string& name, Index parts,
+                              Index size) {
+  const IndexRange own = context.mesh.own_range(count, Group::expert);
+  Parameter& bias = context.parameters.vector(Group::expert_replicas, {});
+  for (Index part = own.first * parts; part < own.end() * parts; ++part)
+    bias.add_values(name, {count, parts * size}, context.tensor_range(size).times(1, part * size));
+  return &bias;
+}
+
 }  // namespace
 
 RoutedExperts::Weight::Weight(const ModelContext& context, Index experts, const std::string& name,
@@ -53,7 +63,21 @@ RoutedExperts::RoutedExperts(const MoeSpec& spec, const ModelContext& context, c
                context.tensor_range(spec.width), {0, context.spec.hidden}),
       down_(context, spec.experts, prefix + "down_proj", 1, context.spec.hidden, spec.width,
             {0, context.spec.hidden}, context.tensor_range(spec.width)),
-      experts_(choose_operation(context)) {}
+      experts_(choose_operation(context)),
+      biased_(context.tensor_range(context.spec.hidden)) {
+  if (!spec.biases) return;
+  gate_up_bias_ = declare_bias(context, spec.experts, prefix + "gate_up_proj_bias", 2, spec.width);
+  down_bias_ = declare_bias(context, spec.experts, prefix + "down_proj_bias", 1, context.spec.hidden);
+}
+
+ExpertBiases RoutedExperts::biases(float* (Parameter::*field)() const) const {
+  if (!spec_.biases) return {};
+  const Index experts = spec_.experts / mesh_.size(Group::expert);
+  const auto by_expert = [&](const Parameter* bias) {
+    return Matrix{(bias->*field)(), DType::f32, experts, bias->cols / experts, bias->cols / experts};
+  };
+  return {by_expert(gate_up_bias_), by_expert(down_bias_)};
+}
 
 Experts& RoutedExperts::choose_operation(const ModelContext& context) {
   const ExpertsShape whole{.type = context.type,
@@ -63,7 +87,9 @@ Experts& RoutedExperts::choose_operation(const ModelContext& context) {
                            .width = context.tensor_range(spec_.width).count,
                            .rows = context.shape.own_rows(),
                            .rank = gate_up_.a != nullptr || down_.a != nullptr ? context.tuning.rank : 0,
-                           .frozen = context.is_frozen(gate_up_.base) && context.is_frozen(down_.base)};
+                           .frozen = context.is_frozen(gate_up_.base) && context.is_frozen(down_.base),
+                           .biases = spec_.biases,
+                           .clamped = spec_.clamped};
   if (mesh_.size(Group::expert) > 1) capacity_.emplace(mesh_, whole, context.shape.is_static);
   Experts& experts = context.operations.experts(capacity_ ? capacity_->arrivals : whole);
   if (whole.frozen && experts.runs_in_fp8()) {
@@ -81,7 +107,9 @@ RoutedExperts::Buffers RoutedExperts::lay_out(const Microbatch& mb, Arenas& aren
              .adapters = {gate_up_.values(), down_.values()},
              .adapter_scale = adapter_scale_,
              .gate_up_codes = gate_up_.base.codes,
-             .down_codes = down_.base.codes}};
+             .down_codes = down_.base.codes,
+             .biases = biases(&Parameter::floats),
+             .first_biased = biased_.first}};
   if (capacity_) {
     b.exchange.emplace(mesh_, *capacity_, experts_,
                        ExpertExchange::Call{mb.table(), choices, b.args, mb.expert_rounds, mb.overflow},
@@ -106,13 +134,14 @@ void RoutedExperts::forward(const Buffers& b, const Matrix& out,
 
 void RoutedExperts::backward(const Microbatch& mb, const Buffers& b, const Matrix& d_out, const Matrix& dx,
                              const std::function<void()>& meanwhile) const {
-  const ExpertsGrads grads{d_out,
-                           dx,
-                           b.d_weights,
-                           gate_up_.base.grad,
-                           down_.base.grad,
-                           mb.accumulate,
-                           {gate_up_.grads(), down_.grads()}};
+  const ExpertsGrads grads{.out = d_out,
+                           .x = dx,
+                           .prob = b.d_weights,
+                           .gate_up = gate_up_.base.grad,
+                           .down = down_.base.grad,
+                           .accumulate = mb.accumulate,
+                           .adapters = {gate_up_.grads(), down_.grads()},
+                           .biases = biases(&Parameter::grad_floats)};
   if (b.exchange) return b.exchange->backward(grads, meanwhile);
   const PartScope part(Part::experts, {b.args.x, d_out, dx, gate_up_.base.value(), down_.base.value(),
                                        gate_up_.base.grad, down_.base.grad});

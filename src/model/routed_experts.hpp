@@ -44,6 +44,7 @@ class RoutedExperts {
   };
 
   Experts& choose_operation(const ModelContext& context);
+  ExpertBiases biases(float* (Parameter::*field)() const) const;
 
   const MoeSpec& spec_;
   const Mesh& mesh_;
@@ -52,6 +53,9 @@ class RoutedExperts {
   Weight gate_up_;
   Weight down_;
   Experts& experts_;
+  IndexRange biased_;  ///< the outputs whose bias this tensor rank adds
+  const Parameter* gate_up_bias_ = nullptr;
+  const Parameter* down_bias_ = nullptr;
 };
 
 }  // namespace sheaf

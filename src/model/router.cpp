@@ -7,14 +7,20 @@ namespace sheaf {
 namespace {
 
 /// The shared expert's scalar gate is one more row, so that it needs no GEMM of its own.
-Parameter& declare_scores(const MoeSpec& spec, const ModelContext& context, const std::string& layer) {
+Linear declare_scores(const MoeSpec& spec, const ModelContext& context, const std::string& layer) {
   const Index hidden = context.spec.hidden;
   Parameter& weight = context.parameters.matrix(Group::stage)
                           .add_rows(layer + router_name, {spec.experts, hidden}, {0, spec.experts});
   if (spec.has_shared_gate()) weight.add_rows(layer + "mlp.shared_expert_gate.weight", {1, hidden}, {0, 1});
   weight.is_router = true;
   weight.rows = round_up(weight.rows, 8);
-  return weight;
+  Parameter* bias = nullptr;
+  if (spec.biases) {
+    bias = &context.parameters.vector(Group::stage, weight.init)
+                .add_values(layer + "mlp.gate.bias", {spec.experts}, {0, spec.experts});
+    bias->cols = weight.rows;
+  }
+  return {context, weight, bias, Linear::Fp8::never};
 }
 
 Index documents_per_group(BalanceLoss balance, const MicrobatchShape& shape) {
@@ -37,8 +43,7 @@ Router::Router(const MoeSpec& spec, const ModelContext& context, Index layer)
       layer_(layer),
       group_slots_(documents_per_group(spec.balance, context.shape) * context.shape.pieces_per_document()),
       balance_(spec.balance_of(context.tuning.trains(context.layer_prefix(layer) + router_name))),
-      scores_(context, declare_scores(spec, context, context.layer_prefix(layer)), nullptr,
-              Linear::Fp8::never) {
+      scores_(declare_scores(spec, context, context.layer_prefix(layer))) {
   if (spec.experts != context.loads.shape().back()) fail("all routed layers must have as many experts");
   if (!spec.sigmoid) return;
   bias_ = &context.parameters.vector(Group::stage, {}, ParameterKind::state)

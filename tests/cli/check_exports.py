@@ -57,6 +57,7 @@ MODELS: dict[str, dict[str, Any]] = {
     "llama": DENSE,
     "mistral": DENSE | {"sliding_window": 7},
     "mixtral": DENSE | ROUTED,
+    "gpt_oss": DENSE | ROUTED | {"sliding_window": 7, "head_dim": 8, "swiglu_limit": 1.0},
     "glm4_moe": DENSE | SIGMOID | {"attention_bias": True},
     "deepseek_v3": DENSE
     | SIGMOID

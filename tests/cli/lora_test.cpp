@@ -6,6 +6,7 @@
 
 #include "checkpoint/weight_folder.hpp"
 #include "cli/runs.hpp"
+#include "support/rig.hpp"
 
 namespace sheaf::test {
 namespace {
@@ -71,7 +72,8 @@ TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both 
 
 TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
   const std::string model =
-      GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe");
+      GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe", "gpt_oss");
+  skip_on_gpu(model);
   const Tuner user(model);
   const fs::path adapter = source_dir() / "tests/fixtures/adapters" / model;
   user.complete("run", "optimizer.lr=0 lora.from=" + shell_word(adapter));

@@ -10,6 +10,7 @@
 #include "checkpoint/stored_type.hpp"
 #include "checkpoint/weight_folder.hpp"
 #include "cli/runs.hpp"
+#include "support/rig.hpp"
 
 namespace sheaf::test {
 namespace {
@@ -50,8 +51,10 @@ struct Tuner : Trainer {
   }
 };
 
-TEST_CASE("fp8 weights are widened as torch does it, and exported in bf16") {
-  const Tuner user("fp8/" + std::string(GENERATE("blocks", "channels", "tensors")));
+TEST_CASE("quantized weights are widened as torch does it, and exported in bf16") {
+  const std::string form = GENERATE("blocks", "channels", "tensors", "mxfp4");
+  if (form == "mxfp4") skip_on_gpu("gpt_oss");
+  const Tuner user("fp8/" + form);
   user.complete("out", "optimizer.lr=0");
   user.succeed("export out export");
   const auto exported = open_weight_folder(user / "export");

@@ -94,6 +94,15 @@ CONFIGS: list[dict[str, Any]] = [
         "model_type": "qwen2",
         "rope_parameters": {**YARN, "beta_fast": 20.0, "beta_slow": 2.5, "truncate": False},
     },
+    {"model_type": "gpt_oss"},
+    {"model_type": "gpt_oss", **SMALL, "rope_theta": 1e4, "rope_scaling": None, "sliding_window": 7},
+    {
+        "model_type": "gpt_oss",
+        **SMALL,
+        "layer_types": ["full_attention", "sliding_attention"] * 3,
+        "rope_scaling": YARN,
+        "experts_per_token": 3,
+    },
 ]
 
 
@@ -119,7 +128,8 @@ def layer_facts(layer: Any) -> dict[str, Any]:
         facts["attention"] = [heads, kv_heads, net.head_dim, gated, hasattr(net, "q_norm")]
     mlp = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
     if hasattr(mlp, "experts"):
-        experts, _, width = mlp.experts.down_proj.shape
+        down = mlp.experts.down_proj
+        experts, _, width = (down.mT if getattr(mlp.experts, "is_transposed", False) else down).shape
         extra = getattr(mlp, "shared_expert", getattr(mlp, "shared_experts", None))
         shared = extra.down_proj.in_features if extra else 0
         router = mlp.gate if hasattr(mlp, "gate") else mlp.router

@@ -68,6 +68,11 @@ template <class... Specs>
 std::vector<BlockSpec> samples(const std::variant<Specs...>&) {
   std::vector<BlockSpec> all;
   (std::ranges::copy(samples(Specs{}), std::back_inserter(all)), ...);
+  if (!Device::is_host()) return all;
+  // What only `cpu_only` models have. The clamps' kinks are left to the fixtures.
+  all.emplace_back(AttentionSpec{
+      .query_heads = 4, .kv_heads = 2, .head_size = 8, .window = 5, .output_bias = true, .sinks = true});
+  all.emplace_back(MoeSpec{.experts = 3, .top_k = 2, .width = 9, .biases = true, .clamped = {1.7F, 9}});
   return all;
 }
 

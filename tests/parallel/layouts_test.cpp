@@ -165,7 +165,8 @@ TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tie
 }
 
 TEST_CASE("each further family equals one rank's, along every axis") {
-  const std::string model = GENERATE("mixtral", "glm4_moe", "deepseek_v3", "moonlight");
+  const std::string model = GENERATE("mixtral", "glm4_moe", "deepseek_v3", "moonlight", "gpt_oss");
+  skip_on_gpu(model);
   const auto [layout, option] = GENERATE(table<Layout, std::string>(
       {{{.context = 3, .pipeline = 2}, "packing.static=false"},
        {{.context = 2, .tensor = 2, .expert = 2}, "train.recompute=true"},
@@ -206,7 +207,9 @@ TEST_CASE("an adapter's gradients equal one rank's") {
                                            {"granitemoe", {.context = 3, .pipeline = 2, .expert = 3}},
                                            {"mixtral", {.data = 2, .tensor = 2, .expert = 2}},
                                            {"deepseek_v3", {.context = 3, .tensor = 2}},
+                                           {"gpt_oss", {.context = 2, .tensor = 2, .expert = 2}},
                                            {"qwen3_5_vl", {.context = 2, .pipeline = 2, .tensor = 2}}}));
+  skip_on_gpu(model);
   const std::string adapter = (source_dir() / "tests/fixtures/adapters" / model).string();
   check_step(fixture_deck(model), layout,
              {"precision=fp32", "train.packs_per_step=3", "lora.from=" + adapter}, {}, {{0, 1}, {2}, {3, 4}});

@@ -84,6 +84,7 @@ std::vector<float> column(const std::vector<StepMetrics>& steps, double StepMetr
 void check_three_steps(const std::string& model, const std::string& backend, const std::string& precision,
                        const std::filesystem::path& adapter = {}) {
   CAPTURE(model, backend, precision);
+  skip_on_gpu(model);
   const Expected expected(model, precision, adapter);
   Overrides overrides{"backend=" + backend, "precision=" + precision};
   if (!adapter.empty())
@@ -108,7 +109,7 @@ void check_three_steps(const std::string& model, const std::string& backend, con
 TEST_CASE("loss, gradients and three AdamW steps match transformers") {
   const std::string model =
       GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2", "granitemoe", "mixtral",
-               "glm4_moe", "deepseek_v3", "moonlight", "sliding", "mistral");
+               "glm4_moe", "deepseek_v3", "moonlight", "sliding", "mistral", "gpt_oss");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }
@@ -120,7 +121,7 @@ TEST_CASE("with images, loss, gradients and three AdamW steps match transformers
 
 TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
   const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe",
-                                     "mixtral", "deepseek_v3");
+                                     "mixtral", "deepseek_v3", "gpt_oss");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"),
                     source_dir() / "tests/fixtures/adapters" / model);

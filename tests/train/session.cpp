@@ -78,7 +78,9 @@ optimizer: {{lr: 1.0e-2, eps: 1.0e-4, schedule: constant}}
 train: {{steps: 3}}
 )",
                      fixture(model).string(),
-                     model.ends_with("moe") || model.ends_with("vl") ? ", router_aux_loss_coef: 0" : "");
+                     model.ends_with("moe") || model.ends_with("vl") || model == "gpt_oss"
+                         ? ", router_aux_loss_coef: 0"
+                         : "");
 }
 
 std::string hybrid_deck(bool routed) {

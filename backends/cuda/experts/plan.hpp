@@ -123,6 +123,7 @@ inline bool gains_from_fp8(const ExpertsShape& shape) {
 inline Plan plan_for(const Gpu& gpu, const ExpertsShape& shape) {
   using namespace experts;
   if (const char* reason = gemm::objection(gpu, shape.type)) return {reason};
+  if (shape.biases || shape.clamped.limit > 0) return {"its experts have no biases and no clamps"};
   if (shape.hidden % 8 != 0 || shape.width % 8 != 0) {
     return {fmt::format("the hidden size {} and the experts' width {} must be multiples of 8", shape.hidden,
                         shape.width)};

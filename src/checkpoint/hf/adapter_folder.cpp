@@ -3,7 +3,7 @@
 #include <mutex>
 #include <nlohmann/json.hpp>
 
-#include "families/family.hpp"
+#include "checkpoint/hf/expert_order.hpp"
 #include "model/tuning.hpp"
 
 namespace sheaf {
@@ -93,8 +93,8 @@ std::map<std::string, StoredTensor> open_adapter_folder(const Deck& deck) {
   return tensors;
 }
 
-PeftMatrix::PeftMatrix(const std::string& name, const SavedTensor& tensor)
-    : shape(tensor.shape()), read(tensor.reader()) {
+PeftMatrix::PeftMatrix(const TensorNames& names, const std::string& name, const SavedTensor& tensor)
+    : shape(tensor.shape()), read(ExpertOrder(names, name, shape).to_stored(tensor.reader())) {
   if (shape.size() < 3) return;
   const auto [experts, features, rank] = Axes{shape[0], shape[1], shape[2]};
   if (name.ends_with(lora_a_suffix)) {
@@ -123,7 +123,7 @@ PeftFolder::PeftFolder(const Checkpoint& checkpoint, bool has_vision) {
     (is_routed ? parameters : modules).insert(module + own.substr(parent.size()));
     if (own.ends_with(".gate_up_proj") && all.contains(parent + ".down_proj" + suffix))
       module += inner_wrapper;
-    tensors.emplace(std::string(wrapper) + module + suffix, PeftMatrix(name, tensor));
+    tensors.emplace(std::string(wrapper) + module + suffix, PeftMatrix(names, name, tensor));
   }
   const std::string& given = origin.given.at("model.from");
   const bool is_hub_id =

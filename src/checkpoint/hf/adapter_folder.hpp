@@ -2,6 +2,7 @@
 
 #include "checkpoint/checkpoint.hpp"
 #include "deck/deck.hpp"
+#include "families/family.hpp"
 
 // A LoRA adapter as peft saves it. For a matrix of the routed experts, peft has A as [experts × rank, inputs]
 // and B as [outputs, rank × experts]. Sheaf has [experts, inputs, rank] and [experts, outputs, rank].
@@ -19,7 +20,7 @@ struct PeftMatrix {
   std::vector<Index> shape;
   TensorReader read;
 
-  PeftMatrix(const std::string& name, const SavedTensor& tensor);
+  PeftMatrix(const TensorNames& names, const std::string& name, const SavedTensor& tensor);
 };
 
 struct PeftFolder {

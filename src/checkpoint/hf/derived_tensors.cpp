@@ -3,8 +3,10 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 
+#include "checkpoint/hf/expert_order.hpp"
 #include "checkpoint/stored_type.hpp"
 #include "config/yaml.hpp"
 #include "families/quantization.hpp"
@@ -79,6 +81,25 @@ StoredTensor widened(const StoredTensor& weight, const StoredTensor& scales,
   return {weight.file, weight.shape, weight.name, "BF16", {}, std::move(read)};
 }
 
+constexpr Index mxfp4_block = 32;
+
+/// OCP's Microscaling Formats (Rouhani et al., arXiv:2310.10537): E2M1 values, two to a byte and the low one
+/// first, in blocks that share a power of two.
+void read_mxfp4(const StoredTensor& blocks, const StoredTensor& scales, Index first,
+                std::span<float> values) {
+  constexpr std::array<float, 16> e2m1{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
+  const Index begin = first / mxfp4_block;
+  const Index count = ceil_div(first + std::ssize(values), mxfp4_block) - begin;
+  const std::string codes = blocks.bytes(begin * mxfp4_block / 2, count * mxfp4_block / 2);
+  std::vector<float> factors;
+  for (const unsigned char exponent : scales.bytes(begin, count))
+    factors.push_back(exponent == 255 ? NAN : std::ldexp(1.0F, exponent - 127));
+  for (std::size_t i = first % mxfp4_block; float& value : values) {
+    value = e2m1[static_cast<unsigned char>(codes[i / 2]) >> i % 2 * 4 & 15U] * factors[i / mxfp4_block];
+    ++i;
+  }
+}
+
 /// Of the first `rows`, rounded to the matrix's type.
 std::vector<float> mean_row(const StoredTensor& matrix, Index rows) {
   std::vector<float> row(matrix.shape.back());
@@ -122,6 +143,35 @@ void widen_fp8(const std::filesystem::path& folder, std::map<std::string, Stored
   for (const auto& [name, tensor] : tensors) {
     if (is_fp8(tensor))
       reject_input("{}: tensor {} is fp8, and its scales are missing", tensor.file.string(), name);
+  }
+}
+
+void widen_mxfp4(const TensorNames& names, std::map<std::string, StoredTensor>& tensors) {
+  constexpr std::string_view suffix = "_blocks";
+  std::vector<std::string> packed;
+  for (const auto& [name, tensor] : tensors) {
+    if (names.interleaves_experts && name.ends_with(suffix))
+      packed.push_back(name.substr(0, name.size() - suffix.size()));
+  }
+  for (const std::string& name : packed) {
+    const StoredTensor blocks = tensors.extract(name + std::string(suffix)).mapped();
+    const auto found = tensors.extract(name + "_scales");
+    const StoredTensor scales = found ? found.mapped() : StoredTensor{};
+    std::vector<Index> shape = scales.shape;
+    shape.push_back(mxfp4_block / 2);
+    if (blocks.dtype != "U8" || scales.dtype != "U8" || shape.size() != 4 || blocks.shape != shape) {
+      reject_input(
+          "{}: tensor {} is not MXFP4, which is U8 of [experts, outputs, blocks, 16] with a U8 in {}_scales "
+          "for each block",
+          blocks.file.string(), blocks.name, name);
+    }
+    // The outputs alternate already, so only the transposition is left.
+    const ExpertOrder order(names, "", {shape[0], shape[1], shape[2] * mxfp4_block});
+    const StoredTensor wide{blocks.file, order.stored_shape(),
+                            name,        "BF16",
+                            {},          order.to_stored(std::bind_front(read_mxfp4, blocks, scales))};
+    if (!tensors.emplace(name, wide).second)
+      reject_input("{}: tensors {} and {} are the same weight", blocks.file.string(), blocks.name, name);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "checkpoint/base_digest.hpp"
 #include "checkpoint/hf/adapter_folder.hpp"
+#include "checkpoint/hf/expert_order.hpp"
 #include "checkpoint/hf/export_files.hpp"
 #include "checkpoint/hf/folder_tensors.hpp"
 #include "checkpoint/provenance.hpp"
@@ -96,8 +97,9 @@ TensorToWrite unchanged(const StoredTensor& tensor) {
 /// would undo.
 std::optional<Random> chance_for(const std::string& name, const StoredTensor& stored,
                                  const Manifest& manifest) {
-  // A depthwise convolution's taps count as one.
-  const bool is_vector = stored.shape.size() == 1 || (stored.shape.size() == 3 && stored.shape[1] == 1);
+  // The experts' biases, and a depthwise convolution's taps, count as one.
+  const bool is_vector = stored.shape.size() == 1 || name.ends_with("_bias") ||
+                         (stored.shape.size() == 3 && stored.shape[1] == 1);
   if (!is_vector && manifest.precision != name_of(DType::f32)) return std::nullopt;
   return Random(checksum_of(name));
 }
@@ -111,12 +113,11 @@ struct Weight {
   float scale = 0;
 
   /// `stored` is the source's part of it from `offset` on, and is read only if the checkpoint lacks it.
-  TensorReader values(const StoredTensor& stored, Index offset) const {
-    TensorReader base = [stored, offset](Index first, std::span<float> out) {
-      stored.read(first - offset, out);
-    };
+  TensorReader values(const ExpertOrder& order, const StoredTensor& stored, Index offset) const {
+    TensorReader base = order.to_own(
+        [stored, offset](Index first, std::span<float> out) { stored.read(first - offset, out); });
     if (saved != nullptr) base = saved->reader();
-    return a != nullptr ? merged(std::move(base), scale, *a, *b) : base;
+    return order.to_stored(a != nullptr ? merged(std::move(base), scale, *a, *b) : base);
   }
 };
 
@@ -182,7 +183,8 @@ Files like_source(const Checkpoint& checkpoint, const fs::path& source, const Te
   for (const auto& [name, weight] : weights_of(checkpoint)) {
     for (Index first = 0; const StoredTensor& stored : folder.take(name, weight.shape)) {
       files[stored.file.lexically_relative(source)].push_back(trained(
-          {stored.name, fp32 ? "F32" : stored.dtype, stored.shape, {}}, weight.values(stored, first), first,
+          {stored.name, fp32 ? "F32" : stored.dtype, stored.shape, {}},
+          weight.values({names, name, weight.shape}, stored, first), first,
           weight.a != nullptr ? Random(checksum_of(name)) : chance_for(name, stored, checkpoint.manifest)));
       first = (first + elements_of(stored.shape)) % elements_of(weight.shape);  // a tied copy starts anew
       rounds = rounds || (!fp32 && stored.dtype.ends_with("F16"));
@@ -201,18 +203,19 @@ Files like_source(const Checkpoint& checkpoint, const fs::path& source, const Te
 Files fresh(const Checkpoint& checkpoint, const TensorNames& names, bool has_vision) {
   std::vector<TensorToWrite> tensors;
   for (const auto& [name, weight] : weights_of(checkpoint)) {
-    const auto parts =
-        names.exports_parts ? names.parts(name, weight.shape) : std::vector{TensorPart{name, weight.shape}};
+    const ExpertOrder order(names, name, weight.shape);
+    const auto parts = names.exports_parts ? names.parts(name, weight.shape)
+                                           : std::vector{TensorPart{name, order.stored_shape()}};
     for (Index first = 0; const TensorPart& part : parts) {
-      tensors.push_back(
-          trained({names.stored(part.name, has_vision), "F32", part.shape, {}}, weight.values({}, 0), first));
+      tensors.push_back(trained({names.stored(part.name, has_vision), "F32", part.shape, {}},
+                                weight.values(order, {}, 0), first));
       first += elements_of(part.shape);
     }
   }
   return {{"model.safetensors", std::move(tensors)}};
 }
 
-/// The source's index, without the scales of fp8 weights and with the size that is written.
+/// The source's index, without what only quantized weights have, and with the size that is written.
 std::string index_of(const Files& files, const fs::path& source_index) {
   const std::string text = read_file(source_index);
   const nlohmann::json before = parse_json_object(text, source_index, "index");
@@ -221,8 +224,10 @@ std::string index_of(const Files& files, const fs::path& source_index) {
   Index bytes = 0;
   for (const auto& [file, tensors] : files) {
     for (const TensorToWrite& tensor : tensors) {
-      if (!before.at("weight_map").contains(tensor.name)) continue;
-      shards[tensor.name] = before.at("weight_map").at(tensor.name);
+      const nlohmann::json& listed = before.at("weight_map");
+      const std::string name = listed.contains(tensor.name) ? tensor.name : tensor.name + "_blocks";
+      if (!listed.contains(name)) continue;
+      shards[tensor.name] = listed.at(name);
       bytes += elements_of(tensor.shape) * find_stored_type(tensor.dtype)->bytes;
     }
   }

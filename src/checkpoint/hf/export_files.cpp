@@ -12,7 +12,7 @@
 #include "checkpoint/provenance.hpp"
 #include "data/stops.hpp"
 #include "deck/rope_changes.hpp"
-#include "families/family.hpp"
+#include "families/config_reader.hpp"
 #include "io/file.hpp"
 #include "io/json_object.hpp"
 
@@ -286,6 +286,11 @@ json fresh_config(const RunOrigin& origin, bool has_vision) {
   for (const auto& [key, alias] : family.key_aliases) {
     if (text.contains(alias)) text.emplace(key, text[alias]);
     text.erase(alias);
+  }
+  // transformers refuses an integer for a float.
+  for (const KeyTable keys = all_config_keys(); const Key& key : keys.keys()) {
+    if (key.type.starts_with("a number") && text.value(key.name, json()).is_number())
+      text[key.name] = text[key.name].get<double>();
   }
   // A null keeps transformers from its own default.
   for (const char* key : {"bos_token_id", "eos_token_id"}) text.emplace(key, config.value(key, json()));

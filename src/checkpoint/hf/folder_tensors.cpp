@@ -3,6 +3,7 @@
 #include <fmt/ranges.h>
 
 #include "checkpoint/hf/derived_tensors.hpp"
+#include "checkpoint/hf/expert_order.hpp"
 #include "core/error.hpp"
 
 namespace sheaf {
@@ -26,6 +27,7 @@ FolderTensors::FolderTensors(std::filesystem::path folder, const TensorNames& na
                              const NewTokens& new_tokens, std::map<std::string, StoredTensor> stored)
     : folder_(std::move(folder)), names_(names), tied_head_(tied_head) {
   if (stored.empty()) stored = open_weight_folder(folder_, multi_token_prefix);
+  widen_mxfp4(names, stored);
   widen_fp8(folder_, stored);
   for (const auto& [name, tensor] : stored) {
     const auto [entry, is_new] = rest_.try_emplace(names.own(name), tensor);
@@ -44,8 +46,9 @@ FolderTensors::FolderTensors(std::filesystem::path folder, const TensorNames& na
 }
 
 std::vector<StoredTensor> FolderTensors::take(const std::string& name, const std::vector<Index>& shape) {
-  std::vector<TensorPart> wanted = names_.parts(name, shape);
-  if (!rest_.contains(wanted.front().name)) wanted = {{name, shape}};
+  const std::vector<Index> whole = ExpertOrder(names_, name, shape).stored_shape();
+  std::vector<TensorPart> wanted = names_.parts(name, whole);
+  if (!rest_.contains(wanted.front().name)) wanted = {{name, whole}};
   std::vector<StoredTensor> parts;
   for (const TensorPart& part : wanted) {
     const auto node = rest_.extract(part.name);

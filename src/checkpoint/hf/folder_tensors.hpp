@@ -6,7 +6,7 @@
 namespace sheaf {
 
 /// A Hugging Face folder's tensors under Sheaf's names, for the loader and the exporter to take one by one.
-/// fp8 weights appear in bf16, and the embedding and the head with the rows of new tokens.
+/// Quantized weights appear in bf16, and the embedding and the head with the rows of new tokens.
 class FolderTensors {
  public:
   /// `stored` are the folder's tensors, if they are open already.
@@ -14,7 +14,8 @@ class FolderTensors {
                 const NewTokens& new_tokens, std::map<std::string, StoredTensor> stored = {});
 
   /// The stored tensors that hold one of Sheaf's: parts of one size in order, or the whole and its tied copy.
-  /// Throws `InputError`, naming the tensor, if one is missing or misshapen.
+  /// Their elements are in the folder's `ExpertOrder`. Throws `InputError`, naming the tensor, if one is
+  /// missing or misshapen.
   std::vector<StoredTensor> take(const std::string& name, const std::vector<Index>& shape);
   const std::map<std::string, StoredTensor>& rest() const { return rest_; }
 

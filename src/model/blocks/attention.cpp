@@ -26,6 +26,13 @@ Linear declare_projection(const AttentionSpec& spec, const ModelContext& context
   return {context, weight, bias};
 }
 
+AttentionShape core_shape(const AttentionSpec& spec, const ModelContext& context) {
+  AttentionShape shape =
+      context.attention_shape(spec.query_heads, spec.kv_heads, spec.head_size, spec.scale, spec.window);
+  shape.sinks = spec.sinks;
+  return shape;
+}
+
 /// The columns of the projection, or of its gradient.
 struct Projected {
   Matrix all;
@@ -51,15 +58,22 @@ class AttentionBlock final : public Block {
       : spec_(spec),
         context_(context),
         layer_(layer),
-        shape_(context.attention_shape(spec.query_heads, spec.kv_heads, spec.head_size, spec.scale,
-                                       spec.window)),
+        shape_(core_shape(spec, context)),
         core_(context.operations.attention(shape_.window > 0 ? "sliding attention" : "attention", shape_)),
         residual_(context, context.layer_prefix(layer) + "input_layernorm"),
         project_(declare_projection(spec, context, prefix)),
         queries_(context, prefix + "q_norm", spec.head_size, spec.qk_norm),
         keys_(context, prefix + "k_norm", spec.head_size, spec.qk_norm),
         output_(context, declare_row_parallel(context, prefix + "o_proj", spec.query_heads * spec.head_size,
-                                              context.tensor_range(spec.query_heads).times(spec.head_size))) {
+                                              context.tensor_range(spec.query_heads).times(spec.head_size))),
+        biased_(context.tensor_range(context.spec.hidden)) {
+    const auto declare = [&](const char* name, Index size, Init init) {
+      return &context.parameters.vector(Group::replicas, init)
+                  .add_values(prefix + name, {size}, context.tensor_range(size));
+    };
+    if (spec.output_bias) bias_ = declare("o_proj.bias", context.spec.hidden, {});
+    if (spec.sinks)
+      sinks_ = declare("sinks", spec.query_heads, {Init::Kind::normal, 0, context.spec.init_std});
   }
 
   void plan(const Microbatch& mb, Arenas& arenas, const Matrix& x) const override { lay_out(mb, arenas, x); }
@@ -74,6 +88,8 @@ class AttentionBlock final : public Block {
       b.gather ? b.gather->gather(b.k, b.projected.v, b.whole_kv, queries) : queries();
       run(core_, b.core);
       output_.forward(b.output, b.residual.target(out), b.residual.addend());
+      if (const Matrix sums = biased(b.residual.target(out)); sums && bias_ != nullptr)
+        add_bias(context_.device(), sums, bias_->floats(), {}, mb.table(), sums);
       residual_.leave(b.residual, out);
     });
   }
@@ -86,6 +102,11 @@ class AttentionBlock final : public Block {
                                                              b.residual.d_branch(grad), b.d_core.out);
       if (spec_.output_gate) output_.gate_backward(b.output, b.d_core.out, b.d_projected.gate);
       run(core_, b.core, b.d_core);
+      for (const auto& [vector, terms] :
+           {std::pair{bias_, biased(b.residual.d_branch(grad))}, {sinks_, b.d_core.sinks}}) {
+        if (vector != nullptr)
+          bias_gradient(context_.device(), terms, b.partials, vector->grad_floats(), mb.accumulate);
+      }
       const auto meanwhile = [&] {
         queries_.backward(b.queries, mb.accumulate, b.d_core.q, b.d_projected.q);
         output_weights();
@@ -114,7 +135,10 @@ class AttentionBlock final : public Block {
     std::optional<KvAllGather> gather;
     Matrix whole_kv;
     Matrix d_whole_kv;
+    float* partials = nullptr;  ///< for the gradients of the bias and the sinks
   };
+
+  Matrix biased(const Matrix& outputs) const { return outputs.col_range(biased_.first, biased_.count); }
 
   Buffers lay_out(const Microbatch& mb, Arenas& arenas, const Matrix& x) const {
     const PieceTable& table = mb.table();
@@ -137,6 +161,13 @@ class AttentionBlock final : public Block {
         mb, arenas,
         spec_.output_gate ? LinearInput{b.core.out, LinearInput::Step::sigmoid_gate, b.projected.gate}
                           : LinearInput{b.core.out});
+    if (bias_ != nullptr || sinks_ != nullptr)
+      b.partials =
+          arenas.scratch.take<float>(bias_partials(table.rows, std::max(biased_.count, shape_.query_heads)));
+    if (sinks_ != nullptr) {
+      b.core.sinks = sinks_->floats();
+      b.d_core.sinks = arenas.scratch.matrix(DType::f32, table.rows, shape_.query_heads);
+    }
     if (!gathered) return b;
 
     b.gather.emplace(context_.mesh, mb.rows, x.type, keys, arenas.scratch);
@@ -160,6 +191,9 @@ class AttentionBlock final : public Block {
   Rotary queries_;
   Rotary keys_;
   Linear output_;
+  IndexRange biased_;  ///< the outputs whose bias this tensor rank adds, so that their sum has it once
+  const Parameter* bias_ = nullptr;
+  const Parameter* sinks_ = nullptr;
 };
 
 }  // namespace

@@ -16,6 +16,8 @@ struct AttentionSpec {
   bool qkv_bias = false;
   float scale = 0;   ///< of the scores; 0 for 1 / √head_size
   Index window = 0;  ///< a query sees so many keys, its own among them; 0 for its whole document
+  bool output_bias = false;
+  bool sinks = false;  ///< a learnt logit for each head, which joins only the softmax's denominator
 
   void count(Flops& flops, Index hidden) const {
     flops.per_token(Part::products,
@@ -35,6 +37,7 @@ struct AttentionSpec {
     facts.add("head_dim", head_size);
     facts.add("attention_multiplier", scale);
     facts.add("sliding_window", window);
+    if (sinks) facts.add("attention_bias", output_bias);
   }
 
   std::unique_ptr<Block> build(const ModelContext& context, Index layer) const;

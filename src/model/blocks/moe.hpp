@@ -4,6 +4,7 @@
 #include <cctype>
 #include <optional>
 
+#include "core/clamped_swiglu.hpp"
 #include "core/sigmoid_routing.hpp"
 #include "model/block_spec.hpp"
 
@@ -31,6 +32,8 @@ struct MoeSpec {
   float balance_coefficient = 0;
   std::string coefficient_origin;  ///< for the log: the deck, config.json or the default
   float z_coefficient = 0;
+  bool biases = false;  ///< in the router and the routed experts
+  ClampedSwiglu clamped;
 
   bool has_shared_gate() const { return shared_width > 0 && shared_gate; }
 
@@ -57,6 +60,10 @@ struct MoeSpec {
     facts.add("moe_intermediate_size", width);
     facts.add("shared_expert_intermediate_size", shared_width);
     facts.add("norm_topk_prob", renormalize);
+    if (clamped.limit > 0) {
+      facts.add("swiglu_alpha", clamped.alpha);
+      facts.add("swiglu_limit", clamped.limit);
+    }
     if (!sigmoid) return;
     facts.add("n_group", sigmoid->groups);
     facts.add("topk_group", sigmoid->kept_groups);
