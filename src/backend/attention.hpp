@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "backend/operation.hpp"
+#include "core/key_index.hpp"
 #include "core/pieces.hpp"
 
 namespace sheaf {
@@ -22,6 +23,7 @@ struct AttentionShape {
   float scale = 0;     ///< of the scores: positive, or 0 for 1 / √head_size
   Index window = 0;    ///< when causal: a query sees only so many keys, its own among them; 0 for all
   bool sinks = false;  ///< each query head has a logit that joins only the softmax's denominator
+  KeyIndex index;      ///< for causal attention without a window
 
   float softmax_scale() const { return scale != 0 ? scale : 1.0F / std::sqrt(static_cast<float>(head_size)); }
   bool operator==(const AttentionShape&) const = default;
@@ -41,6 +43,9 @@ struct AttentionArgs {
   Matrix out;  ///< written by `forward`, read by `backward`
   Workspace workspace;
   const float* sinks = nullptr;  ///< [query_heads], if the shape has them
+  // For `forward`, if the shape has an index.
+  Matrix index_queries;  ///< [rows, its heads × its head size]
+  Matrix index_keys;     ///< a row for each block; see `KeyIndex::first_block`
 };
 
 struct AttentionGrads {

@@ -16,6 +16,7 @@ struct DeltaShape {
   // Upper bounds for the table of a call.
   Index rows = 0;
   Index slots = 0;
+  bool sigmoid_gate = false;  ///< the output's gate is sigmoid(z), and not SiLU(z)
 
   // The projection's columns are [all q | all k | all v | z | b | a].
   SHEAF_INLINE Index key_width() const { return key_heads * key_size; }

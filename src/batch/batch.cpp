@@ -60,6 +60,21 @@ Index shift_tokens(HostMicrobatch& mb, Index first_array) {
   return targets;
 }
 
+/// Before images take their tokens' place.
+void hash_ngrams(const BatchLayout& layout, HostMicrobatch& mb) {
+  Index array = HostMicrobatch::first_ngram(layout.shape);
+  for (const NgramSpec& table : layout.ngram_tables) {
+    for (const NgramSpec::Head& head : table.heads) {
+      const auto rows = mb.array(array++);
+      for (const Piece& piece : mb.pieces) {
+        table.hash(head, mb.array(HostMicrobatch::tokens).subspan(piece.first_row, piece.length),
+                   rows.subspan(piece.first_row, piece.length));
+      }
+      sort_rows_by_token({mb.pieces, rows}, mb.array(array++));
+    }
+  }
+}
+
 }  // namespace
 
 HostMicrobatch::HostMicrobatch(const MicrobatchShape& shape)
@@ -82,6 +97,7 @@ Batch make_batch(const Corpus& corpus, const BatchLayout& layout, std::span<cons
     const MicrobatchCounts counts = lay_out(corpus, layout.packing, dealt[own], input_of(mb));
     mb.in_use = {counts.rows, list_target_rows(layout, mb, 0)};
     batch.own_targets += counts.targets;
+    hash_ngrams(layout, mb);
     if (!layout.shape.has_mtp) continue;
     const Index shifted = HostMicrobatch::first_shifted(layout.shape);
     batch.own_mtp_targets += shift_tokens(mb, shifted);

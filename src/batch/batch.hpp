@@ -17,6 +17,7 @@ struct BatchLayout {
         shape(bounds),
         packing(deck.packing),
         vision(deck.model.vision),
+        ngram_tables(deck.model.ngram_tables()),
         mdp(deck.mdp),
         images(deck.vision) {}
 
@@ -24,6 +25,7 @@ struct BatchLayout {
   MicrobatchShape shape;
   PackingKeys packing;
   std::optional<VisionSpec> vision;
+  std::vector<NgramSpec> ngram_tables;
   bool mdp;
   VisionKeys images;
 };
@@ -49,9 +51,11 @@ struct HostMicrobatch {
   static Index first_shifted(const MicrobatchShape& shape) {
     return shape.image_patches > 0 ? positions + 3 : Index{places};
   }
-  static Index arrays(const MicrobatchShape& shape) {
+  /// Those of `Microbatch::ngrams` come last.
+  static Index first_ngram(const MicrobatchShape& shape) {
     return first_shifted(shape) + (shape.has_mtp ? Index{places} : 0);
   }
+  static Index arrays(const MicrobatchShape& shape) { return first_ngram(shape) + 2 * shape.ngram_heads; }
   std::span<std::int32_t> array(Index index) { return std::span(rows).subspan(index * length, length); }
 
   std::vector<Piece> pieces;

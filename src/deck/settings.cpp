@@ -101,7 +101,8 @@ std::vector<std::string> differing_keys(const Settings& before, const Settings& 
 
 std::string config_json(const Value& section) {
   if (section.kind == Value::Kind::scalar) {
-    const bool is_list = section.name == "layer_types" || section.name == "mlp_only_layers";
+    const bool is_list =
+        section.name == "layer_types" || section.name == "mlp_only_layers" || section.name == "ple_layer_ids";
     return is_list ? '[' + scalar_json(section) + ']' : scalar_json(section);
   }
   const bool is_map = section.kind == Value::Kind::map;

@@ -19,6 +19,10 @@ void add_special_tokens(const Value& list, Deck& deck) {
   const auto [first, count] = new_token_ids(file, deck.data.special_tokens);
   if (count == 0) return;
   const Index stored_rows = model.vocabulary;
+  if (first + count > stored_rows && model.ngram_heads() > 0)
+    reject_value(list,
+                 "the embedding has {} spare rows, and cannot grow: the n-gram hashes depend on its size",
+                 stored_rows - first);
   // A size that tensor ranks can share and that GEMMs like.
   if (first + count > stored_rows) model.vocabulary = round_up(first + count, 128);
   model.new_tokens = {first, count, stored_rows, model.vocabulary};

@@ -89,6 +89,7 @@ void RankState::add_buffer_set(Arena& inputs, Arena& saved, Index stage) {
                              bounds.alignment),
       .tokens = array(HostMicrobatch::tokens),
       .by_token = array(HostMicrobatch::by_token),
+      .ngrams = array(HostMicrobatch::first_ngram(bounds)),
       .scalars = buffers.scalars,
       .targets = bounds.context > 1 ? inputs.take<std::int32_t>(own_rows) : array(HostMicrobatch::targets),
       .target_rows = {array(HostMicrobatch::target_rows)},
@@ -100,6 +101,8 @@ void RankState::add_buffer_set(Arena& inputs, Arena& saved, Index stage) {
   if (const Index first = HostMicrobatch::first_shifted(bounds); bounds.has_mtp)
     mb.shifted = {
         array(first), array(first + 1), array(first + 2), saved.take<float>(own_rows), {array(first + 3)}};
+  if (const ModelSpec& spec = model.context.spec; bounds.fetches_ngrams)
+    mb.ngram_values = inputs.matrix(shape.type, rows, bounds.ngram_heads * spec.find<NgramSpec>()->head_size);
   if (shape.encoder)
     mb.images = {array(HostMicrobatch::positions), rows, array(HostMicrobatch::places), buffers.embeddings};
   buffers.in_flight.push_back(mb);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "checkpoint/slices.hpp"
 #include "engine/memory_plan.hpp"
 #include "model/model.hpp"
 #include "optim/optimizer.hpp"
@@ -40,6 +41,7 @@ class RankState {
   std::unique_ptr<Optimizer> optimizer;
   StepBuffers buffers;
   MemoryPlan memory;
+  std::map<Index, TensorBlockReader> ngram_readers;  ///< by layer, for the tables that `stays_in_files`
 
  private:
   void lay_out(std::array<Arena, owner_count>& arenas);

@@ -28,6 +28,7 @@ StagedStep::StagedStep(const RankState& rank) : capacity_(rank.shape.microbatche
   block_ = rank.mesh().device().allocate_staging("Step::staging", lay_out(Arena()));
   lay_out(Arena(block_.get()));
   if (rank.model.encoder) images.emplace(rank);
+  if (shape.fetches_ngrams) ngrams.emplace(rank);
 }
 
 void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool is_training) {
@@ -36,6 +37,7 @@ void StagedStep::fill(const Batch& batch, const StepScalars& step_scalars, bool 
   *scalars = step_scalars;
   trains = is_training;
   if (images) images->fill(batch.images);
+  if (ngrams) ngrams->fill(batch);
   rows_in_use.clear();
   for (const HostMicrobatch& mb : batch.microbatches) {
     std::ranges::copy(mb.pieces, pieces + rows_in_use.size() * mb.pieces.size());
@@ -93,6 +95,7 @@ void Step::forward(const Pass& pass) const {
   std::int32_t* const rows = buffers_.rows.at(mb.buffer_set);
   copy_part(device_, mb.rows.whole.pieces, staged_.pieces, index, shape.slots());
   copy_part(device_, rows, staged_.rows, index, HostMicrobatch::arrays(shape) * shape.rows());
+  if (staged_.ngrams) staged_.ngrams->enqueue(mb, index);
   mb.forward_region(Scope::step, 0, [&] {
     cut_zigzag(device_, mb.rows);
     if (mb.rows.ranks > 1)

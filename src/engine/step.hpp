@@ -2,6 +2,7 @@
 
 #include "batch/batch.hpp"
 #include "engine/image_step.hpp"
+#include "engine/ngram_rows.hpp"
 #include "parallel/pipeline.hpp"
 
 namespace sheaf {
@@ -22,6 +23,7 @@ class StagedStep {
   std::int32_t* rows = nullptr;
   std::vector<RowsInUse> rows_in_use;  ///< for each microbatch
   std::optional<StagedImages> images;
+  std::optional<StagedNgrams> ngrams;
   bool trains = false;
   ExpertRounds expert_rounds;
   bool redone = false;

@@ -14,7 +14,8 @@ RunShape one_pack(const Deck& deck, DType type) {
                          .pack_rows = deck.packing.token_budget,
                          .pack_slots = deck.packing.max_sequences,
                          .image_patches = patches,
-                         .has_mtp = deck.model.has_mtp},
+                         .has_mtp = deck.model.has_mtp,
+                         .ngram_heads = deck.model.ngram_heads()},
           .encoder = patches > 0 ? std::optional(EncoderShape{patches, patches, 1}) : std::nullopt};
 }
 
@@ -45,8 +46,7 @@ Survey::Survey(const Deck& deck, DType type, const Device& device)
 
 double Survey::forward_flops(Index block) const {
   Flops flops{1, model_.document_length};
-  std::visit([&](const auto& spec) { spec.count(flops, model_.hidden); },
-             model_.layers[block / blocks_per_layer].at(block % blocks_per_layer));
+  model_.count(model_.layers[block / blocks_per_layer].at(block % blocks_per_layer), flops);
   return flops.total() / 3;
 }
 
@@ -61,6 +61,10 @@ double Survey::time(const Tuning& tuning, const Mesh& mesh, const Sizes& sizes) 
   double bytes = 0;
   std::map<Group, double> gathered;
   for (const Parameter& parameter : parameters().all()) {
+    // A frozen n-gram table is read only where a token leads.
+    if (const std::string& name = parameter.tensors.front().name;
+        name.ends_with(ngram_table_name) && !tuning.trains(name))
+      continue;
     const Index read = 2 * size_of(state_.shape.type);
     const Index grad = tuning.trains(parameter.tensors.front().name) ? size_of(DType::f32) : 0;
     const Index ranks = parameter.is_routed() ? mesh.size(Group::expert) : 1;

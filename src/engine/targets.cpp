@@ -195,8 +195,7 @@ Tuning choose_targets(const Deck& deck, const Parameters& whole, bool has_encode
     const bool is_adapted = tuning.adapted.contains(module_of(entry.name()));
     if (is_adapted && entry.is_in_encoder() && deck.vision.freeze)
       reject_input("vision.freeze is true, but {} has an adapter; keep one of them", entry.name());
-    if (entry.parameter.kind == ParameterKind::state || (!is_adapted && !tuning.trains(entry.name())))
-      continue;
+    if (entry.parameter.is_state || (!is_adapted && !tuning.trains(entry.name()))) continue;
     trains_encoder = trains_encoder || entry.is_in_encoder();
     if (has_encoder || !entry.is_in_encoder())
       tuning.lowest_layer = std::min(tuning.lowest_layer, entry.layer(model));

@@ -59,6 +59,15 @@ Readers match_tensors(const Parameters& parameters, const Deck& deck, const Base
     }
   }
   auto unknown = folder.rest();
+  for (const auto& [name, values] : deck.model.constants) {
+    const auto stored = unknown.extract(name);
+    const std::string_view expected(reinterpret_cast<const char*>(values.data()),
+                                    std::span(values).size_bytes());
+    if (stored && stored.mapped().bytes(0, INT64_MAX) != expected) {
+      reject_input("{}: tensor {} is not what config.json implies, the I64 values [{}]",
+                   stored.mapped().file.string(), stored.mapped().name, fmt::join(values, ", "));
+    }
+  }
   std::erase_if(unknown, [&](const auto& entry) {
     const std::string& name = entry.first;
     return parameters.is_elsewhere(name) || name.ends_with(rope_table_suffix) ||
@@ -91,6 +100,18 @@ Readers match_adapter(const Parameters& parameters, const Deck& deck) {
     }
   }
   return readers;
+}
+
+TensorBlockReader reader_in_files(const NamedTensor& tensor, const Deck& deck, const SavedTensors* saved) {
+  if (saved != nullptr && saved->has(saved::weight, tensor.name)) {
+    reject_input(
+        "the checkpoint has trained {}, and a frozen one is read from model.from; export that run, and start "
+        "from the export",
+        tensor.name);
+  }
+  FolderTensors folder(deck.model_folder, family_of(deck.model.model_type).names, deck.model.tied_head,
+                       deck.model.new_tokens);
+  return reader_of(tensor, folder.take(tensor.name, tensor.shape), deck);
 }
 
 /// A checkpoint without an adapter may get a fresh one.
@@ -150,6 +171,11 @@ void load_weights(RankState& rank, const Deck& deck, const Start& from) {
   Readers adapter;
   std::vector<Upload> uploads;
   for (Parameter& parameter : parameters.all()) {
+    if (parameter.stays_in_files) {
+      rank.ngram_readers[parameter.layer] = reader_in_files(parameter.tensors.front(), deck, saved);
+      parameter.tensors.front().stays_in_source = true;
+      continue;
+    }
     // These pass through one scratch matrix in turn, and each rank casts the whole.
     const bool is_cast = parameter.codes != nullptr;
     for (NamedTensor& tensor : parameter.tensors) {

@@ -31,6 +31,13 @@ MoeSpec read_router(ConfigReader& config, MoeSpec moe);
 void read_sigmoid_experts(ConfigReader& config, ModelSpec& model);
 TensorNames sigmoid_experts_names();
 
+/// Qwen's Gated DeltaNet in most layers, `attention` in the rest, and the vision encoder. Without an index,
+/// it has a multi-token layer.
+ModelSpec read_hybrid(ConfigReader& config, const AttentionSpec& attention, const BlockSpec& feed_forward,
+                      bool sigmoid_gate = false);
+/// Its experts, with a gated shared one.
+MoeSpec read_hybrid_experts(ConfigReader& config);
+
 /// Sets the inverse frequencies and their scale, as transformers computes them in fp32. Only a family with a
 /// default for `partial_rotary_factor` may rotate part of a head. Returns the factor that YaRN's
 /// `mscale_all_dim` puts on the scores of latent attention.

@@ -19,6 +19,8 @@
   X(glm4_moe_family)      \
   X(deepseek_v3_family)   \
   X(gpt_oss_family)       \
+  X(qwen4_moe_family)     \
+  X(qwen4_family)         \
   /* end */
 // clang-format on
 #define SHEAF_DECLARE(make) Family make();

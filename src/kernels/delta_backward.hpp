@@ -84,6 +84,7 @@ class BackwardPass : Stages {
     const Tile o = saved_rows(call.saved.outputs, member);
     const View1<const float> weight = call.norm;
     const float per_column = 1.0F / static_cast<float>(cols_of(o));
+    const bool is_sigmoid = has_extras && shape_.sigmoid_gate;
     measure_outputs(team, o);
     team.copy(upper(flow_), head_columns(call.grads.out, 0, member, cols_of(o)));
     team.each_row(rows_of(o), [&](Index r) {
@@ -93,9 +94,10 @@ class BackwardPass : Stages {
         const float gate = sigmoid(z);
         const float normed = o(r, c) * inverse;
         const float d_out = flow_(r, c);
-        const float d_normed = d_out * weight(c) * z * gate;
-        d_norm_(r, c) += d_out * normed * z * gate;
-        z_(r, c) = d_out * normed * weight(c) * silu_slope(z, gate);
+        const float factor = is_sigmoid ? 1.0F : z;
+        const float d_normed = d_out * weight(c) * factor * gate;
+        d_norm_(r, c) += d_out * normed * factor * gate;
+        z_(r, c) = d_out * normed * weight(c) * (is_sigmoid ? gate * (1.0F - gate) : silu_slope(z, gate));
         flow_(r, c) = d_normed;
         return d_normed * normed;
       });

@@ -59,8 +59,11 @@ class ForwardPass : Stages {
     const Tile o = saved_rows(call.saved.outputs, member);
     const View1<const float> weight = call.norm;
     measure_outputs(team, o);
-    team.each(rows_of(o), cols_of(o),
-              [&](Index r, Index c) { z_(r, c) = o(r, c) * inverse_rms_(r) * weight(c) * silu(z_(r, c)); });
+    const bool is_sigmoid = has_extras && shape_.sigmoid_gate;
+    team.each(rows_of(o), cols_of(o), [&](Index r, Index c) {
+      const float z = z_(r, c);
+      z_(r, c) = o(r, c) * inverse_rms_(r) * weight(c) * ((is_sigmoid ? 1.0F : z) * sigmoid(z));
+    });
     team.copy(head_columns(call.out, 0, member, cols_of(o)), upper(z_));
   }
 };

@@ -12,8 +12,8 @@ namespace sheaf {
 /// A host team's scratch memory has no byte to spare, and needs none.
 inline constexpr int staging_alignment = exec_is_host ? 1 : 16;
 
-/// What the tiled operations have for GPT-OSS alone. It has not run on a GPU, so a build for one leaves it
-/// out, and refuses a model that is `cpu_only`.
+/// What the tiled operations have for GPT-OSS and Qwen4 alone. It has not run on a GPU, so a build for one
+/// leaves it out, and refuses a model that is `cpu_only`.
 inline constexpr bool has_extras = exec_is_host;
 
 /// The threads that run one task, with their tiles. The whole team calls each function, and waits for it.

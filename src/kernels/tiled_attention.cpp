@@ -1,5 +1,5 @@
 #include "kernels/math.hpp"
-#include "kernels/team.hpp"
+#include "kernels/picked_blocks.hpp"
 #include "kernels/unused_rows.hpp"
 
 // FlashAttention-2 (Dao, arXiv:2307.08691): a chunk of queries meets a block of keys at a time, under an
@@ -50,6 +50,7 @@ struct Call {
   Tile totals;  ///< likewise
   float scale;
   View1<const float> sinks;
+  PickedBlocks picked;
 
   SHEAF_INLINE bool has_sinks() const { return has_extras && shape.sinks; }
   /// As a score, before the scale.
@@ -88,6 +89,8 @@ struct Call {
   SHEAF_INLINE Tile score(const TileTeam& team, const Tiles& tiles, const Queries& q, Index first) const {
     const Tile scores = block(tiles.scores, 0, q.rows, 0, Kokkos::min(q.keys - first, Index{key_block}));
     team.multiply(scores, of_queries(args.q, q), transposed(of_keys(args.k, q, first, cols_of(scores))));
+    if (has_extras && shape.index.heads > 0)
+      picked.hide_others(team, q.first_row, q.seen_at_top - 1, first, scores, tiles.score_grads);
     return scores;
   }
 };
@@ -275,6 +278,7 @@ class TiledAttention final : public Attention {
   TiledAttention(const Device& device, const TileMath& math, const AttentionShape& shape)
       : shape_(shape), pool_(device, math) {
     pool_.reserve<Tiles>(shape);
+    if (shape.index.heads > 0) pool_.reserve<PickBlocks::Tiles>(shape);
     // Enough tasks for the teams even in one document, within a bound on the parts' memory.
     constexpr Index most_tasks = 32;
     parts_ = ceil_div(std::min(pool_.teams(), most_tasks), shape.kv_heads);
@@ -299,8 +303,13 @@ class TiledAttention final : public Attention {
   void forward(const AttentionArgs& args) override {
     Arena saved(args.workspace.saved);
     Arena scratch(args.workspace.scratch);
-    pool_.run("Sheaf::Attention::forward", args.queries.chunk_slots() * shape_.query_heads,
-              pool_.take_tiles(scratch), Forward{bind(args, saved)});
+    const Tile tiles = pool_.take_tiles(scratch);
+    const Call call = bind(args, saved);
+    pool_.run("Sheaf::Attention::pick", shape_.index.heads > 0 ? args.queries.chunk_slots() : 0, tiles,
+              PickBlocks{shape_, args.index_queries, args.index_keys, call.query_table, call.key_table,
+                         call.picked});
+    pool_.run("Sheaf::Attention::forward", args.queries.chunk_slots() * shape_.query_heads, tiles,
+              Forward{call});
     clear_unused_rows(pool_.device(), args.queries, args.out);
   }
 
@@ -324,8 +333,16 @@ class TiledAttention final : public Attention {
     const auto per_row = [&] {
       return view_of<float>(saved.matrix(DType::f32, shape_.query_heads, shape_.query_rows));
     };
-    return {shape_,    args,      TableView(args.queries), TableView(args.keys),
-            per_row(), per_row(), shape_.softmax_scale(),  view_of(args.sinks, shape_.query_heads)};
+    return {shape_,
+            args,
+            TableView(args.queries),
+            TableView(args.keys),
+            per_row(),
+            per_row(),
+            shape_.softmax_scale(),
+            view_of(args.sinks, shape_.query_heads),
+            {shape_.index, view_of(saved.take<std::int32_t>(shape_.query_rows * shape_.index.picks),
+                                   shape_.query_rows, shape_.index.picks)}};
   }
 
   Tile take_sums(Arena& scratch) const {

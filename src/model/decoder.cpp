@@ -28,7 +28,7 @@ Decoder::Decoder(const ModelContext& context, const RunShape& shape)
     head_.emplace(context, embedding);
     if (context.spec.has_mtp) multi_token_.emplace(context, *embedding, *head_);
   } else {
-    parameters.leave_to_others("model.norm.weight");
+    parameters.leave_to_others("model.norm.");
     parameters.leave_to_others(head_name);
   }
   if (!multi_token_) parameters.leave_to_others(multi_token_prefix);
@@ -44,7 +44,8 @@ bool Decoder::keeps_input(Index block) const {
 
 Decoder::BufferSet Decoder::take_streams(Arena& saved, const Microbatch& largest) const {
   const auto take = [&] {
-    return saved.matrix(context_.type, largest.table().rows / context_.shape.tensor, context_.spec.hidden);
+    return saved.matrix(context_.type, largest.table().rows / context_.shape.tensor,
+                        context_.spec.stream_width());
   };
   const IndexRange blocks = context_.mesh.layers_of(largest.stage).times(blocks_per_layer);
   BufferSet set{.blocks = blocks,

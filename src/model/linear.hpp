@@ -33,7 +33,7 @@ class Linear {
   Index outputs() const { return outputs_; }
 
   Buffers lay_out(const Microbatch& mb, Arenas& arenas, const LinearInput& input) const;
-  /// For the encoder, which has no prologue, uses the first rows and shares its `work`.
+  /// Without a prologue or a table. A bias goes to the first `used` rows, through `work`.
   Buffers lay_out(Arenas& arenas, const Rounded& x, float* work, Index used) const;
 
   /// Without `y`, it only saves what `backward` needs.

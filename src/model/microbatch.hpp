@@ -24,6 +24,8 @@ struct MicrobatchShape {
   Index tensor = 1;
   Index image_patches = 0;  ///< of the largest image; 0 in a run without the encoder
   bool has_mtp = false;
+  Index ngram_heads = 0;        ///< of all the model's tables
+  bool fetches_ngrams = false;  ///< they stay in their files, and a microbatch brings its rows of them
 
   // Over all context ranks.
   Index rows() const { return round_up(packs * pack_rows, tensor); }
@@ -94,6 +96,9 @@ struct Microbatch {
   // For the rows of all context ranks; see `EmbeddingArgs`.
   const std::int32_t* tokens = nullptr;
   const std::int32_t* by_token = nullptr;
+  const std::int32_t* ngrams =
+      nullptr;          ///< two such arrays for each n-gram head, with its rows as the tokens
+  Matrix ngram_values;  ///< with `fetches_ngrams`: what every head reads
   const StepScalars* scalars = nullptr;
   MicrobatchImages images;  ///< all absent in a run without the encoder
   ShiftedTokens shifted;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/affine.hpp"
+#include "kernels/norm.hpp"
 #include "model/block.hpp"
 
 namespace sheaf {
@@ -18,10 +19,12 @@ class Norm {
     RowStatistics* statistics = nullptr;  ///< for LayerNorm
   };
 
-  /// The decoder's RMSNorm.
-  Norm(const ModelContext& context, const std::string& name, Index size);
+  /// The decoder's RMSNorm. With several `streams`, a row has so many runs, and each has its own factors.
+  Norm(const ModelContext& context, const std::string& name, Index size, Index streams = 1);
   Norm(const ModelContext& context, const std::string& name, Index size, Kind kind, float eps,
        float offset = 0);
+
+  Parameter& weight() const { return weight_; }
 
   /// For RMSNorm.
   Buffers lay_out(Arena& scratch, const Matrix& x, const Matrix& angles = {}) const;
@@ -40,10 +43,16 @@ class Norm {
                 bool add_to_dx = false) const;
 
  private:
+  Matrix of_stream(const Matrix& all, Index stream) const {
+    return all.col_range(all.cols / streams_ * stream, all.cols / streams_);
+  }
+  NormArgs args_of(const Buffers& b, Index stream) const;
+
   const Device& device_;
+  Index streams_ = 1;
   float eps_;
   float offset_;  ///< the factor is offset + weight
-  const Parameter& weight_;
+  Parameter& weight_;
   const Parameter* bias_;
 };
 

@@ -108,7 +108,7 @@ std::vector<Parameter*> Parameters::unfuse(Parameter& fused) {
 void Parameters::freeze(const Tuning& tuning) {
   for (Parameter& parameter : all_) {
     parameter.is_frozen = !tuning.trains(parameter.tensors.front().name);
-    parameter.trainable = !parameter.is_frozen && parameter.kind != ParameterKind::state;
+    parameter.trainable = !parameter.is_frozen && !parameter.is_state;
     for (const NamedTensor& tensor : parameter.tensors) {
       if (tuning.trains(tensor.name) == parameter.is_frozen) fail("{} cannot be frozen apart", tensor.name);
     }

@@ -33,7 +33,6 @@ enum class ParameterKind : std::uint8_t {
   matrix,  ///< in the run's precision
   filter,  ///< a convolution's taps, in fp32
   vector,  ///< a norm's factors, a bias or the like, in fp32
-  state,   ///< a vector without a gradient, which its block changes alike on every holder
 };
 
 /// The optimizer's groups, each with a learning rate of its own.
@@ -43,8 +42,10 @@ enum class ParameterGroup : std::uint8_t { decoder, encoder };
 struct Parameter {
   ParameterKind kind = ParameterKind::matrix;
   ParameterGroup group = ParameterGroup::decoder;
-  bool is_frozen = false;           ///< no step changes it
-  bool trainable = true;            ///< it has a gradient
+  bool is_frozen = false;  ///< no step changes it
+  bool is_state = false;   ///< the loss gives it no gradient; its block may change it, alike on every holder
+  bool trainable = true;   ///< it has a gradient
+  bool stays_in_files = false;      ///< it is frozen, and takes no memory
   bool is_linear = false;           ///< it is the weight of a `Linear`
   bool is_router = false;           ///< with the shared expert's gate
   Group holders = Group::replicas;  ///< the ranks that hold the same values, and add up their gradients

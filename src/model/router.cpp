@@ -46,8 +46,9 @@ Router::Router(const MoeSpec& spec, const ModelContext& context, Index layer)
       scores_(declare_scores(spec, context, context.layer_prefix(layer))) {
   if (spec.experts != context.loads.shape().back()) fail("all routed layers must have as many experts");
   if (!spec.sigmoid) return;
-  bias_ = &context.parameters.vector(Group::stage, {}, ParameterKind::state)
-               .add_values(context.layer_prefix(layer) + "mlp.gate.e_score_correction_bias", {spec.experts},
+  Parameter& bias = context.parameters.vector(Group::stage, {});
+  bias.is_state = true;
+  bias_ = &bias.add_values(context.layer_prefix(layer) + "mlp.gate.e_score_correction_bias", {spec.experts},
                            {0, spec.experts});
   if (spec.bias_rate > 0 && !context.is_frozen(*bias_)) context.loads.balance(layer, *bias_, spec.bias_rate);
 }

@@ -16,6 +16,24 @@ void for_each_block(const ModelSpec& model, const Visitor& visitor) {
 
 }  // namespace
 
+void ModelSpec::count(const BlockSpec& block, Flops& flops) const {
+  std::visit([&](const auto& spec) { spec.count(flops, hidden); }, block);
+  if (streams > 1) flops.per_token(Part::products, stream_width() * (2 * stream_rank + streams));
+}
+
+std::vector<NgramSpec> ModelSpec::ngram_tables() const {
+  std::vector<NgramSpec> tables;
+  for (const LayerSpec& blocks : layers) {
+    if (const auto* table = std::get_if<NgramSpec>(&blocks.front())) tables.push_back(*table);
+  }
+  return tables;
+}
+
+Index ModelSpec::ngram_heads() const {
+  const std::vector<NgramSpec> tables = ngram_tables();
+  return tables.empty() ? 0 : tables.back().first_head + std::ssize(tables.back().heads);
+}
+
 bool ModelSpec::uses(Scope scope) const {
   bool used = false;
   for_each_block(*this, [&](const auto& spec) { used |= std::ranges::count(spec.scopes, scope) > 0; });
@@ -24,7 +42,10 @@ bool ModelSpec::uses(Scope scope) const {
 
 Flops ModelSpec::flops(double tokens, double length_squares) const {
   Flops flops{tokens, length_squares};
-  for_each_block(*this, [&](const auto& spec) { spec.count(flops, hidden); });
+  for (Index index = 0; index < all_layers(); ++index) {
+    for (const BlockSpec& block : layer(index)) count(block, flops);
+  }
+  flops.per_token(Part::products, 2 * stream_width() * stream_rank);
   flops.per_token(Part::head, (has_mtp ? 2 : 1) * hidden * vocabulary);
   if (has_mtp) flops.per_token(Part::products, 2 * hidden * hidden);
   return flops;
@@ -42,8 +63,7 @@ LayoutNeeds ModelSpec::layout_needs() const {
     counted += needs.work.emplace_back(static_cast<Index>(work) - counted);
   };
   for (const LayerSpec& blocks : layers) {
-    for (const BlockSpec& block : blocks)
-      std::visit([&](const auto& spec) { spec.count(so_far, hidden); }, block);
+    for (const BlockSpec& block : blocks) count(block, so_far);
     add_work(so_far);
   }
   add_work(flops(1, document_length));
@@ -76,6 +96,10 @@ std::map<std::string, std::string> ModelSpec::facts() const {
     facts.values["rope_parameters"].front() += fmt::format(", and {:.4f} on the scores", rope_score_scale);
   if (const auto& [first, count, stored_rows, rows] = new_tokens; count > 0)
     facts.add("new_tokens", fmt::format("[{}, {}, {}, {}]", first, count, stored_rows, rows));
+  if (streams > 1) {
+    facts.add("hc_count", streams);
+    facts.add("hc_lowrank", stream_rank);
+  }
   if (vision) vision->record(facts);
 
   std::map<std::string, std::string> texts;

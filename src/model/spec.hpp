@@ -8,6 +8,7 @@
 #include "model/blocks/latent.hpp"
 #include "model/blocks/mlp.hpp"
 #include "model/blocks/moe.hpp"
+#include "model/blocks/ngram.hpp"
 #include "model/vision/spec.hpp"
 
 namespace sheaf {
@@ -20,7 +21,7 @@ inline constexpr const char* multi_token_prefix = "mtp.";
 inline constexpr const char* rope_table_suffix = "rotary_emb.inv_freq";  ///< older folders store it
 
 /// Every kind of block. See block_spec.hpp for the members that each must have.
-using BlockSpec = std::variant<AttentionSpec, DeltaSpec, LatentSpec, MlpSpec, MoeSpec>;
+using BlockSpec = std::variant<AttentionSpec, DeltaSpec, LatentSpec, MlpSpec, MoeSpec, NgramSpec>;
 
 /// A token mixer, and then a feed-forward block.
 using LayerSpec = std::array<BlockSpec, 2>;
@@ -41,6 +42,8 @@ struct ModelSpec {
   Index vocabulary = 0;
   NewTokens new_tokens;
   Index hidden = 0;
+  Index streams = 1;      ///< residual ones, each of `hidden` values; see `StreamMixer`
+  Index stream_rank = 0;  ///< of their mixers' bottleneck
   std::vector<LayerSpec> layers;
   /// RoPE's, one for each rotated pair (j, j + size()), with any scaling applied.
   std::vector<float> inverse_frequencies;
@@ -59,9 +62,12 @@ struct ModelSpec {
   Index unused_layers = 0;     ///< multi-token layers that a folder may hold after the last, and no run reads
   bool has_mtp = false;        ///< whether the run uses it
   double document_length = 0;  ///< of a typical token's document in the run, to estimate attention's work
+  /// Tensors of integers that follow from the config. A folder that stores one must have these values.
+  std::map<std::string, std::vector<std::int64_t>> constants;
   std::optional<VisionSpec> vision;
   std::string why_no_vision = "the model has no vision_config";  ///< for the error, if the data has images
 
+  Index stream_width() const { return streams * hidden; }
   /// The run's layers, where the multi-token layer counts as the last.
   Index all_layers() const { return std::ssize(layers) + (has_mtp ? 1 : 0); }
   const LayerSpec& layer(Index index) const {
@@ -79,7 +85,12 @@ struct ModelSpec {
     return nullptr;
   }
 
+  /// Adds a block's work, with that of its way into and out of the streams.
+  void count(const BlockSpec& block, Flops& flops) const;
+
   // Folds over the blocks.
+  std::vector<NgramSpec> ngram_tables() const;
+  Index ngram_heads() const;
   bool uses(Scope scope) const;
   Flops flops(double tokens, double length_squares) const;
   LayoutNeeds layout_needs() const;

@@ -10,8 +10,7 @@ constexpr auto vision_part = static_cast<std::size_t>(Part::vision);
 Flops Tuning::flops(const ModelSpec& model, double tokens, double length_squares) const {
   Flops forward_only{tokens, length_squares};
   for (Index layer = 0; layer < std::min(lowest_layer, std::ssize(model.layers)); ++layer) {
-    for (const BlockSpec& block : model.layers[layer])
-      std::visit([&](const auto& spec) { spec.count(forward_only, model.hidden); }, block);
+    for (const BlockSpec& block : model.layers[layer]) model.count(block, forward_only);
   }
   Flops all = model.flops(tokens, length_squares);
   for (std::size_t part = 0; part < part_count; ++part) {

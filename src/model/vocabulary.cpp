@@ -2,6 +2,7 @@
 
 #include "kernels/embedding.hpp"
 #include "kernels/rows.hpp"
+#include "parallel/row_exchange.hpp"
 
 namespace sheaf {
 namespace {
@@ -32,9 +33,13 @@ EmbeddingArgs embedding_args(const ModelContext& context, const Microbatch& mb) 
 Embedding::Embedding(const ModelContext& context) : context_(context), weight_(declare_embedding(context)) {}
 
 Matrix Embedding::all_rows(const Microbatch& mb, Arenas& arenas, const Matrix& own) const {
-  return context_.shape.tensor > 1
+  return context_.shape.tensor > 1 || context_.spec.streams > 1
              ? arenas.scratch.matrix(context_.type, mb.table().rows, context_.spec.hidden)
              : own;
+}
+
+Matrix Embedding::one_stream(const Matrix& all, const Matrix& own) const {
+  return context_.spec.streams > 1 ? own_rows(context_.mesh[Group::tensor], all) : own;
 }
 
 void Embedding::scale(const Matrix& rows) const {
@@ -47,17 +52,21 @@ void Embedding::forward(const Microbatch& mb, Arenas arenas, const Matrix& out) 
   const PartScope part(Part::embedding, {all, all});
   embed(context_.device(), embedding_args(context_, mb), weight_.value(), all);
   if (mb.images.embeddings) move_image_rows(context_.device(), mb.rows, mb.images, false, all);
-  context_.mesh[Group::tensor].reduce_scatter(all.data, out.data, out.rows * out.stride,
-                                              element_of(out.type));
-  scale(out);
+  const Matrix own = one_stream(all, out);
+  context_.mesh[Group::tensor].reduce_scatter(all.data, own.data, own.rows * own.stride,
+                                              element_of(own.type));
+  scale(own);
+  if (own.cols < out.cols) spread_to_streams(context_.device(), {}, own, {}, out);
 }
 
 void Embedding::backward(const Microbatch& mb, Arenas arenas, const Matrix& grad, bool started) const {
   const Matrix all = all_rows(mb, arenas, grad);
   const Matrix zeroed = mb.accumulate || started ? Matrix{} : weight_.grad;
   const PartScope part(Part::embedding, {all, all, all, zeroed});
-  scale(grad);
-  context_.mesh[Group::tensor].all_gather(grad.data, all.data, bytes_of(grad));
+  const Matrix own = one_stream(all, grad);
+  if (own.cols < grad.cols) sum_streams(context_.device(), {}, grad, own);
+  scale(own);
+  context_.mesh[Group::tensor].all_gather(own.data, all.data, bytes_of(own));
   if (zeroed) context_.device().fill(zeroed.data, 0, bytes_of(zeroed));
   embed_backward(context_.device(), embedding_args(context_, mb), all, weight_.grad);
   if (mb.images.embeddings) move_image_rows(context_.device(), mb.rows, mb.images, true, all);
@@ -79,7 +88,7 @@ LmHead::Buffers LmHead::lay_out(const Microbatch& mb, Arenas& arenas, const Matr
             {.weight = weight_.value(), .workspace = arenas.workspace(head_)},
             {.targets = scratch.take<std::int32_t>(rows), .places = scratch.take<std::int32_t>(rows)},
             scratch.take<float>(rows),
-            scratch.matrix(x.type, rows, x.cols)};
+            scratch.matrix(x.type, rows, context_.spec.hidden)};
   aim(b, mb.targets, mb.target_rows, mb.token_losses);
   return b;
 }

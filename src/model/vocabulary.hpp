@@ -20,8 +20,10 @@ class Embedding {
   void backward(const Microbatch& mb, Arenas arenas, const Matrix& grad, bool started) const;
 
  private:
-  /// A matrix with the rows of all tensor ranks, which on one rank is `own`.
+  /// A matrix with the rows of all tensor ranks, of one stream. It is `own` if that is the same.
   Matrix all_rows(const Microbatch& mb, Arenas& arenas, const Matrix& own) const;
+  /// This rank's rows of one stream.
+  Matrix one_stream(const Matrix& all, const Matrix& own) const;
   void scale(const Matrix& rows) const;
 
   const ModelContext& context_;

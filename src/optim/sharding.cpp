@@ -52,6 +52,7 @@ Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool tr
                    Index lent_layers)
     : mesh_(mesh), type_(type) {
   for (Parameter& parameter : parameters.all()) {
+    if (parameter.stays_in_files) continue;
     if (parameter.fp8_bytes > 0) {
       in_fp8_.push_back(&parameter);
       continue;

@@ -15,7 +15,7 @@ struct Sums {
 };
 
 /// One head of one query row, at element `at`, against `count` keys from element `first` on.
-void add_query(const AttentionProblem& p, Index at, Index first, Index count, Sums& sums) {
+void add_query(const AttentionProblem& p, Index at, Index first, Index count, const Sees& sees, Sums& sums) {
   const Index size = p.shape.head_size;
   const Index stride = p.shape.kv_heads * size;
   const double scale = p.shape.scale != 0 ? p.shape.scale : 1 / std::sqrt(static_cast<double>(size));
@@ -29,6 +29,7 @@ void add_query(const AttentionProblem& p, Index at, Index first, Index count, Su
   std::vector<double> weight_grads(count);
   for (Index j = 0; j < count; ++j) {
     weights[j] = scale * dot(&p.q[at], &p.k[first + j * stride]);
+    if (sees && !sees(at / size / p.shape.query_heads, j)) weights[j] = -INFINITY;
     weight_grads[j] = dot(&p.out_grad[at], &p.v[first + j * stride]);
   }
   const double peak = std::ranges::max(weights);
@@ -53,7 +54,7 @@ std::vector<float> rounded(const std::vector<double>& values) { return {values.b
 
 }  // namespace
 
-AttentionResults attention_in_double(const AttentionProblem& problem) {
+AttentionResults attention_in_double(const AttentionProblem& problem, const Sees& sees) {
   const AttentionShape& shape = problem.shape;
   const std::vector<double> like_q(problem.q.size());
   const std::vector<double> like_k(problem.k.size());
@@ -68,7 +69,7 @@ AttentionResults attention_in_double(const AttentionProblem& problem) {
         const Index kv_head = head / (shape.query_heads / shape.kv_heads);
         add_query(problem, ((piece.first_row + i) * shape.query_heads + head) * shape.head_size,
                   ((document.first_row + end - count) * shape.kv_heads + kv_head) * shape.head_size, count,
-                  sums);
+                  sees, sums);
       }
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+
 #include "check/attention.hpp"
 
 namespace sheaf::test {
@@ -7,7 +9,10 @@ namespace sheaf::test {
 using check::AttentionProblem;
 using check::AttentionResults;
 
-/// The definition, one query at a time.
-AttentionResults attention_in_double(const AttentionProblem& problem);
+/// Whether a query's row sees the key at a place in its document.
+using Sees = std::function<bool(Index row, Index place)>;
+
+/// The definition, one query at a time. `sees` is optional, and for attention without a window.
+AttentionResults attention_in_double(const AttentionProblem& problem, const Sees& sees = {});
 
 }  // namespace sheaf::test

@@ -3,6 +3,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
+#include <numeric>
 
 #include "attention_reference.hpp"
 #include "core/random.hpp"
@@ -102,6 +103,51 @@ TEST_CASE("attention matches its definition on whole documents", "[attention]") 
   const bool causal = GENERATE(true, false);
   check_forms(whole_documents({type, query_heads, kv_heads, head_size, causal}, odd_lengths(), causal ? 3 : 0,
                               odd_rows));
+}
+
+TEST_CASE("sparse attention sees the blocks that a stable sort picks", "[attention]") {
+  skip_on_gpu("qwen4");
+  AttentionShape shape{GENERATE(DType::f32, DType::bf16), 2, 1, 16};
+  const KeyIndex index = shape.index =
+      GENERATE(KeyIndex{2, 5, 3, 40}, KeyIndex{3, 8, 4, 1}, KeyIndex{1, 4, 1, 300});
+  CAPTURE(index.block, index.picks);
+  constexpr Index rows = 1300;
+  const Problem problem = whole_documents(shape, {0, 5, 122, 901, 0, 123, 126}, 1, rows);
+  // Small integers, whose scores are exact and often tie.
+  const auto integers = [](Index count, std::uint64_t seed) {
+    std::vector<float> values = normal_values(count, seed, 2);
+    for (float& value : values) value = std::round(value);
+    return values;
+  };
+  const std::vector<float> queries = integers(rows * index.heads * index.head_size, 7);
+  const std::vector<float> keys = integers(rows * index.head_size, 8);
+
+  std::vector<std::vector<bool>> hidden(rows, std::vector<bool>(rows));
+  for (const Piece& piece : problem.queries) {
+    for (Index row = piece.first_row; row < piece.first_row + piece.length; ++row) {
+      std::vector<std::pair<float, Index>> ranked((row - piece.first_row + 1) / index.block);
+      for (Index block = 0; auto& [score, number] : ranked) {
+        const float* const key = &keys[(piece.first_row / index.block + block) * index.head_size];
+        for (Index head = row * index.heads; head < (row + 1) * index.heads; ++head)
+          score -= std::max(
+              0.0F, std::inner_product(key, key + index.head_size, &queries[head * index.head_size], 0.0F));
+        number = block++;
+      }
+      std::ranges::sort(ranked);
+      for (Index place = index.picks; place < std::ssize(ranked); ++place)
+        hidden[row][ranked[place].second] = true;
+    }
+  }
+  const Results exact =
+      attention_in_double(problem, [&](Index row, Index place) { return !hidden[row][place / index.block]; });
+
+  for_each_form(problem.shape, [&](const Form&, Attention& attention) {
+    Rig rig;
+    Run run(attention, problem);
+    run.args.index_queries = rig.matrix(DType::f32, rows, index.heads * index.head_size, queries);
+    run.args.index_keys = rig.matrix(DType::f32, rows, index.head_size, keys);
+    check_close(run(), exact, tolerance(shape.type));
+  });
 }
 
 TEST_CASE("attention scales its scores as the shape says", "[attention]") {

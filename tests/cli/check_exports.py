@@ -47,6 +47,16 @@ SIGMOID: dict[str, Any] = {
     "topk_group": 2,
     "first_k_dense_replace": 1,
 }
+QWEN4: dict[str, Any] = {
+    **HYBRID,
+    **{"hc_count": 2, "hc_lowrank": 4, "indexer_n_heads": 24, "indexer_head_dim": 16, "indexer_budget": 12},
+}
+NGRAMS: dict[str, Any] = {
+    "ple_layer_ids": [1],
+    "ngram_vocab_size_base": 30,
+    "split_ngram_parts": 3,
+    "eos_token_id": 256,
+}
 IMAGE = 200  # a byte, or a merge, that no text here has
 VISION: dict[str, Any] = {
     "vision_config": {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "patch_size": 4}
@@ -71,6 +81,15 @@ MODELS: dict[str, dict[str, Any]] = {
     | ROUTED
     | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
     "qwen3_5": VISION | {"text_config": DENSE | HYBRID},
+    "qwen4_text": DENSE | QWEN4,
+    "qwen4_moe": VISION
+    | {
+        "text_config": {key: value for key, value in DENSE.items() if key != "intermediate_size"}
+        | QWEN4
+        | NGRAMS
+        | ROUTED
+        | {"moe_intermediate_size": 8, "shared_expert_intermediate_size": 8, "output_gate_type": "sigmoid"}
+    },
     "granitemoe": DENSE
     | ROUTED
     | {

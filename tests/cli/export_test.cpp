@@ -65,7 +65,7 @@ TEST_CASE("eval and train.init_from take the newest checkpoint, or the step that
 
 TEST_CASE("an export is its source with other values") {
   const std::string model = GENERATE("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_vl",
-                                     "qwen2", "granitemoe", "gpt_oss");
+                                     "qwen2", "granitemoe", "gpt_oss", "qwen4_moe", "qwen4_vl");
   skip_on_gpu(model);
   CAPTURE(model);
   const Trainer user;
@@ -299,6 +299,18 @@ TEST_CASE("a fresh export names its end token and its experts, and pins its toke
     user.succeed(fmt::format("export {0} {0}/model", name));
     CHECK(json::parse(user.read(name + "/model/tokenizer_config.json")).at("tokenizer_class") == named);
   }
+}
+
+TEST_CASE("a fresh export has floats where transformers takes no integer") {
+  const Trainer user;
+  user.write("deck.yaml",
+             "model: {model_type: llama, vocab_size: 257, hidden_size: 8, intermediate_size: 8, "
+             "num_hidden_layers: 1, num_attention_heads: 2, rms_norm_eps: 1}\n"
+             "data: {train: train.jsonl}\npacking: {token_budget: 64}\ntrain: {steps: 1}\n");
+  user.complete("out");
+  user.succeed("export out model");
+  const json config = json::parse(user.read("model/config.json"));
+  CHECK((config.at("rms_norm_eps").is_number_float() && config.at("hidden_size").is_number_integer()));
 }
 
 TEST_CASE("the multi-token layer's weights pass through phases with and without it") {

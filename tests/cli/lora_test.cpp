@@ -49,7 +49,10 @@ TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both 
                                                 {"qwen3_5_moe", "null"},
                                                 {"qwen3_5_vl", "all-linear"},
                                                 {"qwen3_moe", "[o_proj,gate_up_proj,down_proj]"},
-                                                {"granitemoe", "gate_up_proj"}}));
+                                                {"granitemoe", "gate_up_proj"},
+                                                {"gpt_oss", "[o_proj,gate_up_proj,down_proj]"},
+                                                {"qwen4_moe", "null"}}));
+  skip_on_gpu(model);
   CAPTURE(model);
   const Tuner user(model);
   const std::string lora = " lora.rank=4 lora.alpha=6 lora.targets=" + targets;
@@ -71,8 +74,8 @@ TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both 
 }
 
 TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
-  const std::string model =
-      GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe", "gpt_oss");
+  const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe",
+                                     "gpt_oss", "qwen4_moe");
   skip_on_gpu(model);
   const Tuner user(model);
   const fs::path adapter = source_dir() / "tests/fixtures/adapters" / model;

@@ -86,6 +86,57 @@ TEST_CASE("fp8 weights whose scales are missing or do not fit are refused") {
   CHECK_THAT(user.train("out").err, ContainsSubstring("is fp8, and its scales are missing"));
 }
 
+TEST_CASE("MXFP4 weights without their scales are refused") {
+  skip_on_gpu("gpt_oss");
+  const Tuner user("fp8/mxfp4");
+  fs::copy(user / "source/model-1.safetensors", user / "source/model.safetensors");
+  CHECK_THAT(user.train("out").err, ContainsSubstring("down_proj_blocks is not MXFP4"));
+}
+
+TEST_CASE("nothing changes the hashes of a folder's n-gram table") {
+  skip_on_gpu("qwen4_moe");
+  const Tuner user("models/qwen4_moe");
+  user.write("source/tokenizer.json", json::parse(read_file(fixture("generated.json")))["tokenizer"].dump());
+  CHECK_THAT(user.train("grown", "data.special_tokens=[x1]").err,
+             ContainsSubstring("hashes depend on its size"));
+
+  // The byte tokenizer ends texts with another token than the one that this table knows.
+  user.write(
+      "fresh.yaml",
+      "model: {model_type: qwen4_moe, vocab_size: 257, eos_token_id: 0, hidden_size: 16, num_hidden_layers: "
+      "1, "
+      "num_experts: 10, ple_layer_ids: 1, ngram_vocab_size_base: 9}\n"
+      "data: {train: ids.jsonl}\npacking: {token_budget: 16}\ntrain: {steps: 1}\noutput: {dir: fresh}\n");
+  user.succeed("train fresh.yaml");
+  user.succeed("export fresh export");
+  CHECK(json::parse(user.read("export/config.json")).at("eos_token_id") == 0);
+  CHECK(json::parse(user.read("export/generation_config.json")).at("eos_token_id").at(0) == 256);
+
+  user.set_config("/seed", 5);
+  CHECK_THAT(user.train("other").err, ContainsSubstring("layer_multipliers is not what config.json implies"));
+}
+
+TEST_CASE("a frozen n-gram table stays in its files, and gives the loss that it does in memory") {
+  skip_on_gpu("qwen4_moe");
+  const Tuner user("models/qwen4_moe");
+  const std::string precision = GENERATE(" precision=fp32 ", " precision=bf16 ");
+  const std::string frozen = precision + "'train.freeze=[\"*.ngram_embedding.*\"]' ";
+  CHECK(user.loss("--step 0" + frozen) == user.loss("--step 0" + precision));
+  user.complete("out", frozen);
+  user.succeed("export out export --fp32");
+  CHECK(user.loss("model.from=export --step 0" + precision) == user.loss("output.dir=out" + frozen));
+
+  user.complete("whole", precision);
+  CHECK_THAT(user.train("next", frozen + "train.init_from=whole").err, ContainsSubstring("export that run"));
+
+  // Only its config is left, with tables of hundreds of MB.
+  for (const char* name : {"source/model.safetensors", "source/expected.safetensors"})
+    fs::remove(user / name);
+  user.set_config("/ngram_vocab_size_base", 16'000'000);
+  CHECK_THAT(user.succeed("plan deck.yaml" + frozen).out,
+             Catch::Matchers::Matches(R"([^]*\(weights 0\.\d MiB[^]*)"));
+}
+
 TEST_CASE("new special tokens start at the mean row, train, and are exported") {
   // The tokenizer has 67 tokens. The first model has no spare row, and the second has 34 and a tied head.
   const auto [model, rows, width] = GENERATE(std::tuple{"llama", 128, 36}, std::tuple{"qwen3", 101, 42});

@@ -103,6 +103,12 @@ CONFIGS: list[dict[str, Any]] = [
         "rope_scaling": YARN,
         "experts_per_token": 3,
     },
+    {"model_type": "qwen4_text"},
+    {"model_type": "qwen4_moe_text", "ple_layer_ids": [6, 2], "eos_token_id": 248044},
+    {
+        "model_type": "qwen4_moe",
+        "text_config": {**SMALL, "partial_rotary_factor": 0.25, "norm_topk_prob": False},
+    },
 ]
 
 
@@ -125,6 +131,10 @@ def layer_facts(layer: Any) -> dict[str, Any]:
         net = layer.self_attn
         heads, kv_heads = net.o_proj.in_features // net.head_dim, net.k_proj.out_features // net.head_dim
         gated = net.q_proj.out_features != net.o_proj.in_features
+        if index := getattr(net, "indexer", None):
+            mixer = layer.attn_hyper_connection
+            sizes = [index.index_n_heads, index.index_head_dim, index.compress_ratio, index.token_budget]
+            facts["qwen4"] = [mixer.hc_count, mixer.input_mix_weight_up.in_features, *sizes]
         facts["attention"] = [heads, kv_heads, net.head_dim, gated, hasattr(net, "q_norm")]
     mlp = layer.mlp if hasattr(layer, "mlp") else layer.block_sparse_moe
     if hasattr(mlp, "experts"):
@@ -145,19 +155,26 @@ def window_of(net: Any) -> int:
     return getattr(net, "sliding_window", getattr(net.config, "sliding_window", None)) or 0
 
 
+def with_small_tables(config: Any) -> Any:
+    small = copy.copy(config)
+    small.ngram_vocab_size_base = 2
+    return small
+
+
 def describe(given: dict[str, Any]) -> dict[str, Any]:
     config = AutoConfig.for_model(**copy.deepcopy(given))
     wrapped = "text_config" in given
     with torch.device("meta"):
         model = (AutoModelForImageTextToText if wrapped else AutoModelForCausalLM).from_config(config)
     decoder = model.model.language_model if wrapped else model.model
+    norm = decoder.norm if hasattr(decoder, "norm") else decoder.hyper_connection_mixer.hc_norm
     text = config.get_text_config()
     end = text.eos_token_id[0] if isinstance(text.eos_token_id, list) else text.eos_token_id
     facts = {
         "vocabulary": decoder.embed_tokens.num_embeddings,
         "hidden": decoder.embed_tokens.embedding_dim,
         "tied": model.lm_head.weight is decoder.embed_tokens.weight,
-        "zero_centered": not type(decoder.norm)(1).weight.item(),
+        "zero_centered": not type(norm)(1).weight.item(),
         "inverse_eps": round(1 / text.rms_norm_eps),
         "end_token": -1 if end is None else end,
         "layers": "",
@@ -166,6 +183,17 @@ def describe(given: dict[str, Any]) -> dict[str, Any]:
     for layer in decoder.layers:
         found = layer_facts(layer)
         letter = "d" if "delta" in found else "l" if "latent" in found else "a"
+        if ple := getattr(layer, "ple", None):
+            letter, hashes = "n", ple.ple_embedding
+            multipliers = type(hashes)(
+                with_small_tables(text), 16, 0, hashes.ple_layer_index
+            ).layer_multipliers
+            sizes = [
+                *hashes.ngram_embedding.weight.shape,
+                *ple.conv1d.kernel_size,
+                hashes.head_vocab_sizes[-1],
+            ]
+            facts.setdefault("ngrams", []).append([*sizes, multipliers.tolist()])
         facts["layers"] += letter.upper() if "moe" in found else letter
         facts.update(found)
     rope = type(decoder.rotary_emb)(text)

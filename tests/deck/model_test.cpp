@@ -52,9 +52,17 @@ json facts_of(const ModelSpec& model) {
   if (const auto* moe = model.find<MoeSpec>(); moe != nullptr && moe->sigmoid)
     facts["sigmoid"] = {moe->sigmoid->groups, moe->sigmoid->kept_groups, moe->sigmoid->scale};
   if (const auto* mlp = model.find<MlpSpec>()) facts["mlp"] = mlp->width;
+  if (model.streams > 1) {
+    const KeyIndex& index = model.find<AttentionSpec>()->index;
+    facts["qwen4"] = {model.streams,   model.stream_rank, index.heads,
+                      index.head_size, index.block,       index.picks * index.block};
+  }
+  for (const NgramSpec& table : model.ngram_tables())
+    facts["ngrams"].push_back(
+        {table.table_rows, table.head_size, table.conv_width, table.heads.back().rows, table.multipliers});
   for (const auto& [mixer, feed_forward] : model.layers) {
     const auto* attention = std::get_if<AttentionSpec>(&mixer);
-    if (!std::holds_alternative<DeltaSpec>(mixer))
+    if (attention != nullptr || std::holds_alternative<LatentSpec>(mixer))
       facts["windows"].push_back(attention != nullptr ? attention->window : 0);
   }
   facts["layers"] = model.facts().at("model.layer_types");
@@ -112,6 +120,9 @@ TEST_CASE_METHOD(ModelFolder, "The deck's router keys overrule the folder's") {
            .find<MoeSpec>();
   CHECK((set.balance_coefficient == 0 && set.coefficient_origin == "the deck" && set.z_coefficient == 2));
   CHECK((set.balance == BalanceLoss::seq_aux_loss && set.experts == 128));
+  const std::string published = R"({"model_type": "gpt_oss", "router_aux_loss_coef": 0.9})";
+  CHECK(from(published).find<MoeSpec>()->balance_coefficient == 0.001F);
+  CHECK(from(published, {"model.router_aux_loss_coef=0.5"}).find<MoeSpec>()->balance_coefficient == 0.5F);
   const MoeSpec plain = *from(R"({"model_type": "qwen3_moe"})").find<MoeSpec>();
   CHECK((plain.balance_coefficient == 0.001F && plain.coefficient_origin == "the default"));
 }

@@ -64,6 +64,16 @@ std::vector<BlockSpec> samples(const MoeSpec&) {
                   .coefficient_origin = "the deck"}};
 }
 
+std::vector<BlockSpec> samples(const NgramSpec&) {
+  if (!Device::is_host()) return {};
+  return {NgramSpec{.mixer = {1, 2, 12, 10, 4, true},
+                    .heads = {{2, 0, 5}, {3, 5, 7}},
+                    .multipliers = {3, 5, 9},
+                    .table_rows = 12,
+                    .head_size = 3,
+                    .conv_width = 2}};
+}
+
 template <class... Specs>
 std::vector<BlockSpec> samples(const std::variant<Specs...>&) {
   std::vector<BlockSpec> all;
@@ -98,10 +108,13 @@ class BlockRig {
   static constexpr Index hidden = 20;
   static constexpr Index rows = 96;
 
-  BlockRig(const BlockSpec& block, float residual_scale, const std::vector<std::string>& frozen = {})
+  BlockRig(const BlockSpec& block, float residual_scale, Index streams = 1,
+           const std::vector<std::string>& frozen = {})
       : spec_{.vocabulary = 1,
               .hidden = hidden,
-              .layers = {{block, block}},
+              .streams = streams,
+              .stream_rank = streams > 1 ? 5 : 0,
+              .layers = {{with_streams(block, streams), block}},
               .inverse_frequencies = {1, 0.1F, 0.01F},
               .norm_eps = 1e-2F,
               .residual_scale = residual_scale},
@@ -114,9 +127,15 @@ class BlockRig {
         block_(std::visit([&](const auto& kind) { return kind.build(context_, 0); }, spec_.layers[0][0])) {
     parameters.freeze(tuning_);
     sharding_.emplace(parameters, mesh_, DType::f32, true, false);
-    x = rig_.matrix(DType::f32, rows, hidden, on_used_rows(1));
+    // An n-gram gate has no finite slope where a stream and its key are orthogonal, so both get a mean.
+    std::vector<float> input = on_used_rows(1);
+    for (float& value : input) value += value != 0 && std::holds_alternative<NgramSpec>(block) ? 1.0F : 0.0F;
+    x = rig_.matrix(DType::f32, rows, width(), input);
+    grad = rig_.matrix(DType::f32, rows, width());
+    out_ = rig_.matrix(DType::f32, rows, width());
     const PieceTable table = rig_.table(pieces_, rows);
     mb_ = {.rows = {.whole = table, .own = table},
+           .ngrams = rig_.array(ngram_rows()),
            .scalars = rig_.array<StepScalars>({{.inverse_tokens = 1.0F / 86}}),
            .router_losses = rig_.array(std::vector<float>(rows)),
            .angles = rig_.matrix(DType::f32, rows, 6)};
@@ -130,14 +149,18 @@ class BlockRig {
       std::vector<float> values = normal_values(parameter.rows * parameter.cols, ++seed, 0.25F);
       // Factors of about 1, and a decay that is slow enough for the state to matter.
       const std::string& name = parameter.tensors.front().name;
+      const bool makes_keys = name.ends_with(ngram_table_name) || name.ends_with("key_proj.weight");
       for (float& value : values)
-        value += name.ends_with("norm.weight") ? 1.0F : name.ends_with("A_log") ? -2.0F : 0.0F;
+        value += name.ends_with("norm.weight") || name.find(".norm_") != name.npos ? 1.0F
+                 : name.ends_with("A_log")                                         ? -2.0F
+                 : makes_keys                                                      ? 0.4F
+                                                                                   : 0.0F;
       write(parameter.value(), values);
     }
   }
 
   std::vector<float> on_used_rows(std::uint64_t seed) const {
-    return check::used_rows_of(normal_values(rows * hidden, seed), pieces_, hidden);
+    return check::used_rows_of(normal_values(rows * width(), seed), pieces_, width());
   }
 
   /// Runs both passes.
@@ -154,6 +177,30 @@ class BlockRig {
   std::vector<std::int32_t> routing() const { return device().download(loads_.current(0), loads_.size()); }
 
  private:
+  Index width() const { return spec_.stream_width(); }
+
+  static BlockSpec with_streams(BlockSpec block, Index streams) {
+    if (auto* table = std::get_if<NgramSpec>(&block)) table->streams = streams;
+    return block;
+  }
+
+  /// For two heads of five rows.
+  std::vector<std::int32_t> ngram_rows() const {
+    std::vector<std::int32_t> arrays(4 * rows, -1);
+    for (int head = 0; head < 2; ++head) {
+      Index sorted = (2 * head + 1) * rows;
+      for (int id = 0; id < 5; ++id) {
+        for (const Piece& piece : pieces_) {
+          for (int row = piece.first_row + id; row < piece.first_row + piece.length; row += 5) {
+            arrays[2 * head * rows + row] = 5 * head + id;
+            arrays[sorted++] = row;
+          }
+        }
+      }
+    }
+    return arrays;
+  }
+
   void bind(std::array<Arena, 5>& arenas) {
     sharding_->bind(arenas[0], arenas[1], arenas[4]);
     loads_.bind(arenas[2]);
@@ -168,7 +215,7 @@ class BlockRig {
   CountsGemms backend{device()};
   Parameters parameters{0};
   Matrix x;
-  Matrix grad = rig_.matrix(DType::f32, rows, hidden);
+  Matrix grad;
 
  private:
   std::vector<Piece> pieces_ = pieces_of({70, 1, 0, 15}, 2);
@@ -183,7 +230,7 @@ class BlockRig {
   std::optional<Sharding> sharding_;
   Microbatch mb_;
   Arenas arenas_;
-  Matrix out_ = rig_.matrix(DType::f32, rows, hidden);
+  Matrix out_;
 };
 
 /// Compares ⟨gradient, d⟩ with the loss's central difference along random directions d.
@@ -221,9 +268,10 @@ void check_gradient(BlockRig& rig, const Matrix& values, const std::vector<float
 
 TEST_CASE("every kind of block's backward pass agrees with finite differences") {
   const BlockSpec spec = GENERATE(from_range(samples(BlockSpec{})));
-  const float residual_scale = GENERATE(1.0F, 0.6F);
-  CAPTURE(spec.index(), residual_scale);
-  BlockRig rig(spec, residual_scale);
+  const auto [residual_scale, streams] = GENERATE(table<float, Index>({{1, 1}, {0.6F, 1}, {1, 3}}));
+  CAPTURE(spec.index(), residual_scale, streams);
+  if (streams > 1) skip_on_gpu("qwen4");
+  BlockRig rig(spec, residual_scale, streams);
   rig.loss();
   check_gradient(rig, rig.x, read(rig.grad), true);
   for (const Parameter& parameter : rig.parameters.all()) {
@@ -243,7 +291,7 @@ TEST_CASE("a frozen parameter has no gradient and no GEMM for it, and all else k
     std::vector<std::string> names;
     for (const NamedTensor& tensor : chosen.tensors) names.push_back(tensor.name);
     CAPTURE(names);
-    BlockRig rig(spec, 1, names);
+    BlockRig rig(spec, 1, 1, names);
     rig.loss();
     CHECK(same_bits(read(rig.grad), read(whole.grad)));
     for (std::size_t other = 0; other < whole.parameters.all().size(); ++other) {
@@ -252,8 +300,7 @@ TEST_CASE("a frozen parameter has no gradient and no GEMM for it, and all else k
       if (grad) CHECK(same_bits(read(grad), read(whole.parameters.all()[other].grad)));
     }
     // The routed experts' GEMMs are inside their operation.
-    const bool is_linear = chosen.kind == ParameterKind::matrix && chosen.holders != Group::expert_replicas;
-    CHECK(rig.backend.weight_gradients == whole.backend.weight_gradients - (is_linear ? 1 : 0));
+    CHECK(rig.backend.weight_gradients == whole.backend.weight_gradients - (chosen.is_linear ? 1 : 0));
   }
 }
 

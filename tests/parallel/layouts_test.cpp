@@ -111,12 +111,18 @@ TEST_CASE("ranks that hold different numbers of targets equal one rank") {
 }
 
 TEST_CASE("random lengths, layouts and options equal one rank") {
-  const Random random = Random(4).fork(GENERATE(range(0, 16)));
+  // After the draws with a deck of any depth come three for each fixture, of at least two layers.
+  const std::vector<std::string> families{"mixtral", "glm4_moe", "deepseek_v3", "gpt_oss", "qwen4_moe"};
+  const int draw = GENERATE(range(0, 31));
+  const std::string model = draw < 16 ? "" : families.at(draw % families.size());
+  CAPTURE(model);
+  skip_on_gpu(model);
+  const Random random = Random(4).fork(draw);
   std::uint64_t drawn = 0;
   const auto below = [&](Index bound) { return static_cast<int>(random.bits(drawn++) % bound); };
   Layout layout;
   do {
-    layout = {1 + below(3), 1 + below(5), 1 + below(4), 1 + below(2), 1 << below(3)};
+    layout = {1 + below(3), 1 + below(5), 1 + below(model.empty() ? 4 : 2), 1 + below(2), 1 << below(3)};
   } while (layout.ranks() == 1 || layout.ranks() > 8 || layout.data * layout.context % layout.expert != 0);
 
   std::vector<Index> lengths;
@@ -124,26 +130,30 @@ TEST_CASE("random lengths, layouts and options equal one rank") {
   for (std::vector<Index>& pack : step) {
     for (int count = 1 + below(4); count > 0; --count) {
       pack.push_back(std::ssize(lengths));
-      lengths.push_back(lengths.empty() ? 30 : 1 + below(below(2) == 0 ? 6 : 36));
+      lengths.push_back(lengths.empty() ? (model.empty() ? 30 : 70) : 1 + below(below(2) == 0 ? 6 : 36));
     }
   }
   const auto one_of = [&](const std::vector<std::string>& choices) {
     return choices.at(below(std::ssize(choices)));
   };
-  const Overrides options{"packing.token_budget=144",
-                          "packing.alignment=" + one_of({"1", "1", "3", "4"}),
-                          "packing.static=" + one_of({"true", "false"}),
-                          "train.packs_per_pass=" + one_of({"1", "2"}),
-                          "train.recompute=" + one_of({"true", "false"}),
-                          "model.tie_word_embeddings=" + one_of({"true", "false"}),
-                          "model.router_balance_loss=" + one_of({"aux_loss", "seq_aux_loss"})};
-  if (layout.pipeline > 1) layout.virtual_stages = 1 + below(2);
+  Overrides options{model.empty() ? "packing.token_budget=144" : "packing.token_budget=180",
+                    "packing.alignment=" + one_of({"1", "1", "3", "4"}),
+                    "packing.static=" + one_of({"true", "false"}),
+                    "train.packs_per_pass=" + one_of({"1", "2"}),
+                    "train.recompute=" + one_of({"true", "false"}),
+                    "model.tie_word_embeddings=" + one_of({"true", "false"}),
+                    "model.router_balance_loss=" + one_of({"aux_loss", "seq_aux_loss"})};
+  if (layout.pipeline > 1 && model.empty()) layout.virtual_stages = 1 + below(2);
   layout.shard = below(2) == 0;
   const int stages = layout.pipeline * layout.virtual_stages;
   const Overrides layers = with_layers(std::max(4, stages + below(2)));
+  options =
+      options + (model.empty() ? layers
+                               : Overrides{"model.tie_word_embeddings=null", "model.router_aux_loss_coef=0.1",
+                                           "precision=fp32", "train.packs_per_step=5"});
   const std::vector<Document> data = documents_of(lengths, drawn);
   check_step(
-      odd_deck(), layout, options + layers, data, step,
+      model.empty() ? odd_deck() : fixture_deck(model), layout, options, data, step,
       {"parallel.expert_waves=" + one_of({"1", "2", "5"}), "parallel.overlap=" + one_of({"true", "false"})});
 }
 
@@ -165,7 +175,8 @@ TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tie
 }
 
 TEST_CASE("each further family equals one rank's, along every axis") {
-  const std::string model = GENERATE("mixtral", "glm4_moe", "deepseek_v3", "moonlight", "gpt_oss");
+  const std::string model =
+      GENERATE("mixtral", "glm4_moe", "deepseek_v3", "moonlight", "gpt_oss", "qwen4_moe", "qwen4_vl");
   skip_on_gpu(model);
   const auto [layout, option] = GENERATE(table<Layout, std::string>(
       {{{.context = 3, .pipeline = 2}, "packing.static=false"},
@@ -208,6 +219,7 @@ TEST_CASE("an adapter's gradients equal one rank's") {
                                            {"mixtral", {.data = 2, .tensor = 2, .expert = 2}},
                                            {"deepseek_v3", {.context = 3, .tensor = 2}},
                                            {"gpt_oss", {.context = 2, .tensor = 2, .expert = 2}},
+                                           {"qwen4_moe", {.context = 3, .tensor = 2}},
                                            {"qwen3_5_vl", {.context = 2, .pipeline = 2, .tensor = 2}}}));
   skip_on_gpu(model);
   const std::string adapter = (source_dir() / "tests/fixtures/adapters" / model).string();

@@ -109,19 +109,20 @@ void check_three_steps(const std::string& model, const std::string& backend, con
 TEST_CASE("loss, gradients and three AdamW steps match transformers") {
   const std::string model =
       GENERATE("qwen3_5_moe", "qwen3_5", "qwen3", "qwen3_moe", "llama", "qwen2", "granitemoe", "mixtral",
-               "glm4_moe", "deepseek_v3", "moonlight", "sliding", "mistral", "gpt_oss");
+               "glm4_moe", "deepseek_v3", "moonlight", "sliding", "mistral", "gpt_oss", "qwen4", "qwen4_moe");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }
 
 TEST_CASE("with images, loss, gradients and three AdamW steps match transformers") {
+  const std::string model = GENERATE("qwen3_5_vl", "qwen4_vl");
   const std::string backend = GENERATE(from_range(backend_names()));
-  check_three_steps("qwen3_5_vl", backend, GENERATE("fp32", "bf16"));
+  check_three_steps(model, backend, GENERATE("fp32", "bf16"));
 }
 
 TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
   const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe",
-                                     "mixtral", "deepseek_v3", "gpt_oss");
+                                     "mixtral", "deepseek_v3", "gpt_oss", "qwen4_moe");
   const std::string backend = GENERATE(from_range(backend_names()));
   check_three_steps(model, backend, GENERATE("fp32", "bf16"),
                     source_dir() / "tests/fixtures/adapters" / model);

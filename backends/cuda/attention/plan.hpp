@@ -111,7 +111,7 @@ class Layout {
 
 inline std::string objection(const Gpu& gpu, const AttentionShape& shape) {
   if (shape.type != DType::bf16) return fmt::format("its attention needs bf16, not {}", name_of(shape.type));
-  if (shape.sinks) return "its attention has no sinks";
+  if (shape.sinks || shape.index.heads > 0) return "its attention has no sinks and no index";
   if (shape.head_size < 8 || shape.head_size > 256 || shape.head_size % 8 != 0) {
     return fmt::format("its attention needs a head size that is a multiple of 8 up to 256, not {}",
                        shape.head_size);

@@ -174,14 +174,17 @@ void pin_tokenizer(const std::string& model_type, const std::string& end_token, 
   });
 }
 
-void write_stops(const Stops& stops, const Frame& frame, bool is_fresh, const fs::path& target) {
+void write_stops(const Stops& stops, const Frame& frame, const ExportInputs& inputs, const fs::path& target) {
   const auto as_list = [](const json& ids) { return ids.is_array() ? ids : json::array({ids}); };
   json decoder;
   edit_json(target / "config.json", [&](json& config) {
     json& level = decoder_of(config);
     const json ends = as_list(level.value("eos_token_id", config.value("eos_token_id", json())));
-    if (ends.empty() || ends.front() != stops.tokens.front()) level["eos_token_id"] = stops.tokens.front();
-    if (is_fresh && !frame.before.empty()) level["bos_token_id"] = frame.before.front();
+    // An n-gram table hashes with the config's own.
+    const bool may_change = !inputs.origin.fixed.contains("model.ngram_size");
+    if (may_change && (ends.empty() || ends.front() != stops.tokens.front()))
+      level["eos_token_id"] = stops.tokens.front();
+    if (inputs.source.empty() && !frame.before.empty()) level["bos_token_id"] = frame.before.front();
     decoder = level;
   });
   // Once this file exists, transformers takes no token from config.json.
@@ -235,7 +238,7 @@ void match_tokenizer(const ExportInputs& inputs, const fs::path& target, const L
   pin_tokenizer(inputs.origin.fixed.at("model.model_type"),
                 keys.tokenizer.empty() ? end_of_text : tokenizer->decode(std::span(stops.tokens).first(1)),
                 target);
-  write_stops(stops, tokenizer->document_frame(stops.tokens.front()), inputs.source.empty(), target);
+  write_stops(stops, tokenizer->document_frame(stops.tokens.front()), inputs, target);
   log(fmt::format("generation stops at eos_token_id {}", fmt::join(stops.tokens, ", ")));
   if (!stops.text.empty())
     log(fmt::format("and at the text {}, for which transformers' generate needs tokenizer=",

@@ -5,6 +5,7 @@
 #include "checkpoint/hf/derived_tensors.hpp"
 #include "checkpoint/hf/expert_order.hpp"
 #include "core/error.hpp"
+#include "model/tuning.hpp"
 
 namespace sheaf {
 namespace {
@@ -45,10 +46,25 @@ FolderTensors::FolderTensors(std::filesystem::path folder, const TensorNames& na
   }
 }
 
+std::vector<TensorPart> FolderTensors::shards_of(const std::string& name,
+                                                 const std::vector<Index>& shape) const {
+  const auto name_of = [&](std::size_t shard) {
+    return fmt::format("{}.shard_{}.weight", module_of(name), shard);
+  };
+  const auto first = rest_.find(name_of(0));
+  if (first == rest_.end() || first->second.shape.size() != 2 || first->second.shape[0] == 0)
+    return {{name, shape}};
+  std::vector<TensorPart> shards;
+  for (Index row = 0, rows = first->second.shape[0]; row < shape[0] && shards.size() <= rest_.size();
+       row += rows)
+    shards.push_back({name_of(shards.size()), {std::min(rows, shape[0] - row), shape.back()}});
+  return shards;
+}
+
 std::vector<StoredTensor> FolderTensors::take(const std::string& name, const std::vector<Index>& shape) {
   const std::vector<Index> whole = ExpertOrder(names_, name, shape).stored_shape();
   std::vector<TensorPart> wanted = names_.parts(name, whole);
-  if (!rest_.contains(wanted.front().name)) wanted = {{name, whole}};
+  if (!rest_.contains(wanted.front().name)) wanted = shards_of(name, whole);
   std::vector<StoredTensor> parts;
   for (const TensorPart& part : wanted) {
     const auto node = rest_.extract(part.name);

@@ -20,6 +20,9 @@ class FolderTensors {
   const std::map<std::string, StoredTensor>& rest() const { return rest_; }
 
  private:
+  /// A huge table may be stored as runs of rows, of which only the last is shorter. Otherwise it is whole.
+  std::vector<TensorPart> shards_of(const std::string& name, const std::vector<Index>& shape) const;
+
   std::filesystem::path folder_;
   const TensorNames& names_;
   bool tied_head_;

@@ -1,5 +1,6 @@
 #include "model/blocks/attention.hpp"
 
+#include "model/indexer.hpp"
 #include "model/residual.hpp"
 #include "parallel/row_exchange.hpp"
 
@@ -30,6 +31,7 @@ AttentionShape core_shape(const AttentionSpec& spec, const ModelContext& context
   AttentionShape shape =
       context.attention_shape(spec.query_heads, spec.kv_heads, spec.head_size, spec.scale, spec.window);
   shape.sinks = spec.sinks;
+  if (spec.index.matters(shape.longest)) shape.index = spec.index;
   return shape;
 }
 
@@ -59,7 +61,10 @@ class AttentionBlock final : public Block {
         context_(context),
         layer_(layer),
         shape_(core_shape(spec, context)),
-        core_(context.operations.attention(shape_.window > 0 ? "sliding attention" : "attention", shape_)),
+        core_(context.operations.attention(shape_.window > 0        ? "sliding attention"
+                                           : shape_.index.heads > 0 ? "sparse attention"
+                                                                    : "attention",
+                                           shape_)),
         residual_(context, context.layer_prefix(layer) + "input_layernorm"),
         project_(declare_projection(spec, context, prefix)),
         queries_(context, prefix + "q_norm", spec.head_size, spec.qk_norm),
@@ -74,6 +79,7 @@ class AttentionBlock final : public Block {
     if (spec.output_bias) bias_ = declare("o_proj.bias", context.spec.hidden, {});
     if (spec.sinks)
       sinks_ = declare("sinks", spec.query_heads, {Init::Kind::normal, 0, context.spec.init_std});
+    if (spec.index.heads > 0) indexer_.emplace(spec.index, context, prefix + "indexer.");
   }
 
   void plan(const Microbatch& mb, Arenas& arenas, const Matrix& x) const override { lay_out(mb, arenas, x); }
@@ -86,6 +92,7 @@ class AttentionBlock final : public Block {
       keys_.forward(b.keys, b.k);
       const auto queries = [&] { queries_.forward(b.queries, b.core.q); };
       b.gather ? b.gather->gather(b.k, b.projected.v, b.whole_kv, queries) : queries();
+      if (b.index) indexer_->forward(mb, *b.index, b.residual.normed.x);
       run(core_, b.core);
       output_.forward(b.output, b.residual.target(out), b.residual.addend());
       if (const Matrix sums = biased(b.residual.target(out)); sums && bias_ != nullptr)
@@ -136,6 +143,7 @@ class AttentionBlock final : public Block {
     Matrix whole_kv;
     Matrix d_whole_kv;
     float* partials = nullptr;  ///< for the gradients of the bias and the sinks
+    std::optional<Indexer::Buffers> index;
   };
 
   Matrix biased(const Matrix& outputs) const { return outputs.col_range(biased_.first, biased_.count); }
@@ -144,9 +152,10 @@ class AttentionBlock final : public Block {
     const PieceTable& table = mb.table();
     const auto saved = [&](Index cols) { return arenas.saved.matrix(x.type, table.rows, cols); };
     const auto scratch = [&](Index cols) { return arenas.scratch.matrix(x.type, table.rows, cols); };
-    Buffers b{residual_.lay_out(arenas, x),
-              {saved(project_.outputs()), shape_},
-              {scratch(project_.outputs()), shape_}};
+    Buffers b{
+        residual_.lay_out(arenas, x, indexer_ ? InputNorm::Readers::any : InputNorm::Readers::one_linear),
+        {saved(project_.outputs()), shape_},
+        {scratch(project_.outputs()), shape_}};
     const Index queries = b.projected.q.cols;
     const Index keys = b.projected.k.cols;
     const bool gathered = mb.rows.ranks > 1;
@@ -167,6 +176,11 @@ class AttentionBlock final : public Block {
     if (sinks_ != nullptr) {
       b.core.sinks = sinks_->floats();
       b.d_core.sinks = arenas.scratch.matrix(DType::f32, table.rows, shape_.query_heads);
+    }
+    if (shape_.index.heads > 0) {
+      b.index.emplace(indexer_->lay_out(mb, arenas.scratch));
+      b.core.index_queries = b.index->queries;
+      b.core.index_keys = b.index->keys;
     }
     if (!gathered) return b;
 
@@ -194,6 +208,7 @@ class AttentionBlock final : public Block {
   IndexRange biased_;  ///< the outputs whose bias this tensor rank adds, so that their sum has it once
   const Parameter* bias_ = nullptr;
   const Parameter* sinks_ = nullptr;
+  std::optional<Indexer> indexer_;
 };
 
 }  // namespace

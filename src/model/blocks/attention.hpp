@@ -1,5 +1,6 @@
 #pragma once
 
+#include "core/key_index.hpp"
 #include "model/block_spec.hpp"
 
 namespace sheaf {
@@ -18,13 +19,14 @@ struct AttentionSpec {
   Index window = 0;  ///< a query sees so many keys, its own among them; 0 for its whole document
   bool output_bias = false;
   bool sinks = false;  ///< a learnt logit for each head, which joins only the softmax's denominator
+  KeyIndex index;
 
   void count(Flops& flops, Index hidden) const {
     flops.per_token(Part::products,
                     hidden * head_size * ((output_gate ? 3 : 2) * query_heads + 2 * kv_heads));
     // Exact for documents of one length, and otherwise a little high.
-    const double reach = static_cast<double>(window) * flops.tokens;
-    const double beyond = window > 0 && reach < flops.length_squares ? 1 - reach / flops.length_squares : 0;
+    const double reach = static_cast<double>(window + index.picks * index.block) * flops.tokens;
+    const double beyond = reach > 0 && reach < flops.length_squares ? 1 - reach / flops.length_squares : 0;
     flops.add(Part::attention, query_heads * head_size, flops.length_squares * (1 - beyond * beyond));
   }
 
@@ -38,6 +40,11 @@ struct AttentionSpec {
     facts.add("attention_multiplier", scale);
     facts.add("sliding_window", window);
     if (sinks) facts.add("attention_bias", output_bias);
+    if (index.heads == 0) return;
+    facts.add("indexer_n_heads", index.heads);
+    facts.add("indexer_head_dim", index.head_size);
+    facts.add("indexer_budget", index.picks * index.block);
+    facts.add("indexer_compress_ratio", index.block);
   }
 
   std::unique_ptr<Block> build(const ModelContext& context, Index layer) const;

@@ -18,7 +18,8 @@ DeltaShape mixer_shape(const DeltaSpec& spec, const ModelContext& context, Index
           .conv_width = spec.conv_width,
           .norm_eps = context.spec.norm_eps,
           .rows = context.shape.rows(),
-          .slots = context.shape.slots()};
+          .slots = context.shape.slots(),
+          .sigmoid_gate = spec.sigmoid_gate};
 }
 
 /// The key heads that a context rank of this tensor rank mixes. It may have none.

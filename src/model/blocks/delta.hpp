@@ -13,6 +13,7 @@ struct DeltaSpec {
   Index key_size = 0;
   Index value_size = 0;
   Index conv_width = 0;
+  bool sigmoid_gate = false;  ///< on the output, in place of SiLU
 
   void count(Flops& flops, Index hidden) const {
     // q and k; v, z and the output; b and a.
@@ -29,6 +30,7 @@ struct DeltaSpec {
     facts.add("linear_key_head_dim", key_size);
     facts.add("linear_value_head_dim", value_size);
     facts.add("linear_conv_kernel_dim", conv_width);
+    if (sigmoid_gate) facts.add("output_gate_type", "sigmoid");
   }
 
   std::unique_ptr<Block> build(const ModelContext& context, Index layer) const;
