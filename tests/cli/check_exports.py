@@ -156,6 +156,8 @@ def write_base_model(name: str, start: str, folder: Path) -> None:
     keys = copy.deepcopy(MODELS[name])
     text = keys.get("text_config", keys)
     text |= {"bos_token_id": None} | write_tokenizer(start, folder)
+    if "ple_layer_ids" in text:
+        text["vocab_size"] += 2  # its embedding cannot grow
     if name.startswith("qwen") and "num_local_experts" in text:
         text["num_experts"] = text.pop("num_local_experts")
     torch.manual_seed(0)
