@@ -4,12 +4,12 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
-#include <fstream>
 
 #include "checkpoint/manifest.hpp"
 #include "checkpoint/provenance.hpp"
 #include "cli/runs.hpp"
 #include "io/file_digest.hpp"
+#include "support/bytes_read.hpp"
 
 namespace sheaf::test {
 namespace {
@@ -27,15 +27,6 @@ precision: fp32
 optimizer: {lr: 1.0e-3}
 train: {steps: 2, packs_per_step: 4}
 )";
-
-/// What this process and its ended children have asked the system for, cached or not.
-double bytes_read() {
-  std::ifstream counts("/proc/self/io");
-  std::string name;
-  double bytes = 0;
-  if (!(counts >> name >> bytes)) SKIP("this system does not count reads");
-  return bytes;
-}
 
 double bytes_below(const fs::path& folder) {
   double bytes = 0;

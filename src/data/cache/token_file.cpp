@@ -8,6 +8,7 @@
 
 #include "core/error.hpp"
 #include "data/image/reference.hpp"
+#include "io/index_warmer.hpp"
 
 namespace sheaf {
 namespace {
@@ -25,7 +26,8 @@ struct Summary {
   Tally tally;
   ContentDigest content;
 
-  Index embedded_start() const { return values * value_bytes + (tally.documents + 1) * bound_bytes; }
+  Index bounds_start() const { return values * value_bytes; }
+  Index embedded_start() const { return bounds_start() + (tally.documents + 1) * bound_bytes; }
 };
 
 template <class Value>
@@ -68,8 +70,8 @@ class TokenFile final : public Corpus {
   };
 
   Extent locate(Index document) const {
-    const char* bounds =
-        bytes(summary_.values * summary_.value_bytes + document * bound_bytes, 2 * bound_bytes);
+    warmer_.count_lookup();
+    const char* bounds = bytes(summary_.bounds_start() + document * bound_bytes, 2 * bound_bytes);
     const Index first = load<Index>(bounds, 0) / 2;
     const Index count = load<Index>(bounds, 1) / 2 - first;
     const bool labelled = load<Index>(bounds, 1) % 2 == 1;
@@ -96,6 +98,7 @@ class TokenFile final : public Corpus {
   std::filesystem::path path_;
   CheckedFile file_;
   Summary summary_;
+  IndexWarmer warmer_{path_, summary_.bounds_start(), summary_.embedded_start() - summary_.bounds_start()};
 };
 
 }  // namespace

@@ -8,6 +8,7 @@
 #include "data/record_error.hpp"
 #include "data/sources.hpp"
 #include "io/file.hpp"
+#include "io/index_warmer.hpp"
 #include "io/lost_pages.hpp"
 
 namespace sheaf {
@@ -222,6 +223,7 @@ class MegatronCorpus final : public Corpus {
   }
 
   Extent locate(Index document) const {
+    warmer_.count_lookup();
     const Index first = boundary(document);
     const Index last = boundary(document + 1);
     if (first < 0 || first > last || last > sequences_) {
@@ -263,6 +265,7 @@ class MegatronCorpus final : public Corpus {
   SetFiles files_;
   const Mapping& index_ = files_.index();
   const Mapping& ids_ = files_.ids();
+  IndexWarmer warmer_{index_path_, 0, index_.size()};
   Index vocabulary_;
   IdType type_{};
   Index sequences_ = 0;
