@@ -24,6 +24,9 @@
 
 namespace sheaf {
 
+/// Whether the host's vector registers hold 16 floats.
+inline constexpr bool has_wide_vectors = __BIGGEST_ALIGNMENT__ >= 64;
+
 template <class To, class From>
 SHEAF_INLINE To bits_as(From from) {
   return __builtin_bit_cast(To, from);

@@ -9,8 +9,7 @@
 
 namespace sheaf {
 
-/// A host team's scratch memory has no byte to spare, and needs none.
-inline constexpr int staging_alignment = exec_is_host ? 1 : 16;
+inline constexpr int staging_alignment = exec_is_host ? 64 : 16;
 
 /// What the tiled operations have for GPT-OSS and Qwen4 alone. It has not run on a GPU, so a build for one
 /// leaves it out, and refuses a model that is `cpu_only`.
@@ -21,7 +20,10 @@ class TileTeam : public TeamLoops {
  public:
   SHEAF_INLINE TileTeam(const Team& member, const TileMath& math, const View1<float>& tiles)
       : TeamLoops(member), math_(math), tiles_(tiles) {
-    if (!math.multiply)
+    // A host team's scratch memory has no byte to spare, so its vectors would straddle cache lines.
+    KOKKOS_IF_ON_HOST(
+        (alignas(staging_alignment) static thread_local team_math::Staging own; staging_ = &own;))
+    if (!exec_is_host && !math.multiply)
       staging_ = static_cast<team_math::Staging*>(
           member.team_shmem().get_shmem_aligned(sizeof *staging_, staging_alignment));
   }
@@ -100,8 +102,9 @@ class TeamPool {
   void run(const char* label, Index tasks, const Tile& tiles, const Work& work) const {
     if (tasks == 0) return;
     const int lanes = lanes_for(team_lanes, 1);
-    const League league{std::min(teams_, tasks), exec_is_host ? 1 : team_lanes / lanes, lanes,
-                        math_.multiply ? 0 : sizeof(team_math::Staging) + staging_alignment - 1};
+    const League league{
+        std::min(teams_, tasks), exec_is_host ? 1 : team_lanes / lanes, lanes,
+        exec_is_host || math_.multiply ? 0 : sizeof(team_math::Staging) + staging_alignment - 1};
     Index taken = 0;
     for_teams<Kokkos::LaunchBounds<team_lanes, 2>>(device_, label, league,
                                                    Worker<Work>{work, math_, tiles, tasks, &taken});

@@ -14,11 +14,11 @@
 
 namespace sheaf::team_math {
 
-inline constexpr int side = 64;   // of the square block of outputs that a team sums at a time
-inline constexpr int depth = 32;  // terms staged at a time
+inline constexpr int side = 64;  // of the square block of outputs that a team sums at a time
+inline constexpr int depth = exec_is_host ? 64 : 32;                  // terms staged at a time
 inline constexpr int staged_stride = exec_is_host ? side : side + 1;  // odd, for a GPU's memory banks
 
-/// A blocked GEMM's operands and sums, in the team's scratch memory.
+/// A blocked GEMM's operands and sums. On a GPU they lie in the team's scratch memory.
 struct Staging {
   float a[depth][staged_stride];
   float b[depth][staged_stride];
@@ -65,9 +65,10 @@ SHEAF_INLINE void stage(const TeamLoops& team, float (*to)[staged_stride], const
 /// Adds the staged terms to the sums, a block of registers at a time.
 SHEAF_INLINE void add_staged(const TeamLoops& team, Staging& staged, int rows, int cols, int terms) {
   constexpr int block_rows = 4;
-  constexpr int block_cols = exec_is_host ? 16 : 4;
+  // A host needs eight vectors of sums or more to keep its multipliers busy.
+  constexpr int block_cols = !exec_is_host ? 4 : has_wide_vectors ? side : 16;
   constexpr int blocks_across = side / block_cols;
-  // A host block's columns are one vector; on a GPU, neighbouring lanes take neighbouring columns.
+  // A host block's columns are whole vectors; on a GPU, neighbouring lanes take neighbouring columns.
   constexpr int col_step = exec_is_host ? 1 : blocks_across;
   // Its few indices are bounded by constants, and sanitizing them would take most of a checked test's time.
   const auto add_block = [&](Index index) SHEAF_UNSANITIZED {
