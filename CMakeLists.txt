@@ -12,6 +12,10 @@ option(SHEAF_CHECKED "Check bounds and scalar types, guard arena buffers, and ru
 option(SHEAF_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 set(SHEAF_CUDA_ARCHITECTURES 90a CACHE STRING "The GPU architectures of backends/cuda, such as 90a;103a")
 
+# The `cuda` backend's kernels need compute capability 9.0. A build for older GPUs offers `portable` alone.
+set(sheaf_kernel_architectures ${SHEAF_CUDA_ARCHITECTURES})
+list(FILTER sheaf_kernel_architectures EXCLUDE REGEX "^8[0-9]$")
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)

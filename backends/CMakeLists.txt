@@ -42,6 +42,9 @@ sheaf_library(sheaf_registry SOURCES registry.cpp PUBLIC sheaf_backend
               PRIVATE sheaf_check sheaf_portable sheaf_projected sheaf_single)
 target_compile_definitions(sheaf_registry PRIVATE SHEAF_VERSION="${PROJECT_VERSION}"
                            SHEAF_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}")
+if(NOT sheaf_kernel_architectures)
+  target_compile_definitions(sheaf_registry PRIVATE SHEAF_WITHOUT_CUDA_KERNELS)
+endif()
 foreach(backend cpu cuda hip mpi nccl)
   if(TARGET sheaf_${backend})
     get_target_property(type sheaf_${backend} TYPE)

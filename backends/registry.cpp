@@ -40,7 +40,7 @@ struct Entry {
   std::unique_ptr<Backend> (*make)(const Device&);
 };
 
-#ifdef SHEAF_WITH_CUDA
+#if defined(SHEAF_WITH_CUDA) && !defined(SHEAF_WITHOUT_CUDA_KERNELS)
 std::unique_ptr<Backend> make_self_tested_cuda(const Device& device) {
   std::unique_ptr<Backend> fallback = make_cuda_fallback(device);
   if (!fallback) return make_cuda_backend(device);
@@ -64,7 +64,7 @@ std::unique_ptr<Backend> make_self_tested_hip(const Device& device) {
 #endif
 
 constexpr Entry entries[] = {
-#ifdef SHEAF_WITH_CUDA
+#if defined(SHEAF_WITH_CUDA) && !defined(SHEAF_WITHOUT_CUDA_KERNELS)
     {"cuda", make_self_tested_cuda},
 #endif
 #ifdef SHEAF_WITH_CPU

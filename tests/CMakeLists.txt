@@ -67,7 +67,7 @@ if(TARGET sheaf_cpu)
   add_test(NAME "backend: products with only AVX2" COMMAND test_backend "*product *,products *")
   set_tests_properties("backend: products with only AVX2" PROPERTIES ENVIRONMENT ONEDNN_MAX_CPU_ISA=AVX2)
 endif()
-if(TARGET sheaf_cuda)
+if(TARGET sheaf_cuda AND sheaf_kernel_architectures)
   # These tests also select the forms of a kernel that this GPU would not run by default.
   target_compile_definitions(test_backend PRIVATE SHEAF_WITH_CUDA)
   target_link_libraries(test_backend PRIVATE sheaf_cuda CUDA::cudart)

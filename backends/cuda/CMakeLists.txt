@@ -30,7 +30,11 @@ function(sheaf_cuda_objects name sources)
   endforeach()
   set(kernel_objects ${kernel_objects} ${name} PARENT_SCOPE)
 endfunction()
-sheaf_cuda_objects(sheaf_cuda_kernels "${kernels}" ${SHEAF_CUDA_ARCHITECTURES})
+if(sheaf_kernel_architectures)
+  sheaf_cuda_objects(sheaf_cuda_kernels "${kernels}" ${sheaf_kernel_architectures})
+else()
+  sheaf_cuda_objects(sheaf_cuda_kernels "${kernels}" 90a) # never launched, but the host code links to them
+endif()
 
 # CUTLASS's kernels are slow to compile, and each has instructions that only its own architectures know.
 function(sheaf_grouped_kernels family pattern)
@@ -51,4 +55,6 @@ if(Kokkos_ENABLE_CUDA)
   sheaf_library(sheaf_cuda SOURCES ${adapters} PUBLIC sheaf_portable
                 PRIVATE sheaf_cuda_needs ${kernel_objects} sheaf_cuda_host)
   set_property(TARGET sheaf_cuda PROPERTY LINKER_LANGUAGE CXX)
+else()
+  include(CheckKokkosKernels.cmake)
 endif()

@@ -84,7 +84,7 @@ class ProjectedPortable final : public PortableBackend {
 }  // namespace
 
 std::unique_ptr<Backend> project_backend(const std::string& name, const GpuModel& gpu) {
-  const bool has_cuda = gpu.compute_capability > 0;
+  const bool has_cuda = gpu.compute_capability >= 90;
   if (has_cuda && (name == "cuda" || name == "auto")) return std::make_unique<ProjectedCuda>(gpu);
   if (name == "portable" || name == "auto") return std::make_unique<ProjectedPortable>(gpu);
   reject_input("{} has no backend '{}'; set `backend` to one of: auto, {}portable", gpu.name, name,

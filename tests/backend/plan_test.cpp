@@ -95,6 +95,17 @@ TEST_CASE("cuda declines attention with a reason", "[attention]") {
   CHECK_THAT(plan_for(Gpu{80, 108}, heads_of(128)).objection, ContainsSubstring("not 8.0"));
 }
 
+TEST_CASE("cuda declines every fused operation before compute capability 9.0") {
+  const auto needs_hopper = [](const auto& shape) {
+    CHECK(plan_for(hopper, shape).objection.empty());
+    CHECK_THAT(plan_for(Gpu{80, 108}, shape).objection, ContainsSubstring("compute capability 9.0"));
+  };
+  needs_hopper(heads_of(128));
+  needs_hopper(DeltaShape{DType::bf16, 16, 32, 128, 128, 4, 1e-6F, 8192, 32});
+  needs_hopper(ExpertsShape{DType::bf16, 64, 8, 2048, 512, 8192});
+  needs_hopper(HeadShape{DType::bf16, 248'320, 2048, 8192});
+}
+
 TEST_CASE("cuda's attention needs memory in proportion to the rows", "[attention]") {
   const auto scratch = [](Index rows) { return plan_for(hopper, heads_of(256, rows)).scratch_bytes; };
   CHECK(scratch(262144) < scratch(65536) * 41 / 10);

@@ -97,7 +97,7 @@ TEST_CASE("plan --verify lists every bad record") {
 
 TEST_CASE("plan refuses what is wrong, and says what to give") {
   const auto [arguments, message] = GENERATE(table<std::string, std::string>(
-      {{"--gpu h1000", "h100, h200, gb300, mi250x"},
+      {{"--gpu h1000", "h100, h200, gb300, a100, mi250x"},
        {"--gpu 80", "such as 40GiB"},
        {"--gpu nanGB", "such as 40GiB"},
        {"--gpu mi250x backend=cuda", "auto, portable"},

@@ -1,6 +1,7 @@
 #include <catch2/catch_approx.hpp>
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/matchers/catch_matchers_string.hpp>
 
 #include "backend/registry.hpp"
 #include "data/corpus.hpp"
@@ -12,6 +13,7 @@
 namespace sheaf::test {
 namespace {
 
+using Catch::Matchers::ContainsSubstring;
 using Keys = std::vector<std::string>;
 
 Deck input(const std::string& name, const Keys& keys = {}) {
@@ -79,6 +81,20 @@ TEST_CASE("a projection takes a GPU's pass, as far as the memory goes") {
   CHECK(rank.shape.microbatch.packs == packs);
   CHECK(rank.backend().name() == (gpu.starts_with("mi") ? "portable" : "cuda"));
   for (const Operations::Choice& choice : rank.model.operations.choices()) CHECK(choice.declined.empty());
+}
+
+TEST_CASE("an A100 is planned with `portable` in bf16, and refuses `cuda` and fp8") {
+  const auto plan = [](const Keys& keys) {
+    const Deck deck = input("slice", keys);
+    const Target target(deck, "a100");
+    const StagePlans stages = stages_on(deck, target.backend());
+    const RankState& rank = stages.front()->state();
+    CHECK(rank.memory.total() <= room_in(target.memory_bytes(), deck, rank.mesh()));
+    return std::pair(rank.backend().name(), rank.shape.type);
+  };
+  CHECK(plan({"precision=auto"}) == std::pair(std::string("portable"), DType::bf16));
+  CHECK_THROWS_WITH(plan({"backend=cuda"}), ContainsSubstring("an A100 has no backend 'cuda'"));
+  CHECK_THROWS_WITH(plan({"precision=fp8"}), ContainsSubstring("fp8"));
 }
 
 TEST_CASE("the encoder's chunks grow into the memory that the pass leaves") {

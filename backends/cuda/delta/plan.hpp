@@ -63,9 +63,10 @@ inline Scratch lay_out_scratch(Arena& arena, const Gpu& gpu, const DeltaShape& s
           .norm = take_partials(arena, scan_blocks(gpu, shape), shape.value_size)};
 }
 
-inline std::string objection(const DeltaShape& shape) {
+inline std::string objection(const Gpu& gpu, const DeltaShape& shape) {
   if (shape.type != DType::bf16) return fmt::format("it needs bf16, not {}", name_of(shape.type));
   if (shape.sigmoid_gate) return "its output's gate is SiLU";
+  if (gpu.compute_capability < 90) return "it needs compute capability 9.0 or later";
   if (shape.key_size != shape.value_size || (shape.key_size != 64 && shape.key_size != 128)) {
     return fmt::format("it needs keys and values both of size 64 or both of 128, not {} and {}",
                        shape.key_size, shape.value_size);
@@ -85,7 +86,7 @@ inline std::string objection(const DeltaShape& shape) {
 }  // namespace delta
 
 inline Plan plan_for(const Gpu& gpu, const DeltaShape& shape) {
-  if (std::string reason = delta::objection(shape); !reason.empty()) return {std::move(reason)};
+  if (std::string reason = delta::objection(gpu, shape); !reason.empty()) return {std::move(reason)};
   Arena saved;
   Arena scratch;
   delta::lay_out_saved(saved, gpu, shape);

@@ -20,10 +20,11 @@ struct KnownGpu {
 };
 
 /// The memory is what the driver leaves to programs, a little less than the vendor's tool shows.
-std::array<KnownGpu, 5> known_gpus() {
+std::array<KnownGpu, 6> known_gpus() {
   return {{{"h100", {"an H100", 81079 * mebibyte, 90, 132}},
            {"h200", {"an H200", 143000 * mebibyte, 90, 132}},
            {"gb300", {"a GB300", 283000 * mebibyte, 103, 152}},
+           {"a100", {"an A100", 81000 * mebibyte, 80, 108}},
            {"mi250x", {"one die of an MI250X", 65500 * mebibyte, 0, 110}},
            {"mi300x", {"an MI300X", 196000 * mebibyte, 0, 304}}}};
 }
@@ -78,7 +79,7 @@ Index Target::runtime_bytes() const { return is_gpu(backend_->device()) ? 580 * 
 double Target::flop_rate() const {
   const Device& device = backend_->device();
   if (!is_gpu(device)) return 0.25e12 * static_cast<double>(device.concurrency());
-  return backend_->name() != "cuda" ? 4e12 : is_blackwell_ ? 1.8 * 470e12 : 470e12;
+  return backend_->name() != "cuda" ? 39e12 : is_blackwell_ ? 1.8 * 470e12 : 470e12;
 }
 
 }  // namespace sheaf
