@@ -10,6 +10,5 @@ spack:
     unify: true
   view: true
   packages:
-    # The versions that Sheaf is tested with.
+    # The version that Sheaf is tested with. cuDNN is left at Spack's newest: see docs/gb300.md.
     cuda: {require: "@13.0"}
-    cudnn: {require: "@9.19"}

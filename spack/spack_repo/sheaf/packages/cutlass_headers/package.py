@@ -11,7 +11,7 @@ class CutlassHeaders(Package):
 
     license("BSD-3-Clause")
 
-    version("4.2.0", tag="v4.2.0", commit="59b61c606fe7aa4d33e60d3e6352cbfde98361c3")
+    version("4.4.3", tag="v4.4.3", commit="b18df7d206c53394bcdbd71dca917fed0842e684")
 
     sanity_check_is_file = ("include/cutlass/cutlass.h",)
 

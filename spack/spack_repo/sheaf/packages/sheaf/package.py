@@ -7,7 +7,7 @@ from spack_repo.builtin.build_systems.rocm import ROCmPackage
 from spack.package import *
 
 CHECKOUT = Path(__file__).resolve().parents[5]
-CUDA_ARCHITECTURES = ("90", "100", "103")
+CUDA_ARCHITECTURES = ("80", "90", "100", "103")
 
 
 class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
@@ -66,12 +66,13 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
     with when("+cuda"):
         requires(
             *(f"cuda_arch={arch}" for arch in CUDA_ARCHITECTURES),
-            msg="Set cuda_arch to one of 90 (H100), 100 (B200) and 103 (GB300)",
+            msg="Set cuda_arch to one of 80 (A100), 90 (H100), 100 (B200) and 103 (GB300)",
         )
         depends_on("cuda@13:")
         depends_on("cudnn@9.19:")
         depends_on("cudnn-frontend@1.23:")
-        depends_on("cutlass-headers@4.2:")
+        # 4.3.4 mends Blackwell's tensor maps, but until 4.4 that needs a link to the driver.
+        depends_on("cutlass-headers@4.4:")
         depends_on("kokkos+wrapper+cuda_constexpr~cuda_relocatable_device_code")
         depends_on("kokkos@5.1:", when="cuda_arch=103")
         for arch in CUDA_ARCHITECTURES:
@@ -106,7 +107,8 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
         if spec.satisfies("+cuda"):
             # The C++ compiler stays: CMake sends only the files that include Kokkos through nvcc.
             (arch,) = spec.variants["cuda_arch"].value
-            args.append(self.define("SHEAF_CUDA_ARCHITECTURES", f"{arch}a"))
+            suffix = "" if arch == "80" else "a"
+            args.append(self.define("SHEAF_CUDA_ARCHITECTURES", arch + suffix))
             args.append(self.define("CMAKE_CUDA_COMPILER", spec["cuda"].prefix.bin.nvcc))
         if spec.satisfies("+rocm"):
             args.append(self.define("CMAKE_CXX_COMPILER", spec["hip"].hipcc))
