@@ -15,7 +15,8 @@
 namespace sheaf::team_math {
 
 inline constexpr int side = 64;  // of the square block of outputs that a team sums at a time
-inline constexpr int depth = exec_is_host ? 64 : 32;                  // terms staged at a time
+/// Terms staged at a time.
+inline constexpr int depth = exec_is_host ? 64 : 32;
 inline constexpr int staged_stride = exec_is_host ? side : side + 1;  // odd, for a GPU's memory banks
 
 /// A blocked GEMM's operands and sums. On a GPU they lie in the team's scratch memory.
