@@ -61,9 +61,7 @@ Readers match_tensors(const Parameters& parameters, const Deck& deck, const Base
   auto unknown = folder.rest();
   for (const auto& [name, values] : deck.model.constants) {
     const auto stored = unknown.extract(name);
-    const std::string_view expected(reinterpret_cast<const char*>(values.data()),
-                                    std::span(values).size_bytes());
-    if (stored && stored.mapped().bytes(0, INT64_MAX) != expected) {
+    if (stored && stored.mapped().bytes(0, INT64_MAX) != bytes_of(values.data(), values.size())) {
       reject_input("{}: tensor {} is not what config.json implies, the I64 values [{}]",
                    stored.mapped().file.string(), stored.mapped().name, fmt::join(values, ", "));
     }

@@ -111,6 +111,9 @@ TEST_CASE("nothing changes the hashes of a folder's n-gram table") {
   user.succeed("export fresh export");
   CHECK(json::parse(user.read("export/config.json")).at("eos_token_id") == 0);
   CHECK(json::parse(user.read("export/generation_config.json")).at("eos_token_id").at(0) == 256);
+  CHECK(open_weight_folder(user / "export").at("model.layers.0.ple.ple_embedding.layer_multipliers").dtype ==
+        "I64");
+  user.loss("model.from=export --step 0");
 
   user.set_config("/seed", 5);
   CHECK_THAT(user.train("other").err, ContainsSubstring("layer_multipliers is not what config.json implies"));

@@ -13,6 +13,7 @@
 #include "checkpoint/provenance.hpp"
 #include "checkpoint/safetensors_writer.hpp"
 #include "checkpoint/stored_type.hpp"
+#include "families/config_reader.hpp"
 #include "io/file.hpp"
 #include "io/json_object.hpp"
 #include "model/tuning.hpp"
@@ -210,6 +211,18 @@ Files fresh(const Checkpoint& checkpoint, const TensorNames& names, bool has_vis
       tensors.push_back(trained({names.stored(part.name, has_vision), "F32", part.shape, {}},
                                 weight.values(order, {}, 0), first));
       first += elements_of(part.shape);
+    }
+  }
+  const RunOrigin& origin = checkpoint.manifest.origin;
+  if (origin.fixed.contains("model.ngram_size")) {
+    for (const ModelSpec model = read_config(parse_value(origin.config, "the run's model"));
+         const auto& constant : model.constants) {
+      const std::vector<std::int64_t>& values = constant.second;
+      tensors.push_back(
+          {names.stored(constant.first, has_vision),
+           "I64",
+           {std::ssize(values)},
+           [values](DurableFile& file) { file.append(bytes_of(values.data(), values.size())); }});
     }
   }
   return {{"model.safetensors", std::move(tensors)}};
