@@ -89,7 +89,8 @@ def torch_step_seconds(job: Job, experts: str, compiled: bool) -> list[float]:
         start = time.perf_counter()
         forward(input_ids=batch, labels=batch).loss.backward()
         for weight, master in zip(weights, masters, strict=True):
-            master.grad, weight.grad = weight.grad.float(), None
+            if weight.grad is not None:  # Qwen4's index has none
+                master.grad, weight.grad = weight.grad.float(), None
         torch.nn.utils.clip_grad_norm_(masters, 1.0)
         optimizer.step()
         for weight, master in zip(weights, masters, strict=True):
