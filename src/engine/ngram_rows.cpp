@@ -41,12 +41,12 @@ void StagedNgrams::fill(const Batch& batch) const {
   std::vector<Job> jobs;
   for (Index index = 0; const HostMicrobatch& mb : batch.microbatches) {
     const Matrix rows = rows_of(index++);
-    if (!rank_.ngram_readers.empty()) std::memset(rows.data, 0, bytes_of(rows));
-    for (const auto& entry : rank_.ngram_readers) {
+    if (!rank_.tables_in_files.empty()) std::memset(rows.data, 0, bytes_of(rows));
+    for (const auto& entry : rank_.tables_in_files) {
       const auto& table = std::get<NgramSpec>(rank_.model.context.spec.layer(entry.first).front());
       for (Index head = 0; head < std::ssize(table.heads); ++head) {
         jobs.emplace_back([&, head, rows](int /*thread*/) -> Delivery {
-          read_head(mb, table, head, entry.second, rows);
+          read_head(mb, table, head, entry.second.read, rows);
           return [] {};
         });
       }
@@ -54,11 +54,12 @@ void StagedNgrams::fill(const Batch& batch) const {
   }
   std::size_t next = 0;
   run_in_order(reading_threads, [&](int /*thread*/) { return next < jobs.size() ? jobs[next++] : Job(); });
+  for (const auto& [layer, table] : rank_.tables_in_files) table.require_unchanged();
 }
 
 void StagedNgrams::enqueue(const Microbatch& mb, Index index) const {
   const IndexRange layers = rank_.mesh().layers_of(mb.stage);
-  if (std::ranges::any_of(rank_.ngram_readers,
+  if (std::ranges::any_of(rank_.tables_in_files,
                           [&](const auto& entry) { return layers.contains(entry.first); }))
     rank_.mesh().device().copy_staged(mb.ngram_values.data, rows_of(index).data, bytes_of(mb.ngram_values));
 }

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "checkpoint/slices.hpp"
 #include "engine/memory_plan.hpp"
+#include "engine/table_in_files.hpp"
 #include "model/model.hpp"
 #include "optim/optimizer.hpp"
 
@@ -41,7 +41,7 @@ class RankState {
   std::unique_ptr<Optimizer> optimizer;
   StepBuffers buffers;
   MemoryPlan memory;
-  std::map<Index, TensorBlockReader> ngram_readers;  ///< by layer, for the tables that `stays_in_files`
+  std::map<Index, TableInFiles> tables_in_files;  ///< by layer
 
  private:
   void lay_out(std::array<Arena, owner_count>& arenas);

@@ -89,10 +89,14 @@ std::vector<Sizes> sizes_to_try(const Deck& deck, const Mesh& mesh) {
   return sizes;
 }
 
-bool freezes_tables(const ModelSpec& model, const Tuning& tuning) {
-  const auto count = std::ranges::count_if(
-      tuning.frozen, [](const std::string& name) { return name.ends_with(ngram_table_name); });
-  return count > 0 && count == std::ssize(model.ngram_tables());
+Index frozen_tables(const Tuning& tuning) {
+  return std::ranges::count_if(tuning.frozen,
+                               [](const std::string& name) { return name.ends_with(ngram_table_name); });
+}
+
+bool fetches_ngrams(const Deck& deck, const Tuning& tuning) {
+  const Index tables = std::ssize(deck.model.ngram_tables());
+  return tables > 0 && frozen_tables(tuning) == tables && !deck.model_folder.empty();
 }
 
 /// The values of `Sizes::shards_weights` to try, the fastest first.
@@ -123,24 +127,23 @@ const Survey& Sizer::survey() const {
 Index Sizer::all_blocks() const { return std::ssize(deck_.model.layers) * blocks_per_layer; }
 
 RunShape Sizer::shape(const Mesh& mesh, Sizes sizes) const {
-  RunShape shape{
-      .type = compute_type(deck_.precision, backend_),
-      .fp8 = deck_.precision == Precision::fp8,
-      .trains = trains_,
-      .tuning = tuning_,
-      .shards_weights = sizes.shards_weights,
-      .microbatch = {.packs = sizes.packs,
-                     .pack_rows = deck_.packing.token_budget,
-                     .pack_slots = deck_.packing.max_sequences,
-                     .alignment = deck_.packing.alignment,
-                     .is_static = deck_.packing.is_static,
-                     .context = mesh.size(Group::context),
-                     .tensor = mesh.size(Group::tensor),
-                     .image_patches = largest_image_,
-                     .has_mtp = deck_.model.has_mtp,
-                     .ngram_heads = deck_.model.ngram_heads(),
-                     .fetches_ngrams = !deck_.model_folder.empty() && freezes_tables(deck_.model, tuning_)},
-      .microbatches = ceil_div(deck_.train.packs_per_step, sizes.packs * mesh.size(Group::data))};
+  RunShape shape{.type = compute_type(deck_.precision, backend_),
+                 .fp8 = deck_.precision == Precision::fp8,
+                 .trains = trains_,
+                 .tuning = tuning_,
+                 .shards_weights = sizes.shards_weights,
+                 .microbatch = {.packs = sizes.packs,
+                                .pack_rows = deck_.packing.token_budget,
+                                .pack_slots = deck_.packing.max_sequences,
+                                .alignment = deck_.packing.alignment,
+                                .is_static = deck_.packing.is_static,
+                                .context = mesh.size(Group::context),
+                                .tensor = mesh.size(Group::tensor),
+                                .image_patches = largest_image_,
+                                .has_mtp = deck_.model.has_mtp,
+                                .ngram_heads = deck_.model.ngram_heads(),
+                                .fetches_ngrams = fetches_ngrams(deck_, tuning_)},
+                 .microbatches = ceil_div(deck_.train.packs_per_step, sizes.packs * mesh.size(Group::data))};
   for (Index place = 0; place < all_blocks() && std::ssize(shape.recomputed) < sizes.recomputed; ++place) {
     const Index block = sizes.recomputed < all_blocks() ? survey().cheapest_first().at(place) : place;
     if (const Index layer = block / blocks_per_layer; mesh.has_layer(layer) && layer >= tuning_.lowest_layer)
@@ -232,7 +235,7 @@ std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index r
         "The model's own state is {} of that, so it takes a layout that splits it further, a larger device "
         "or a smaller model{}{}",
         format_bytes(state),
-        shape.microbatch.ngram_heads > 0 && !shape.microbatch.fetches_ngrams
+        shape.microbatch.ngram_heads > 0 && frozen_tables(shape.tuning) == 0
             ? ". With train.freeze: ['*.ngram_embedding.*'], the n-gram table of model.from stays in its "
               "files"
             : "",

@@ -6,6 +6,7 @@
 #include <regex>
 
 #include "checkpoint/hf/adapter_folder.hpp"
+#include "checkpoint/stored_type.hpp"
 #include "core/error.hpp"
 #include "families/family.hpp"
 
@@ -85,6 +86,7 @@ void adapt(const Entry& entry, std::string_view asked_by, Tuning& tuning) {
         "[q_proj, shared_expert.down_proj]",
         asked_by, entry.name(),
         entry.name().ends_with(router_name) ? "routers"
+        : entry.parameter.is_state          ? "layers without a gradient"
         : entry.name() == head_name         ? "the head"
                                             : "layers that are not linear");
   }
@@ -110,8 +112,8 @@ void add_target(const std::string& target, const std::vector<Entry>& entries, Tu
   bool is_used = false;
   for (const Entry& entry : entries) {
     const auto matches = [&](const std::string& tensor) {
-      return entry.parameter.kind != ParameterKind::vector && entry.tensor.shape.size() > 1 &&
-             names(module_of(tensor));
+      return entry.parameter.kind != ParameterKind::vector && !entry.parameter.is_state &&
+             entry.tensor.shape.size() > 1 && names(module_of(tensor));
     };
     if (target == "all-linear" ? !entry.is_linear() : std::ranges::none_of(entry.spellings, matches)) {
       if (std::ranges::none_of(entry.spellings, names_half)) continue;
@@ -125,6 +127,12 @@ void add_target(const std::string& target, const std::vector<Entry>& entries, Tu
     is_used = true;
   }
   if (!is_used) reject_input("lora.targets: '{}' matches no linear layer of this model", target);
+}
+
+bool is_zero(const StoredTensor& tensor) {
+  std::vector<float> values(elements_of(tensor.shape));
+  tensor.read(0, values);
+  return std::ranges::count(values, 0.0F) == std::ssize(values);
 }
 
 void add_adapters(const Deck& deck, const std::vector<Entry>& entries, Tuning& tuning) {
@@ -149,6 +157,8 @@ void add_adapters(const Deck& deck, const std::vector<Entry>& entries, Tuning& t
                        ? "one expert's layer, and Sheaf adapts the fused experts, as transformers 5 has them"
                        : "a layer that this model does not have");
     }
+    // peft adapts Qwen4's index too. Without a gradient its B stays zero, and then it changes nothing.
+    if (entry->parameter.is_state && (name.ends_with(lora_a_suffix) || is_zero(stored))) continue;
     adapt(*entry, stored.file.string(), tuning);
   }
 }

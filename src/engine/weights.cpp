@@ -100,7 +100,7 @@ Readers match_adapter(const Parameters& parameters, const Deck& deck) {
   return readers;
 }
 
-TensorBlockReader reader_in_files(const NamedTensor& tensor, const Deck& deck, const SavedTensors* saved) {
+TableInFiles open_in_files(const NamedTensor& tensor, const Deck& deck, const SavedTensors* saved) {
   if (saved != nullptr && saved->has(saved::weight, tensor.name)) {
     reject_input(
         "the checkpoint has trained {}, and a frozen one is read from model.from; export that run, and start "
@@ -109,7 +109,13 @@ TensorBlockReader reader_in_files(const NamedTensor& tensor, const Deck& deck, c
   }
   FolderTensors folder(deck.model_folder, family_of(deck.model.model_type).names, deck.model.tied_head,
                        deck.model.new_tokens);
-  return reader_of(tensor, folder.take(tensor.name, tensor.shape), deck);
+  const std::vector<StoredTensor> parts = folder.take(tensor.name, tensor.shape);
+  TableInFiles table{reader_of(tensor, parts, deck)};
+  for (const StoredTensor& part : parts) {
+    const auto file = part.data.file ? part.data.file : std::make_shared<StoredFile>(part.file);
+    table.modified[file] = file->modified();
+  }
+  return table;
 }
 
 /// A checkpoint without an adapter may get a fresh one.
@@ -170,7 +176,7 @@ void load_weights(RankState& rank, const Deck& deck, const Start& from) {
   std::vector<Upload> uploads;
   for (Parameter& parameter : parameters.all()) {
     if (parameter.stays_in_files) {
-      rank.ngram_readers[parameter.layer] = reader_in_files(parameter.tensors.front(), deck, saved);
+      rank.tables_in_files[parameter.layer] = open_in_files(parameter.tensors.front(), deck, saved);
       parameter.tensors.front().stays_in_source = true;
       continue;
     }

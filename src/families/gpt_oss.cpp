@@ -20,8 +20,11 @@ MoeSpec read_experts(ConfigReader& config) {
 }
 
 ModelSpec describe(ConfigReader& given) {
+  if (given.is_null("sliding_window"))
+    reject_value(*given.map.entry("sliding_window"),
+                 "transformers needs one; to use none, list only full_attention in layer_types");
   Value map = given.map;
-  // The published 0.9 is unused in transformers, and would outweigh the language loss.
+  // The published 0.9, which transformers leaves out by default, would outweigh the language loss.
   std::erase_if(map.items, [&](const Value& entry) {
     return entry.kind == Value::Kind::null
                ? entry.name == "rope_parameters"

@@ -141,7 +141,7 @@ float read_rope(ConfigReader& config, Index head_size, ModelSpec& model) {
   const double outer_theta = config.get("rope_theta", number(open, 0), "RoPE's base.", "10000");
   const double outer_share =
       config.get("partial_rotary_factor", number(open, 0, 1, closed),
-                 "The share of a head that rotates; below 1 only where the default is.", "1");
+                 "The share of a head that rotates; below 1 only in Qwen3.5, Qwen4 and GLM.", "1");
   const Index positions = config.get("max_position_embeddings", integer(1),
                                      "Used by RoPE's scaling alone. It limits no document.");
   const RopeParameters parameters = read_map(config, "rope_parameters", true);

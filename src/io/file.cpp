@@ -61,6 +61,14 @@ File::~File() {
   if (descriptor_ >= 0) ::close(descriptor_);
 }
 
+static Index nanoseconds(const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
+
+Index File::modified() const {
+  struct stat status{};
+  if (::fstat(descriptor_, &status) != 0) cannot_read(path_);
+  return nanoseconds(status.st_mtim);
+}
+
 Index File::size() const {
   struct stat status{};
   if (::fstat(descriptor_, &status) != 0) cannot_read(path_);
@@ -135,7 +143,6 @@ Source::State state_of(const std::filesystem::path& file) {
   if (!S_ISREG(status.st_mode)) {
     reject_input("{} is a pipe or a device; save the data to a file first", file.string());
   }
-  const auto nanoseconds = [](const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
   return {status.st_size, nanoseconds(status.st_mtim), nanoseconds(status.st_ctim)};
 }
 

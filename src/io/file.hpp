@@ -27,6 +27,8 @@ class File {
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
   Index size() const;
+  /// The time of the last write, in nanoseconds.
+  Index modified() const;
 
   /// Fills `buffer` unless the file ends first, and returns the number of bytes read.
   Index read(Index offset, std::span<char> buffer) const;

@@ -23,6 +23,7 @@ class StoredFile {
 
   const std::filesystem::path& path() const { return path_; }
   Index size() const { return open()->size(); }
+  Index modified() const { return open()->modified(); }
 
   // Both throw `InputError` if the file ends first.
   void read(Index offset, std::span<char> bytes) const;

@@ -50,7 +50,7 @@ struct Activation {
 };
 
 SHEAF_INLINE Activation activate(const ClampedSwiglu& kind, float gate, float up) {
-  const float g = gate < kind.limit ? gate : kind.limit;
+  const float g = gate > kind.limit ? kind.limit : gate;  // a NaN stays one
   const float u = (up > kind.limit ? kind.limit : up < -kind.limit ? -kind.limit : up) + 1.0F;
   const float open = sigmoid(kind.alpha * g);
   return {g * open * u, gate <= kind.limit ? u * silu_slope(kind.alpha * g, open) : 0.0F,

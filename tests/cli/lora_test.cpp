@@ -4,6 +4,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <fstream>
 
+#include "checkpoint/safetensors_writer.hpp"
 #include "checkpoint/weight_folder.hpp"
 #include "cli/runs.hpp"
 #include "support/rig.hpp"
@@ -91,6 +92,30 @@ TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
   };
   CHECK((values(user / "adapter") == values(adapter)));
   CHECK(user.loss("--step 0 lora.from=adapter") == user.loss("--step 0 lora.from=" + shell_word(adapter)));
+}
+
+TEST_CASE("peft's adapter on Qwen4's index is left out, unless it changes the index") {
+  skip_on_gpu("qwen4_moe");
+  const Tuner user("qwen4_moe");
+  const fs::path adapter = source_dir() / "tests/fixtures/adapters/qwen4_moe";
+  fs::copy(adapter, user / "adapter");
+  const auto write_with = [&](char byte_of_b) {
+    std::vector<TensorToWrite> tensors;
+    const auto add = [&](const std::string& name, const std::vector<Index>& shape, const std::string& bytes) {
+      tensors.push_back({name, "F32", shape, [bytes](DurableFile& file) { file.append(bytes); }});
+    };
+    for (const auto& [name, tensor] : open_safetensors(adapter / "adapter_model.safetensors"))
+      add(name, tensor.shape, tensor.bytes(0, INT64_MAX));
+    const std::string index = "base_model.model.model.layers.1.self_attn.indexer.index_qk_proj";
+    add(index + ".lora_A.weight", {2, 36}, std::string(288, '?'));
+    add(index + ".lora_B.weight", {40, 2}, std::string(320, byte_of_b));
+    fs::remove(user / "adapter/adapter_model.safetensors");
+    write_safetensors(user / "adapter/adapter_model.safetensors", tensors);
+  };
+  write_with(0);
+  CHECK(user.loss("--step 0 lora.from=adapter") == user.loss("--step 0 lora.from=" + shell_word(adapter)));
+  write_with('?');
+  user.check_refused("eval deck.yaml --step 0 lora.from=adapter", "without a gradient");
 }
 
 TEST_CASE("a LoRA checkpoint moves between layouts") {

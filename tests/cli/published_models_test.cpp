@@ -114,6 +114,8 @@ TEST_CASE("nothing changes the hashes of a folder's n-gram table") {
   CHECK(open_weight_folder(user / "export").at("model.layers.0.ple.ple_embedding.layer_multipliers").dtype ==
         "I64");
   user.loss("model.from=export --step 0");
+  CHECK_THAT(user.sheaf("train fresh.yaml train.steps=2 model.output_gate_type=sigmoid").err,
+             ContainsSubstring("output_gate_type was"));
 
   user.set_config("/seed", 5);
   CHECK_THAT(user.train("other").err, ContainsSubstring("layer_multipliers is not what config.json implies"));

@@ -2,6 +2,7 @@
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
 
+#include "core/error.hpp"
 #include "session.hpp"
 #include "support/rig.hpp"
 
@@ -125,6 +126,18 @@ TEST_CASE("the FLOPs count only the GEMMs that run") {
   CHECK(flops({"train.freeze=['*.embed_tokens.*', '*.layers.0.*']"}) == 2 * layer + 6 * (layer + head));
   CHECK(flops({"lora.rank=3", "lora.targets=[layers.1.self_attn.q_proj]"}) ==
         2 * layer + 4 * (layer + head) + 6 * 3 * (40 + 128));
+}
+
+TEST_CASE("a write to the file of a frozen n-gram table ends the run") {
+  skip_on_gpu("qwen4_moe");
+  const TempDir dir;
+  std::filesystem::copy(fixture("qwen4_moe"), dir / "model");
+  Session session(fixture_deck("qwen4_moe"),
+                  {"model.from=" + (dir / "model").string(), "train.freeze=['*.ngram_embedding.*']"});
+  CHECK(session.step({{0, 1}}).applied);
+  const std::filesystem::path file = dir / "model/model.safetensors";
+  last_write_time(file, last_write_time(file) + std::chrono::seconds(1));
+  CHECK_THROWS_AS(session.step({{0, 1}}), InputError);
 }
 
 }  // namespace

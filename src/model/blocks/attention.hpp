@@ -39,7 +39,8 @@ struct AttentionSpec {
     facts.add("head_dim", head_size);
     facts.add("attention_multiplier", scale);
     facts.add("sliding_window", window);
-    if (sinks) facts.add("attention_bias", output_bias);
+    facts.add("attention_bias", qkv_bias);
+    facts.add("use_qk_norm", qk_norm);
     if (index.heads == 0) return;
     facts.add("indexer_n_heads", index.heads);
     facts.add("indexer_head_dim", index.head_size);

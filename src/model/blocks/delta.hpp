@@ -30,7 +30,7 @@ struct DeltaSpec {
     facts.add("linear_key_head_dim", key_size);
     facts.add("linear_value_head_dim", value_size);
     facts.add("linear_conv_kernel_dim", conv_width);
-    if (sigmoid_gate) facts.add("output_gate_type", "sigmoid");
+    facts.add("output_gate_type", sigmoid_gate ? "sigmoid" : "silu");
   }
 
   std::unique_ptr<Block> build(const ModelContext& context, Index layer) const;
