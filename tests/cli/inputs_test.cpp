@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "cli/user.hpp"
+#include "core/device.hpp"
 #include "deck/deck.hpp"
 
 namespace sheaf::test {
