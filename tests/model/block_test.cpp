@@ -92,6 +92,12 @@ double dot(const std::vector<float>& a, const std::vector<float>& b) {
   return sum;
 }
 
+float mean_of(const std::string& tensor) {
+  if (tensor.ends_with("norm.weight") || tensor.find(".norm_") != tensor.npos) return 1;
+  if (tensor.ends_with("A_log")) return -2;  // a decay that is slow enough for the state to matter
+  return tensor.ends_with(ngram_table_name) || tensor.ends_with("key_proj.weight") ? 0.4F : 0;
+}
+
 struct CountsGemms final : PortableBackend {
   using PortableBackend::PortableBackend;
   void multiply(const Gemm& product) override {
@@ -147,14 +153,7 @@ class BlockRig {
     bind(arenas);
     for (std::uint64_t seed = 10; const Parameter& parameter : parameters.all()) {
       std::vector<float> values = normal_values(parameter.rows * parameter.cols, ++seed, 0.25F);
-      // Factors of about 1, and a decay that is slow enough for the state to matter.
-      const std::string& name = parameter.tensors.front().name;
-      const bool makes_keys = name.ends_with(ngram_table_name) || name.ends_with("key_proj.weight");
-      for (float& value : values)
-        value += name.ends_with("norm.weight") || name.find(".norm_") != name.npos ? 1.0F
-                 : name.ends_with("A_log")                                         ? -2.0F
-                 : makes_keys                                                      ? 0.4F
-                                                                                   : 0.0F;
+      for (float& value : values) value += mean_of(parameter.tensors.front().name);
       write(parameter.value(), values);
     }
   }
@@ -235,12 +234,13 @@ class BlockRig {
 
 /// Compares ⟨gradient, d⟩ with the loss's central difference along random directions d.
 void check_gradient(BlockRig& rig, const Matrix& values, const std::vector<float>& gradient, bool is_input) {
-  constexpr float step = 2e-3F;
   const std::vector<float> start = read(values);
   const double middle = rig.loss();
   const std::vector<std::int32_t> routing = rig.routing();
   const double typical = std::sqrt(dot(gradient, gradient));
   REQUIRE(typical > 0.1);
+  // A few decays take a longer step, or the rounding of the outputs would drown their effect.
+  const float step = start.size() <= 4 ? 1e-2F : 2e-3F;
   int checked = 0;
   for (std::uint64_t seed = 100; checked < 3 && seed < 200; ++seed) {
     const std::vector<float> direction =
