@@ -38,10 +38,11 @@ void StagedNgrams::read_head(const HostMicrobatch& mb, const NgramSpec& table, I
 }
 
 void StagedNgrams::fill(const Batch& batch) const {
+  if (rank_.tables_in_files.empty()) return;
   std::vector<Job> jobs;
   for (Index index = 0; const HostMicrobatch& mb : batch.microbatches) {
     const Matrix rows = rows_of(index++);
-    if (!rank_.tables_in_files.empty()) std::memset(rows.data, 0, bytes_of(rows));
+    std::memset(rows.data, 0, bytes_of(rows));
     for (const auto& entry : rank_.tables_in_files) {
       const auto& table = std::get<NgramSpec>(rank_.model.context.spec.layer(entry.first).front());
       for (Index head = 0; head < std::ssize(table.heads); ++head) {

@@ -31,8 +31,7 @@ MoeSpec read_router(ConfigReader& config, MoeSpec moe);
 void read_sigmoid_experts(ConfigReader& config, ModelSpec& model);
 TensorNames sigmoid_experts_names();
 
-/// Qwen's Gated DeltaNet in most layers, `attention` in the rest, and the vision encoder. Without an index,
-/// it has a multi-token layer.
+/// Qwen's Gated DeltaNet in most layers, `attention` in the rest, a multi-token layer and the vision encoder.
 ModelSpec read_hybrid(ConfigReader& config, const AttentionSpec& attention, const BlockSpec& feed_forward,
                       bool sigmoid_gate = false);
 /// Its experts, with a gated shared one.

@@ -10,7 +10,7 @@ ModelSpec read_hybrid(ConfigReader& config, const AttentionSpec& attention, cons
   if (attention.index.heads > 0) mixers.emplace_back("indexed_attention");
   ModelSpec model = read_decoder(config, attention, feed_forward, mixers);
   model.zero_centered_norms = true;
-  if (attention.index.heads == 0) model.mtp_layer = model.layers.front();
+  model.mtp_layer = model.layers.front();
   const auto count = integer(1, max_count);
   const DeltaSpec delta{
       config.get("linear_num_key_heads", count, "DeltaNet's key heads.", "16"),

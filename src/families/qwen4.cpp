@@ -42,6 +42,7 @@ ModelSpec describe(ConfigReader& config, const BlockSpec& feed_forward) {
       config.get("hc_lowrank", integer(1, max_width), "The bottleneck of the gates that read them.", "320");
   // Of the multi-token layer, which no run has, and of transformers' cache.
   for (const char* name : {"mtp", "number_of_conv_states"}) config.keys.add_ignored(name);
+  model.mtp_layer.reset();
   model.cpu_only = true;
   return model;
 }

@@ -63,17 +63,15 @@ File::~File() {
 
 static Index nanoseconds(const timespec& time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; }
 
-Index File::modified() const {
+static struct stat status_of(const File& file) {
   struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) cannot_read(path_);
-  return nanoseconds(status.st_mtim);
+  if (::fstat(file.descriptor(), &status) != 0) cannot_read(file.path());
+  return status;
 }
 
-Index File::size() const {
-  struct stat status{};
-  if (::fstat(descriptor_, &status) != 0) cannot_read(path_);
-  return status.st_size;
-}
+Index File::modified() const { return nanoseconds(status_of(*this).st_mtim); }
+
+Index File::size() const { return status_of(*this).st_size; }
 
 Index File::read(Index offset, std::span<char> buffer) const {
   Index done = 0;
