@@ -28,12 +28,14 @@ struct Gpu {
   Tuning tuning{};
 
   static constexpr Gpu with_current_libraries(int compute_capability, int multiprocessors) {
-    return {compute_capability, multiprocessors, 91900, compute_capability};
+    return {compute_capability, multiprocessors, 92500, compute_capability};
   }
 
   bool has_fp8() const { return compute_capability >= 90; }
   /// B200 and B300. The later GPUs that share the name Blackwell lack their instructions.
   bool has_tcgen05() const { return compute_capability == 100 || compute_capability == 103; }
+  /// `tcgen05` applies the scales of blocks, and the build has CUTLASS's kernels for it.
+  bool has_mxfp8() const { return cutlass_target == 100 || cutlass_target == 103; }
   bool has_wgmma() const { return compute_capability == 90; }
   const char* instruction_name() const { return has_wgmma() ? "wgmma" : "mma.sync"; }
 };

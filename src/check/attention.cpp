@@ -33,6 +33,20 @@ AttentionProblem whole_documents(const AttentionShape& shape, const std::vector<
   return problem;
 }
 
+AttentionProblem shard_of(const AttentionShape& shape, const std::vector<Index>& lengths, Index rows) {
+  const std::vector<Piece> keys = pieces_of(lengths);
+  std::vector<Piece> queries;
+  std::int32_t row = 0;
+  for (const Piece& document : keys) {
+    const std::int32_t size = document.length;
+    for (const auto& [begin, end] : {std::pair{size / 6, size / 3}, {2 * size / 3, 5 * size / 6}}) {
+      queries.push_back({0, document.document, begin, row, end - begin});
+      row += end - begin;
+    }
+  }
+  return with_tables(shape, queries, row + 3, keys, rows);
+}
+
 AttentionRun::AttentionRun(const Device& device, Attention& attention, const AttentionProblem& problem)
     : attention_(attention), rig_(device) {
   const AttentionShape& shape = problem.shape;

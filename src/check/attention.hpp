@@ -17,11 +17,13 @@ struct AttentionProblem {
   std::vector<float> out_grad;
 };
 
-// Both take the heads from `shape`, set its bounds and draw the inputs.
+// All take the heads from `shape`, set its bounds and draw the inputs.
 AttentionProblem with_tables(const AttentionShape& shape, const std::vector<Piece>& queries, Index query_rows,
                              const std::vector<Piece>& keys, Index key_rows, std::uint64_t seed = 1);
 AttentionProblem whole_documents(const AttentionShape& shape, const std::vector<Index>& lengths, Index gap,
                                  Index rows, std::uint64_t seed = 1);
+/// The middle one of three context ranks: the second and the fifth sixth of each document.
+AttentionProblem shard_of(const AttentionShape& shape, const std::vector<Index>& lengths, Index rows);
 
 struct AttentionResults {
   std::vector<float> out;

@@ -12,12 +12,14 @@
 namespace sheaf::check {
 namespace {
 
+bool is_sharded(const AttentionShape& shape) { return shape.query_slots != shape.key_slots; }
+
 /// The model's own heads. With so many slots, a library that needs memory for every slot's longest document
 /// runs out of it here, and not in the run.
 AttentionProblem sample_of(const AttentionShape& shape) {
   std::vector<Index> lengths{0, 1, 63, 0, 300, 64, 129, 2};
   lengths.resize(128);
-  return whole_documents(shape, lengths, 3, 601);
+  return is_sharded(shape) ? shard_of(shape, lengths, 601) : whole_documents(shape, lengths, 3, 601);
 }
 
 /// Several tiles each way, and an idle expert. The kernels are the same for any size.
@@ -31,8 +33,8 @@ class SelfTested final : public Backend {
       : Backend(fast->device()), fast_(std::move(fast)), tested_(std::move(tested)) {}
 
   Offer<Attention> attention(const AttentionShape& shape) override {
-    const std::string kind = fmt::format("attention {} {} {} {}", shape.query_heads, shape.kv_heads,
-                                         shape.head_size, shape.causal);
+    const std::string kind = fmt::format("attention {} {} {} {} {}", shape.query_heads, shape.kv_heads,
+                                         shape.head_size, shape.causal, is_sharded(shape));
     return choose<AttentionRun>(&Backend::attention, shape, kind, attention_bound(shape.type));
   }
 

@@ -132,21 +132,6 @@ AttentionProblem pack_of(const AttentionShape& heads, Index rows) {
   return whole_documents(heads, lengths_in(rows), 1, rows);
 }
 
-/// One of two context ranks, with the first and the last quarter of each document.
-AttentionProblem shard_of(const AttentionShape& heads, Index rows) {
-  const std::vector<Piece> keys = pieces_of(lengths_in(rows));
-  std::vector<Piece> queries;
-  std::int32_t row = 0;
-  for (const Piece& document : keys) {
-    const std::int32_t quarter = document.length / 4;
-    for (const std::int32_t offset : {0, document.length - quarter}) {
-      queries.push_back({0, document.document, offset, row, quarter});
-      row += quarter;
-    }
-  }
-  return with_tables(heads, queries, rows / 2, keys, rows);
-}
-
 constexpr const char* columns = "{:<14}  {:<30}  {:<4}  {:>7}  {:>7}  {:<6}  {}";
 
 }  // namespace
@@ -165,7 +150,7 @@ void run_suite(Backend& backend, Backend& reference, const std::function<void(co
   suite.attention(pack_of({fp32, 4 / less, 4 / less, 72, false}, rows));
   // A rank without a pack runs such a table.
   suite.attention(whole_documents({fp32, 2, 1, 128, true}, {0, 0}, 1, rows));
-  suite.attention(shard_of({fp32, 8 / less, 1, 256, true}, rows));
+  suite.attention(shard_of({fp32, 8 / less, 1, 256, true}, lengths_in(rows), rows));
   suite.delta_mixer({{fp32, 4 / less, 8 / less, 128, 128}, pieces_of(lengths_in(rows), 1)});
   suite.delta_mixer({{fp32, 4 / less, 4 / less, 64, 64}, pieces_of(lengths_in(rows), 1)});
   suite.experts({fp32, 6, 4, 2048 / less, 512 / less, rows / 2});

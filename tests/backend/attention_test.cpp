@@ -37,6 +37,7 @@ std::vector<Form> forms([[maybe_unused]] const AttentionShape& shape) {
   context.tuning.score_bytes = 300'000;
   add("cuda in many rounds", context);
   context = posing_as(103);
+  context.cudnn_version = 92500;  // on Hopper, earlier ones take heads of 256 too
   const Index longest = round_up(shape.longest, 128);
   context.tuning.cudnn_spare_bytes += shape.query_slots * shape.query_heads * longest * longest * 2;
   add("cuda with cuDNN's backward pass", context);
@@ -165,6 +166,11 @@ TEST_CASE("attention takes query pieces that are parts of their documents", "[at
                                    {0, 3, 61, 180, 131}, {0, 1, 0, 311, 4},  {0, 0, 69, 315, 1}};
   check_forms(
       with_tables({type, 2, 1, head_size, causal}, queries, 320, pieces_of({70, 0, 130, 700}, 2), 910));
+}
+
+TEST_CASE("attention takes a context rank's two pieces of each document", "[attention]") {
+  const AttentionShape shape{DType::bf16, 4, GENERATE(1, 4), GENERATE(64, 256), GENERATE(true, false)};
+  check_forms(check::shard_of(shape, {0, 1, 3, 63, 0, 500, 2, 4, 130, 0}, 710));
 }
 
 TEST_CASE("attention keeps to its window", "[attention]") {

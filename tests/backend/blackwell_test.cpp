@@ -16,9 +16,11 @@ using Catch::Matchers::ContainsSubstring;
 
 TEST_CASE("Blackwell's paths pass the check on Hopper, but for cuDNN's backward pass, which gives way") {
   if (cuda::context_of(device()).compute_capability != 90) SKIP("this needs Hopper");
-  cuda::Context without_libraries = posing_as(103);
+  cuda::Context blackwell = posing_as(103);
+  blackwell.cudnn_version = 92500;
+  cuda::Context without_libraries = blackwell;
   without_libraries.cudnn_version = without_libraries.cutlass_target = 0;
-  const auto backend = check::with_self_test(cuda::make_backend(device(), posing_as(103)),
+  const auto backend = check::with_self_test(cuda::make_backend(device(), blackwell),
                                              cuda::make_backend(device(), without_libraries));
   std::string table;
   check::run_suite(*backend, *make_backend("portable", device()), [&](const check::Finding& finding) {

@@ -27,20 +27,22 @@ std::string path_for(const Gpu& gpu, const auto& shape) { return plan_for(gpu, s
 
 TEST_CASE("attention goes to cuDNN on Blackwell, for the passes that it has") {
   const Gpu blackwell = any_blackwell();
-  for (const Index size : {64, 80, 128}) CHECK(path_for(blackwell, heads_of(size)) == "cuda (cuDNN)");
-  for (const Index size : {72, 256})
-    CHECK(path_for(blackwell, heads_of(size)) == "cuda (cuDNN forward, mma.sync backward)");
+  for (const Index size : {64, 80, 128, 256}) CHECK(path_for(blackwell, heads_of(size)) == "cuda (cuDNN)");
+  CHECK(path_for(blackwell, heads_of(72)) == "cuda (cuDNN forward, mma.sync backward)");
   CHECK(path_for(blackwell, heads_of(192)) == "cuda (mma.sync)");
   CHECK(path_for(hopper, heads_of(128)) == "cuda (wgmma)");
   CHECK(path_for(workstation, heads_of(128)) == "cuda (cuDNN forward, mma.sync backward)");
 
-  AttentionShape sharded = heads_of(128);
+  AttentionShape sharded = heads_of(256);
   sharded.query_rows /= 2;
   CHECK(path_for(blackwell, sharded) == "cuda (mma.sync)");
+  sharded.query_slots *= 2;  // as a context rank has
+  CHECK(path_for(blackwell, sharded) == "cuda (cuDNN)");
 }
 
 TEST_CASE("an older cuDNN gets less of attention") {
   const auto with_cudnn = [](int version) { return path_for(Gpu{103, 152, version}, heads_of(128)); };
+  CHECK(path_for(Gpu{103, 152, 92401}, heads_of(256)) == "cuda (cuDNN forward, mma.sync backward)");
   CHECK(with_cudnn(91801) == "cuda (cuDNN)");
   CHECK(with_cudnn(91800) == "cuda (cuDNN forward, mma.sync backward)");
   CHECK(with_cudnn(91100) == "cuda (cuDNN forward, mma.sync backward)");

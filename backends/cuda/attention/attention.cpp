@@ -27,8 +27,8 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
       check(cudaMemsetAsync(lse(args), 0, saved_bytes(), context_.stream), "clearing the lse");
     }
     Arena arena(args.workspace.scratch);
-    if (plan_.path != Path::own && Cudnn::takes(args)) {
-      cudnn_.forward(args, {arena, shape_});
+    if (plan_.path != Path::own && cudnn_.takes(args)) {
+      cudnn_.forward(args, CudnnScratch::for_forward(arena, shape_));
     } else {
       const Schedule schedule = layout_.lay_out_queries(arena, bounds, 1);
       const Call call{context_, shape_, args, schedule, lse(args)};
@@ -49,7 +49,7 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
       clear(context_, grads.v.row_range(0, bounds.key_rows));
       return;
     }
-    if (plan_.path == Path::library && Cudnn::takes(args)) {
+    if (plan_.path == Path::library && cudnn_.takes(args)) {
       cudnn_backward(args, grads);
     } else {
       own_backward(args, grads, bounds);
@@ -79,15 +79,9 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
 
   void cudnn_backward(const AttentionArgs& args, const AttentionGrads& grads) {
     Arena arena(args.workspace.scratch);
-    CudnnBackwardScratch scratch(arena, shape_, context_.tuning.cudnn_spare_bytes);
-    scratch.cudnn.workspace_bytes += scratch_bytes() - arena.used();  // it lies last
-    cudnn_.backward(args, {grads.out, grads.q, scratch.k_grad, scratch.v_grad}, scratch.cudnn);
-    const Index size = size_of(shape_.type);
-    for (const auto& [to, from] : {std::pair{grads.k, scratch.k_grad}, {grads.v, scratch.v_grad}}) {
-      check(cudaMemcpy2DAsync(to.data, to.stride * size, from.data, from.stride * size, from.cols * size,
-                              args.keys.rows, cudaMemcpyDeviceToDevice, context_.stream),
-            "copying attention's gradients");
-    }
+    CudnnScratch scratch = CudnnScratch::for_backward(arena, shape_, context_.tuning.cudnn_spare_bytes);
+    scratch.workspace_bytes += scratch_bytes() - arena.used();
+    cudnn_.backward(args, grads, scratch);
   }
 
   /// Checks a call, and narrows the shape's bounds to its tables.

@@ -2,6 +2,7 @@
 
 #include <cudnn_frontend.h>
 
+#include <algorithm>
 #include <map>
 #include <unordered_map>
 
@@ -14,7 +15,7 @@ namespace {
 namespace fe = cudnn_frontend;
 using Tensor = fe::graph::Tensor_attributes;
 
-/// Names of a graph's tensors. The ragged ones come first, in the order of `CudnnScratch`.
+/// Names of a graph's tensors. The ragged ones come first, in the order of `RaggedTable`.
 enum Uid : std::uint8_t {
   q_uid,
   k_uid,
@@ -29,6 +30,8 @@ enum Uid : std::uint8_t {
   key_lengths_uid,
   offsets_uid
 };
+
+bool is_of_keys(int uid) { return uid == k_uid || uid == v_uid || uid == k_grad_uid || uid == v_grad_uid; }
 
 /// The ragged tensors of a pass, by their names.
 using Matrices = std::vector<Matrix>;
@@ -59,11 +62,10 @@ class Description {
 
   void backward() {
     // Without the totals, cuDNN sizes its buffers for the longest document in every slot.
-    const Index rows = round_up(shape_.query_rows, block_rows);
     auto options = masked(fe::graph::SDPA_backward_attributes())
                        .set_deterministic_algorithm(true)
-                       .set_max_total_seq_len_q(rows)
-                       .set_max_total_seq_len_kv(rows);
+                       .set_max_total_seq_len_q(round_up(shape_.query_rows, block_rows))
+                       .set_max_total_seq_len_kv(round_up(shape_.key_rows, block_rows));
     auto [q, k, v] = graph_->sdpa_backward(input(q_uid), input(k_uid), input(v_uid), input(out_uid),
                                            input(out_grad_uid), input(sums_uid), options);
     describe(*q, q_grad_uid).set_output(true);
@@ -94,8 +96,9 @@ class Description {
 
   Tensor& describe(Tensor& tensor, Uid uid) {
     const Matrix& matrix = matrices_[uid];
-    const Index slots = shape_.query_slots;
-    const Index longest = round_up(shape_.longest, block_rows);
+    const Index slots = shape_.key_slots;
+    const Index rows = is_of_keys(uid) ? shape_.key_rows : shape_.query_rows;
+    const Index longest = round_up(std::min(shape_.longest, rows), block_rows);
     const Index size = uid == sums_uid ? 1 : shape_.head_size;
     if (uid == sums_uid) tensor.set_data_type(fe::DataType_t::FLOAT);
     return tensor.set_uid(uid)
@@ -113,10 +116,12 @@ class Description {
   Options masked(Options options) {
     options.set_attn_scale(shape_.softmax_scale())
         .set_padding_mask(true)
-        .set_seq_len_q(list(query_lengths_uid, shape_.query_slots, fe::DataType_t::INT32))
-        .set_seq_len_kv(list(key_lengths_uid, shape_.query_slots, fe::DataType_t::INT32));
+        .set_seq_len_q(list(query_lengths_uid, shape_.key_slots, fe::DataType_t::INT32))
+        .set_seq_len_kv(list(key_lengths_uid, shape_.key_slots, fe::DataType_t::INT32));
     if (shape_.causal) {
-      options.set_diagonal_alignment(fe::DiagonalAlignment_t::TOP_LEFT).set_diagonal_band_right_bound(0);
+      using Corner = fe::DiagonalAlignment_t;
+      options.set_diagonal_alignment(turns_of(shape_) > 1 ? Corner::BOTTOM_RIGHT : Corner::TOP_LEFT)
+          .set_diagonal_band_right_bound(0);
     }
     return options;
   }
@@ -139,8 +144,8 @@ struct Cudnn::State {
   std::unique_ptr<cudnnContext, decltype(&cudnnDestroy)> handle{nullptr, cudnnDestroy};
   std::map<std::vector<Index>, std::shared_ptr<fe::graph::Graph>> by_strides{};
 
-  void run(void (Description::*pass)(), const PieceTable& table, const Matrices& matrices,
-           CudnnScratch& scratch) {
+  void run(void (Description::*pass)(), const AttentionArgs& args, const Matrices& matrices,
+           CudnnScratch& scratch, int turn) {
     if (!handle) {
       cudnnHandle_t created = nullptr;
       require(cudnnCreate(&created), "start");
@@ -148,14 +153,15 @@ struct Cudnn::State {
     }
     require(cudnnSetStream(handle.get(), context.stream), "take the stream");
 
-    std::unordered_map<std::int64_t, void*> pointers{{query_lengths_uid, scratch.inputs.lengths},
-                                                     {key_lengths_uid, scratch.inputs.lengths}};
+    std::unordered_map<std::int64_t, void*> pointers{{query_lengths_uid, scratch.table.query_lengths},
+                                                     {key_lengths_uid, scratch.table.key_lengths}};
     std::vector<Index> strides;
     for (int uid = 0; uid < std::ssize(matrices); ++uid) {
-      RaggedTable& ragged = uid < q_grad_uid ? scratch.inputs : scratch.grads;
-      ragged.strides[uid % RaggedTable::tensors] = strides.emplace_back(matrices[uid].stride);
+      RaggedTable::Offsets& offsets = scratch.table.offsets[uid];
+      offsets.stride = strides.emplace_back(matrices[uid].stride);
+      offsets.of_keys = is_of_keys(uid);
       pointers[uid] = matrices[uid].data;
-      pointers[offsets_uid + uid] = ragged.offsets[uid % RaggedTable::tensors];
+      pointers[offsets_uid + uid] = offsets.list;
     }
     auto& graph = by_strides[strides];
     if (!graph) {
@@ -163,8 +169,7 @@ struct Cudnn::State {
       (description.*pass)();
       graph = description.build(handle.get(), scratch.workspace_bytes);
     }
-    fill_ragged_table(context, table, scratch.inputs);
-    if (matrices.size() > q_grad_uid) fill_ragged_table(context, table, scratch.grads);
+    fill_ragged_table(context, args, scratch.table, turn);
     require(graph->execute(handle.get(), pointers, scratch.workspace), "run");
   }
 };
@@ -174,16 +179,29 @@ Cudnn::Cudnn(const Context& context, const AttentionShape& shape)
 
 Cudnn::~Cudnn() = default;
 
-int Cudnn::version() { return static_cast<int>(cudnnGetVersion()); }
+int Cudnn::version() {
+  const auto loaded = static_cast<int>(cudnnGetVersion());
+  return CUDNN_FRONTEND_VERSION >= 12600 ? loaded : std::min(loaded, 92499);
+}
+
+bool Cudnn::takes(const AttentionArgs& args) const {
+  return turns_of(state_->shape) == 1 ? args.queries.pieces == args.keys.pieces
+                                      : args.queries.slots == 2 * args.keys.slots;
+}
 
 void Cudnn::forward(const AttentionArgs& args, CudnnScratch scratch) {
-  state_->run(&Description::forward, args.queries, forward_matrices(state_->shape, args), scratch);
+  for (int turn = 0; turn < scratch.table.turns; ++turn)
+    state_->run(&Description::forward, args, forward_matrices(state_->shape, args), scratch, turn);
 }
 
 void Cudnn::backward(const AttentionArgs& args, const AttentionGrads& grads, CudnnScratch scratch) {
   Matrices matrices = forward_matrices(state_->shape, args);
-  matrices.insert(matrices.end(), {grads.q, grads.k, grads.v, grads.out});
-  state_->run(&Description::backward, args.queries, matrices, scratch);
+  matrices.insert(matrices.end(), {grads.q, scratch.k_grad, scratch.v_grad, grads.out});
+  for (int turn = 0; turn < scratch.table.turns; ++turn) {
+    state_->run(&Description::backward, args, matrices, scratch, turn);
+    add_key_gradient(state_->context, args.keys, scratch.table, turn, scratch.k_grad, grads.k);
+    add_key_gradient(state_->context, args.keys, scratch.table, turn, scratch.v_grad, grads.v);
+  }
 }
 
 }  // namespace sheaf::cuda::attention

@@ -9,11 +9,6 @@
 namespace sheaf::cuda {
 namespace attention {
 
-/// Whether queries and keys may be the same whole documents, as they are without context parallelism.
-inline bool has_one_table(const AttentionShape& shape) {
-  return shape.query_rows == shape.key_rows && shape.query_slots == shape.key_slots;
-}
-
 /// An upper bound, over all tables that the shape allows, of the (query block, key block) pairs that are not
 /// masked.
 inline Index most_pairs(const AttentionShape& shape, bool whole_documents) {
@@ -58,7 +53,7 @@ class Layout {
     const Index score_bytes =
         gpu.tuning.score_bytes > 0 ? gpu.tuning.score_bytes : default_score_bytes(shape);
     const Index affordable = std::max<Index>(1, score_bytes / (shape.query_heads * pair_bytes));
-    round_pairs_ = std::min(affordable, most_pairs(shape, has_one_table(shape)) + 1);
+    round_pairs_ = std::min(affordable, most_pairs(shape, turns_of(shape) == 1) + 1);
   }
 
   Index counters(const Schedule& schedule) const {
@@ -126,31 +121,16 @@ inline std::string objection(const Gpu& gpu, const AttentionShape& shape) {
   return {};
 }
 
-struct CudnnBackwardScratch {
-  /// Without gaps, since cuDNN's buffers for grouped heads take their strides.
-  Matrix k_grad;
-  Matrix v_grad;
-  CudnnScratch cudnn;
-
-  /// For each row and query head, cuDNN may keep all three gradients and δ in fp32.
-  CudnnBackwardScratch(Arena& arena, const AttentionShape& shape, Index spare_bytes)
-      : k_grad(arena.matrix(DType::bf16, shape.key_rows, shape.kv_heads * shape.head_size)),
-        v_grad(arena.matrix(DType::bf16, shape.key_rows, k_grad.cols)),
-        cudnn(arena, shape,
-              spare_bytes + round_up(shape.query_rows, block_rows) * shape.query_heads *
-                                (3 * shape.head_size + 1) * size_of(DType::f32)) {}
-};
-
 inline Path path_for(const Gpu& gpu, const AttentionShape& shape) {
   // Our forward pass beats cuDNN's with wgmma, but not with mma.sync.
   if (gpu.has_wgmma() || shape.window > 0) return Path::own;
   const bool narrow = shape.head_size <= 128;
   // 9.11 is the first without known faults in attention that also takes heads of 256 on Blackwell.
-  if (gpu.cudnn_version < 91100 || !has_one_table(shape) || !(narrow || shape.head_size == 256))
+  if (gpu.cudnn_version < 91100 || turns_of(shape) == 0 || !(narrow || shape.head_size == 256))
     return Path::own;
   // Only there is its backward pass deterministic without memory for the square of the rows.
   const bool backward =
-      gpu.has_tcgen05() && gpu.cudnn_version >= 91801 && narrow && shape.head_size % 16 == 0;
+      gpu.has_tcgen05() && gpu.cudnn_version >= (narrow ? 91801 : 92500) && shape.head_size % 16 == 0;
   return backward ? Path::library : Path::library_forward;
 }
 
@@ -168,10 +148,10 @@ inline Plan plan_for(const Gpu& gpu, const AttentionShape& shape) {
   scratch.rewind(0);
   if (path == Path::library) {
     name = "cuda (cuDNN)";
-    const CudnnBackwardScratch counted(scratch, shape, gpu.tuning.cudnn_spare_bytes);
+    CudnnScratch::for_backward(scratch, shape, gpu.tuning.cudnn_spare_bytes);
   } else if (path == Path::library_forward) {
     name = fmt::format("cuda (cuDNN forward, {} backward)", gpu.instruction_name());
-    const CudnnScratch counted(scratch, shape);
+    CudnnScratch::for_forward(scratch, shape);
   }
   Arena saved;
   saved.take<float>(shape.query_rows * shape.query_heads);
