@@ -10,5 +10,7 @@ spack:
     unify: true
   view: true
   packages:
-    # The version that Sheaf is tested with. cuDNN is left at Spack's newest: see docs/gb300.md.
+    # docs/gb300.md has the reasons.
     cuda: {require: "@13.0"}
+    cudnn: {require: "@9.25:"}
+    nccl: {require: "@2.32:"}

@@ -7,11 +7,11 @@ class CudnnFrontend(Package):
     """NVIDIA's header-only C++ interface to cuDNN's graphs."""
 
     homepage = "https://github.com/NVIDIA/cudnn-frontend"
-    git = "https://github.com/NVIDIA/cudnn-frontend.git"
+    url = "https://github.com/NVIDIA/cudnn-frontend/archive/refs/tags/v1.26.0.zip"
 
     license("MIT")
 
-    version("1.23.0", tag="v1.23.0", commit="fb682ce761a2705e40f9b5d528737a3e0eb33cec")
+    version("1.26.0", sha256="abe33b7c1892655377cc1e82ada80504e76e81f868f55b95ed2efd35c2df587c")
 
     depends_on("cudnn@9:")
 

@@ -70,7 +70,7 @@ class Sheaf(CMakePackage, CudaPackage, ROCmPackage):
         )
         depends_on("cuda@13:")
         depends_on("cudnn@9.19:")
-        depends_on("cudnn-frontend@1.23:")
+        depends_on("cudnn-frontend@1.26:")
         # 4.3.4 mends Blackwell's tensor maps, but until 4.4 that needs a link to the driver.
         depends_on("cutlass-headers@4.4:")
         depends_on("kokkos+wrapper+cuda_constexpr~cuda_relocatable_device_code")
