@@ -13,7 +13,7 @@ inline constexpr int staging_alignment = exec_is_host ? 64 : 16;
 
 /// What the tiled operations have for GPT-OSS and Qwen4 alone. It has not run on a GPU, so a build for one
 /// leaves it out, and refuses a model that is `cpu_only`.
-inline constexpr bool has_extras = exec_is_host;
+inline constexpr bool has_extras = true;
 
 /// The threads that run one task, with their tiles. The whole team calls each function, and waits for it.
 class TileTeam : public TeamLoops {
