@@ -19,6 +19,11 @@ ExpertsProblem::ExpertsProblem(const ExpertsShape& sizes, std::vector<Piece> doc
   const Index weights = shape.experts * shape.width * shape.hidden;
   gate_up = normal_values(2 * weights, 8 * seed + 3, 1.5F / std::sqrt(static_cast<float>(shape.hidden)));
   down = normal_values(weights, 8 * seed + 4, 1 / std::sqrt(static_cast<float>(shape.width)));
+  if (shape.biases) {
+    biased = {1, shape.hidden - 4};
+    gate_up_bias = normal_values(shape.experts * 2 * shape.width, 8 * seed + 6);
+    down_bias = normal_values(shape.experts * biased.count, 8 * seed + 7);
+  }
 
   const Random random(8 * seed + 5);
   std::uint64_t draw = 0;
@@ -58,6 +63,13 @@ ExpertsRun::ExpertsRun(const Device& device, Experts& experts, const ExpertsProb
            .prob = static_cast<float*>(rig_.poisoned(args.dispatch.slots * size_of(DType::f32))),
            .gate_up = gate_up(DType::f32),
            .down = down(DType::f32)};
+  if (shape.biases) {
+    for (ExpertBiases* biases : {&args.biases, &grads.biases}) {
+      *biases = {rig_.matrix(DType::f32, shape.experts, 2 * shape.width),
+                 rig_.matrix(DType::f32, shape.experts, problem.biased.count)};
+    }
+    args.first_biased = problem.biased.first;
+  }
   load(problem);
 }
 
@@ -67,6 +79,8 @@ void ExpertsRun::load(const ExpertsProblem& problem) const {
   rig_.write(args.x, problem.x);
   rig_.write(args.gate_up, problem.gate_up);
   rig_.write(args.down, problem.down);
+  rig_.write(args.biases.gate_up, problem.gate_up_bias);
+  rig_.write(args.biases.down, problem.down_bias);
   rig_.write(args.out, problem.out);
   rig_.write(grads.out, problem.out_grad);
 }
@@ -89,13 +103,20 @@ ExpertsResults ExpertsRun::results() const {
   for (const Index slot : device.download(args.dispatch.slot_of, args.x.rows * args.dispatch.top_k)) {
     of_choices.push_back(slot < 0 ? 0 : of_slots[slot]);
   }
-  return {rig_.read(args.out), rig_.read(grads.x), of_choices, rig_.read(grads.gate_up),
-          rig_.read(grads.down)};
+  return {rig_.read(args.out),         rig_.read(grads.x),    of_choices,
+          rig_.read(grads.gate_up),    rig_.read(grads.down), rig_.read(grads.biases.gate_up),
+          rig_.read(grads.biases.down)};
 }
 
 std::vector<Tensor> ExpertsRun::tensors() const {
-  const auto [out, x, prob, gate_up, down] = results();
-  return {{"out", out}, {"d_x", x}, {"d_prob", prob}, {"d_gate_up", gate_up, true}, {"d_down", down, true}};
+  const auto [out, x, prob, gate_up, down, gate_up_bias, down_bias] = results();
+  return {{"out", out},
+          {"d_x", x},
+          {"d_prob", prob},
+          {"d_gate_up", gate_up, true},
+          {"d_down", down, true},
+          {"d_gate_up_bias", gate_up_bias, true},
+          {"d_down_bias", down_bias, true}};
 }
 
 }  // namespace sheaf::check

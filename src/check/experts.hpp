@@ -2,6 +2,7 @@
 
 #include "backend/experts.hpp"
 #include "check/rig.hpp"
+#include "core/index_range.hpp"
 
 namespace sheaf::check {
 
@@ -16,6 +17,10 @@ struct ExpertsProblem {
   std::vector<float> down;
   std::vector<float> out;  ///< before the call
   std::vector<float> out_grad;
+  // If the shape has biases. That of `down` leaves outputs out at both ends, as a tensor rank's does.
+  std::vector<float> gate_up_bias;
+  std::vector<float> down_bias;
+  IndexRange biased;
 
   /// Draws everything, with zeros in unused rows. Each row picks experts in proportion to `appeal`.
   ExpertsProblem(const ExpertsShape& sizes, std::vector<Piece> documents, const std::vector<float>& appeal,
@@ -28,6 +33,8 @@ struct ExpertsResults {
   std::vector<float> share_grad;  ///< [rows, top_k]; zero for unused rows
   std::vector<float> gate_up_grad;
   std::vector<float> down_grad;
+  std::vector<float> gate_up_bias_grad;
+  std::vector<float> down_bias_grad;
 };
 
 /// Rounding to bf16 has a relative error of about 1.7e-3. A result goes through up to six such roundings, and

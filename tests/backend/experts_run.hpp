@@ -22,6 +22,8 @@ inline void check_close(const Results& got, const Results& expected, double limi
   CHECK(relative_error(got.share_grad, expected.share_grad) < limit);
   CHECK(relative_error(got.gate_up_grad, expected.gate_up_grad) < limit);
   CHECK(relative_error(got.down_grad, expected.down_grad) < limit);
+  CHECK(relative_error(got.gate_up_bias_grad, expected.gate_up_bias_grad) < limit);
+  CHECK(relative_error(got.down_bias_grad, expected.down_bias_grad) < limit);
 }
 
 inline void check_same_bits(const Results& got, const Results& expected) {
@@ -30,6 +32,8 @@ inline void check_same_bits(const Results& got, const Results& expected) {
   CHECK(same_bits(got.share_grad, expected.share_grad));
   CHECK(same_bits(got.gate_up_grad, expected.gate_up_grad));
   CHECK(same_bits(got.down_grad, expected.down_grad));
+  CHECK(same_bits(got.gate_up_bias_grad, expected.gate_up_bias_grad));
+  CHECK(same_bits(got.down_bias_grad, expected.down_bias_grad));
 }
 
 /// Without either weight's gradient, and without both.
@@ -122,17 +126,21 @@ inline void check_adapters(const Form& form, Problem problem, Index rank, double
     }
     run.grads = of_weights;
     const Results got = run.results();
-    check_close({got.out, got.x_grad, got.share_grad, exact.gate_up_grad, exact.down_grad}, exact, limit);
+    check_close({got.out, got.x_grad, got.share_grad, exact.gate_up_grad, exact.down_grad,
+                 exact.gate_up_bias_grad, exact.down_bias_grad},
+                exact, limit);
     check_unused_rows(got, problem);
   }
 }
 
 /// Five experts with a wide range of loads, one of them idle, and unused rows.
-inline Problem uneven(DType type, Index hidden, Index width, std::uint64_t seed = 1) {
+inline Problem uneven(DType type, Index hidden, Index width, std::uint64_t seed = 1, bool biases = false) {
   std::vector<float> appeal{10, 0, 1, 0.1F, 3};
   std::rotate(appeal.begin(), appeal.begin() + static_cast<Index>(seed % 5), appeal.end());
   const auto first = static_cast<Index>(60 + 9 * seed);
-  return {{type, 5, 2, hidden, width, 300}, pieces_of({first, 0, 1, 190}, 3), appeal, seed};
+  ExpertsShape shape{type, 5, 2, hidden, width, 300};
+  shape.biases = biases;
+  return {shape, pieces_of({first, 0, 1, 190}, 3), appeal, seed};
 }
 
 }  // namespace sheaf::test::routed

@@ -6,7 +6,8 @@
 namespace sheaf::test::routed {
 namespace {
 
-std::vector<Form> forms() {
+/// CUTLASS's form takes only `plain` experts, which have no adapters, biases or clamps.
+std::vector<Form> forms([[maybe_unused]] bool plain = true) {
   std::vector<Form> all = backend_forms(&Backend::experts);
 #ifdef SHEAF_WITH_CUDA
   const auto add = [&](const char* path, cuda::Context context, int multiprocessors) {
@@ -18,7 +19,7 @@ std::vector<Form> forms() {
   const cuda::Context own = cuda::context_of(device());
   if (own.has_wgmma()) add("wgmma", own, 2);
   add("mma.sync", posing_as(120), 2);
-  if (own.cutlass_target != 0) {
+  if (own.cutlass_target != 0 && plain) {
     for (const int multiprocessors : {2, own.multiprocessors})
       add("CUTLASS", posing_as(103), multiprocessors);
   }
@@ -81,9 +82,32 @@ TEST_CASE("experts' adapters match merged weights") {
   const DType type = GENERATE(DType::f32, DType::bf16);
   const auto [hidden, width, rank] =
       GENERATE(table<Index, Index, Index>({{264, 24, 8}, {40, 136, 3}, {64, 64, 21}}));
-  const Problem problem = uneven(type, hidden, width);
-  for_each_offer(forms(), problem.shape, [&, rank = rank](const Form& form, Experts&) {
-    if (!form.label.starts_with("CUTLASS")) check_adapters(form, problem, rank, tolerance(type));
+  const Problem problem = uneven(type, hidden, width, 1, /*biases=*/rank == 3);
+  for_each_offer(forms(false), problem.shape, [&, rank = rank](const Form& form, Experts&) {
+    check_adapters(form, problem, rank, tolerance(type));
+  });
+}
+
+TEST_CASE("experts with biases and clamps match their definition, accumulate and repeat") {
+  const DType type = GENERATE(DType::f32, DType::bf16);
+  const auto [hidden, width, biases, limit] = GENERATE(table<Index, Index, bool, float>(
+      {{8, 8, true, 2}, {328, 200, true, 2}, {72, 264, true, 0}, {136, 72, false, 1.5F}}));
+  CAPTURE(hidden, width, biases, limit);
+  Problem problem = uneven(type, hidden, width, 1, biases);
+  problem.shape.clamped = {1.702F, limit};
+  const Results exact = experts_in_double(problem);
+  for_each_offer(forms(false), problem.shape, [&](const Form&, Experts& experts) {
+    Run run(experts, problem);
+    const Results first = run();
+    check_close(first, exact, tolerance(type));
+    check_unused_rows(first, problem);
+    run.load(problem);
+    check_same_bits(run(), first);
+
+    run.grads.accumulate = true;
+    const Results twice = run();
+    for (const auto grad : {&Results::gate_up_bias_grad, &Results::down_bias_grad})
+      CHECK(relative_error(twice.*grad, sum_of(first.*grad, first.*grad)) < 1e-6);
   });
 }
 

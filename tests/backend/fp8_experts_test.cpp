@@ -25,9 +25,11 @@ std::vector<Form> forms() {
 
 TEST_CASE("fp8 experts are as exact as bf16 on values that fp8 holds") {
   const std::vector<Form> all = forms();
-  const auto [hidden, width] = GENERATE(table<Index, Index>({{16, 16}, {256, 128}, {48, 336}, {720, 48}}));
-  CAPTURE(hidden, width);
-  Problem problem = uneven(DType::bf16, hidden, width);
+  const auto [hidden, width, limit] = GENERATE(
+      table<Index, Index, float>({{16, 16, 0}, {256, 128, 0}, {48, 336, 0}, {720, 48, 0}, {48, 144, 2}}));
+  CAPTURE(hidden, width, limit);
+  Problem problem = uneven(DType::bf16, hidden, width, 1, /*biases=*/limit > 0);
+  problem.shape.clamped = {1.702F, limit};
   problem.x = coarse(problem.x);
   problem.gate_up = coarse(problem.gate_up, 1.5F / std::sqrt(static_cast<float>(hidden)));
   problem.down = coarse(problem.down, 1 / std::sqrt(static_cast<float>(width)));

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/experts/bias.cuh"
 #include "cuda/experts/halves.cuh"
 
 namespace sheaf::cuda::experts {
@@ -17,20 +18,24 @@ __device__ __forceinline__ std::uint32_t load_ranks(const MatrixOf<Bf16>& matrix
          (rank + 1 < matrix.cols ? ~0U : 0xffffU);
 }
 
-/// An epilogue that adds an adapter's `LowRank` to the sums before they are rounded, and passes them on.
-template <class Epilogue, Halves halves>
-struct Adapted {
+/// An epilogue that adds an adapter's `LowRank` and a bias to the sums before they are rounded, and passes
+/// them on. Either may be absent.
+template <class Epilogue, Halves halves, bool Biased>
+struct WithAddends {
   static constexpr int pieces = Epilogue::pieces;
   using Held = typename Epilogue::Held;
 
   Epilogue inner;
   MatrixOf<Bf16> thin;
   MatrixOf<Bf16> factor;
+  BiasRows bias;
   int cols;  ///< of one half
 
   __device__ __forceinline__ void prepare(Held& held, gemm::Place place, gemm::Staging staging) const {
     inner.prepare(held, place, staging);
     const int own = lane_index() * 8;
+    if (Biased && bias.covers(output(place, own))) prefetch(&bias.place(place.group, output(place, own)));
+    if (thin.cols == 0) return;
     if (exists(place, own)) prefetch(factor.row(factor_row(place, own)));
     prefetch(thin.row(place.row + lane_index() / 2));
   }
@@ -52,6 +57,7 @@ struct Adapted {
               "r"(load_ranks(factor, factor_row(place, col) + down, rank, exists(place, col))));
       }
     }
+    if (Biased && bias.values.cols > 0) add_bias(all, place);
     inner.hold(held, all, place, staging);
   }
 
@@ -67,8 +73,28 @@ struct Adapted {
     return place.col + col % span < cols;
   }
 
+  /// Within one expert.
+  __device__ __forceinline__ int output(gemm::Place place, int col) const {
+    return col / span * cols + place.col + col % span;
+  }
+
   __device__ __forceinline__ int factor_row(gemm::Place place, int col) const {
-    return (place.group * (gemm::tile_cols / span) + col / span) * cols + place.col + col % span;
+    return place.group * (gemm::tile_cols / span) * cols + output(place, col);
+  }
+
+  __device__ __forceinline__ void add_bias(gemm::Sums& sums, gemm::Place place) const {
+    const float weights[2] = {bias.weight(place.row + sums.row(0)), bias.weight(place.row + sums.row(2))};
+#pragma unroll
+    for (int half = 0; half < gemm::tile_cols; half += span) {
+      const int first = output(place, half) + sums.col(0);
+      const float* const values = &bias.place(place.group, first);
+#pragma unroll
+      for (int i = 0; i < span / 2; ++i) {
+        const int col = i / 4 * 8 + i % 2;
+        float& sum = sums.value[half / 2 + i];
+        sum = fmaf(weights[i / 2 % 2], bias.covers(first + col) ? __ldg(values + col) : 0.0F, sum);
+      }
+    }
   }
 
   __device__ __forceinline__ static void prefetch(const void* address) {

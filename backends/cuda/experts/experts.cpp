@@ -38,8 +38,8 @@ struct Call {
 };
 
 /// Grouped GEMMs that gather their rows as they load them, like ScatterMoE's (Tan et al., arXiv:2403.08245),
-/// with SwiGLU, its derivative and the adapters' wide products as epilogues. Three of the six can run in fp8:
-/// the forward one with gate and up, and both input gradients. Frozen weights' four all do.
+/// with SwiGLU, its derivative, the biases and the adapters' wide products as epilogues. Three of the six can
+/// run in fp8: the forward one with gate and up, and both input gradients. Frozen weights' four all do.
 class FusedExperts final : public CudaExperts {
  public:
   using CudaExperts::CudaExperts;
@@ -53,13 +53,15 @@ class FusedExperts final : public CudaExperts {
     const Wide x{args.x, Wide::Kind::rows};
     activate(launch(schedule, 0), schedule, args.dispatch,
              {inputs(call, x, args.gate_up, args.gate_up_codes, scratch.gate_up,
-                     adapt(call, x, args.adapters.gate_up, saved.gate_up_reduced)),
-              saved.projections, scratch.activations});
+                     adapt(call, x, args.adapters.gate_up, saved.gate_up_reduced), {args.biases.gate_up}),
+              saved.projections, scratch.activations, shape_.clamped});
     const Wide active{scratch.activations, Wide::Kind::slots};
     const LowRank adapter = adapt(call, active, args.adapters.down, saved.down_reduced);
     if (!args.out) return;
-    project_down(launch(schedule, 1), schedule,
-                 inputs(call, active, args.down, args.down_codes, scratch.down, adapter), scratch.results);
+    project_down(
+        launch(schedule, 1), schedule,
+        inputs(call, active, args.down, args.down_codes, scratch.down, adapter, down_bias(args, args.biases)),
+        scratch.results);
     combine(context_, args.dispatch, {.of_slots = scratch.results, .out = args.out, .add = args.add});
   }
 
@@ -87,7 +89,12 @@ class FusedExperts final : public CudaExperts {
     activate_backward(launch(schedule, 0), schedule, args.dispatch,
                       {inputs(call, d_out, args.down, args.down_codes, scratch.down_dgrad,
                               adapt_back(d_out, args.adapters.down)),
-                       saved.projections, scratch.activations, scratch.projection_grads, scratch.prob_parts});
+                       saved.projections, scratch.activations, scratch.projection_grads, scratch.prob_parts,
+                       shape_.clamped});
+    if (shape_.biases) {
+      bias_dots(context_, schedule, args.dispatch, d_out, down_bias(args, args.biases),
+                scratch.prob_parts.row_range(scratch.prob_parts.rows - 1, 1));
+    }
     adapter_grads({scratch.activations, Wide::Kind::slots}, saved.down_reduced, d_out, grads.adapters.down);
     const Wide d_gate_up{scratch.projection_grads, Wide::Kind::halves};
     const SlotInputs back = inputs(call, d_gate_up, args.gate_up, args.gate_up_codes, scratch.gate_up_dgrad,
@@ -105,9 +112,18 @@ class FusedExperts final : public CudaExperts {
   }
 
  private:
-  /// Returns whether there were any.
+  /// The activations already have the routing weight, so this bias needs it too.
+  static Bias down_bias(const ExpertsArgs& args, const ExpertBiases& biases) {
+    return {biases.down, args.first_biased, args.dispatch.prob};
+  }
+
+  /// Returns whether there were any GEMMs.
   bool weight_grads(const ExpertsArgs& args, const ExpertsGrads& grads, const Scratch& scratch) const {
     const Schedule& schedule = scratch.schedule;
+    bias_grad(context_, schedule, args.dispatch, {scratch.projection_grads, Wide::Kind::halves},
+              {grads.biases.gate_up}, grads.accumulate);
+    bias_grad(context_, schedule, args.dispatch, {grads.out, Wide::Kind::rows}, down_bias(args, grads.biases),
+              grads.accumulate);
     if (grads.gate_up) {
       gate_up_wgrad(launch(schedule, 1), schedule, args.dispatch,
                     {args.x, scratch.projection_grads, grads.gate_up, grads.accumulate});
@@ -141,8 +157,8 @@ class FusedExperts final : public CudaExperts {
 
   /// Starts the casts of a GEMM that runs in fp8.
   SlotInputs inputs(const Call& call, const Wide& input, const Matrix& weights, void* codes,
-                    const Casts& casts, const LowRank& adapter) const {
-    if (!casts.input.plain) return {input.values, weights, {}, {}, adapter};
+                    const Casts& casts, const LowRank& adapter, const Bias& bias = {}) const {
+    if (!casts.input.plain) return {input.values, weights, {}, {}, adapter, bias};
     const Matrix marks = input.kind == Wide::Kind::rows ? Matrix{} : call.scratch.marks;
     if (marks) mark_slots(context_, call.args.dispatch, marks);
     fp8::quantize(context_, input.values, casts.input, static_cast<const float*>(marks.data));
@@ -152,7 +168,7 @@ class FusedExperts final : public CudaExperts {
     } else {
       right = right ? fp8::transpose(context_, fp8::held(weights, codes), right) : fp8::held(weights, codes);
     }
-    return {input.values, weights, casts.input.plain, right, adapter};
+    return {input.values, weights, casts.input.plain, right, adapter, bias};
   }
 
   gemm::Launch launch(const Schedule& schedule, int counter, bool independent = false) const {

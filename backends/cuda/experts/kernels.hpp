@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "core/clamped_swiglu.hpp"
 #include "core/dispatch.hpp"
 #include "cuda/gemm/tile_sizes.hpp"
 #include "cuda/quant/codes.hpp"
@@ -73,6 +74,20 @@ void reduce(const Context& context, const Schedule& schedule, const Dispatch& di
 void factor_grad(const Context& context, const Schedule& schedule, const Dispatch& dispatch, const Wide& wide,
                  const Matrix& thin, const Matrix& grad, bool accumulate);
 
+/// The biases of one of the experts' matrices, or their gradient.
+struct Bias {
+  Matrix values;                ///< fp32, a row for each expert; absent without any
+  Index first = 0;              ///< the output that its first column belongs to
+  const float* prob = nullptr;  ///< optional: a factor for each slot
+};
+
+/// grad = Σ prob × wide, over each expert's slots.
+void bias_grad(const Context& context, const Schedule& schedule, const Dispatch& dispatch, const Wide& wide,
+               const Bias& grad, bool accumulate);
+/// The fp32 `dots` [1, slots] = ⟨wide, the slot's expert's bias⟩.
+void bias_dots(const Context& context, const Schedule& schedule, const Dispatch& dispatch, const Wide& wide,
+               const Bias& bias, const Matrix& dots);
+
 struct SlotInputs {
   Matrix input;  ///< rows to gather, or slots
   Matrix weights;
@@ -80,6 +95,7 @@ struct SlotInputs {
   fp8::Codes input_codes;
   fp8::Codes weight_codes;
   LowRank adapter;
+  Bias bias;
 };
 
 /// SwiGLU (Shazeer, arXiv:2002.05202) times the routing weight: prob · SiLU(gate · x) ⊙ up · x
@@ -87,6 +103,7 @@ struct Activate {
   SlotInputs inputs;  ///< x and gate_up
   Projections projections;
   Matrix activations;  ///< [slots, width]
+  ClampedSwiglu clamped;
 };
 void activate(const gemm::Launch& launch, const Schedule& schedule, const Dispatch& dispatch,
               const Activate& args);
@@ -98,6 +115,7 @@ struct ActivateBackward {
   Matrix activations;
   Matrix projection_grads;  ///< [2 × slots, width]: all of the gate's, then all of up's
   Matrix prob_parts;        ///< fp32 [tiles across the width, slots]; they sum to the prob's gradient
+  ClampedSwiglu clamped;
 };
 void activate_backward(const gemm::Launch& launch, const Schedule& schedule, const Dispatch& dispatch,
                        const ActivateBackward& args);

@@ -41,8 +41,8 @@ struct Scratch {
   Matrix activations;
   Matrix results;  ///< [slots, hidden], before each row's are summed
   Matrix projection_grads;
-  Matrix prob_parts;
-  Matrix d_reduced;  ///< an output's gradient at its adapter's rank
+  Matrix prob_parts;  ///< a row for each tile across the width, and a last one for the bias
+  Matrix d_reduced;   ///< an output's gradient at its adapter's rank
 
   // In fp8 alone.
   Matrix marks;  ///< keep what lies past the last expert's slots out of a cast
@@ -65,7 +65,8 @@ struct Scratch {
     activations = expert_wide(slots);
     projection_grads = expert_wide(2 * slots);
     results = arena.matrix(DType::bf16, slots, shape.hidden);
-    prob_parts = arena.matrix(DType::f32, ceil_div(shape.width, gemm::tile_cols), slots);
+    prob_parts =
+        arena.matrix(DType::f32, ceil_div(shape.width, gemm::tile_cols) + (shape.biases ? 1 : 0), slots);
     d_reduced = arena.matrix(DType::bf16, slots, shape.rank);
     if (in_fp8) lay_out_casts(arena, shape, rows);
   }
@@ -123,7 +124,6 @@ inline bool gains_from_fp8(const ExpertsShape& shape) {
 inline Plan plan_for(const Gpu& gpu, const ExpertsShape& shape) {
   using namespace experts;
   if (const char* reason = gemm::objection(gpu, shape.type)) return {reason};
-  if (shape.biases || shape.clamped.limit > 0) return {"its experts have no biases and no clamps"};
   if (shape.hidden % 8 != 0 || shape.width % 8 != 0) {
     return {fmt::format("the hidden size {} and the experts' width {} must be multiples of 8", shape.hidden,
                         shape.width)};
@@ -134,8 +134,10 @@ inline Plan plan_for(const Gpu& gpu, const ExpertsShape& shape) {
   }
   Arena saved;
   Arena scratch;
-  // Also where fp8 is allowed: our kernels for it would leave tcgen05 unused. But only they have adapters.
-  if (gpu.has_tcgen05() && gpu.cutlass_target != 0 && shape.rank == 0) {
+  // Also where fp8 is allowed: our kernels for it would leave tcgen05 unused. But only they have adapters,
+  // biases and clamps.
+  const bool is_plain = shape.rank == 0 && !shape.biases && shape.clamped.limit == 0;
+  if (gpu.has_tcgen05() && gpu.cutlass_target != 0 && is_plain) {
     const GroupedBuffers counted(saved, scratch, gpu, shape, slots_for(shape, Path::library));
     return {{}, Path::library, false, "cuda (CUTLASS grouped products)", saved.peak(), scratch.peak()};
   }

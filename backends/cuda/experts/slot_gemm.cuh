@@ -17,6 +17,7 @@ struct SlotGemm {
   static constexpr int cluster = Cluster;
   static constexpr bool gathers = Gathers;
   static constexpr Order weight_order = WeightOrder;
+  static constexpr bool is_forward = WeightOrder == Order::k_major;
   static constexpr Halves halves = TwoHalves;
   static constexpr OperandTypes in_fp8 = InFp8;
 };
@@ -93,8 +94,8 @@ struct SlotOperands {
   }
 };
 
-/// `list` is for the GEMMs that gather.
-template <class Gemm, class Epilogue>
+/// `list` is for the GEMMs that gather. A `Rare` epilogue gets no kernel without the addends.
+template <class Gemm, bool Rare = false, class Epilogue>
 void multiply_slots(const gemm::Launch& launch, const Schedule& schedule, const SlotInputs& inputs,
                     const std::int32_t* list, Index cols, const Epilogue& epilogue) {
   const auto run = [&]<class Whole>(const Whole& whole) {
@@ -111,9 +112,12 @@ void multiply_slots(const gemm::Launch& launch, const Schedule& schedule, const 
     }
   };
   const auto& [thin, factor] = inputs.adapter;
-  if (!factor) return run(epilogue);
-  run(Adapted<Epilogue, Gemm::halves>{epilogue, typed<Bf16>(thin), typed<Bf16>(factor),
-                                      static_cast<int>(cols)});
+  if constexpr (!Rare) {
+    if (!factor && !inputs.bias.values) return run(epilogue);
+  }
+  run(WithAddends<Epilogue, Gemm::halves, Gemm::is_forward>{epilogue, typed<Bf16>(factor ? thin : Matrix{}),
+                                                            typed<Bf16>(factor), BiasRows(inputs.bias),
+                                                            static_cast<int>(cols)});
 }
 
 }  // namespace sheaf::cuda::experts

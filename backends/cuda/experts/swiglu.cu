@@ -7,6 +7,7 @@ using gemm::Place;
 using gemm::Staging;
 
 /// Works on the rounded projections, as the backward pass will.
+template <bool Clamps>
 struct SwiGlu {
   static constexpr int pieces = gemm::tile_cols / Strip::cols;
 
@@ -18,6 +19,7 @@ struct SwiGlu {
   CUtensorMap activations;
   Projections projections;
   const float* prob;
+  ClampedSwiglu kind;
 
   __device__ __forceinline__ void prepare(Held& held, Place place, Staging) const {
     held.probs.load(prob, place);
@@ -33,12 +35,13 @@ struct SwiGlu {
     const Strip gate = Strip::of(held.projections, piece);
     const Strip up = Strip::of(held.projections, pieces + piece);
     const float weight = held.probs.of[Strip::half_of_rows(piece)];
+    const auto weighted = [&](Factors<Clamps> f) { return f.g * sigmoid(f.steep) * f.u * weight; };
     Strip result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const float2 g = unpack_bf16(gate.word[i]);
       const float2 u = unpack_bf16(up.word[i]);
-      result.word[i] = pack_bf16(g.x * sigmoid(g.x) * u.x * weight, g.y * sigmoid(g.y) * u.y * weight);
+      result.word[i] = pack_bf16(weighted({kind, g.x, u.x}), weighted({kind, g.y, u.y}));
     }
 
     const Box box{staging.base + piece / 2 * Box::bytes};
@@ -57,8 +60,11 @@ struct SwiGlu {
 
 void activate(const gemm::Launch& launch, const Schedule& schedule, const Dispatch& dispatch,
               const Activate& args) {
-  multiply_slots<GateUpGemm>(launch, schedule, args.inputs, dispatch.row_of_slot, args.activations.cols,
-                             SwiGlu{box_map(args.activations, 1), args.projections, dispatch.prob});
+  with_clamps(args.clamped, [&](auto clamps) {
+    multiply_slots<GateUpGemm, clamps>(
+        launch, schedule, args.inputs, dispatch.row_of_slot, args.activations.cols,
+        SwiGlu<clamps>{box_map(args.activations, 1), args.projections, dispatch.prob, args.clamped});
+  });
 }
 
 }  // namespace sheaf::cuda::experts

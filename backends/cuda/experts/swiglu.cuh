@@ -51,6 +51,32 @@ __device__ __forceinline__ float sigmoid(float value) {
   return result;
 }
 
+/// The activation is g × sigmoid(alpha × g) × u. The plain SwiGLU has no clamps, and alpha is 1.
+template <bool Clamps>
+struct Factors {
+  float g;
+  float u;
+  float steep;  ///< alpha × g
+  bool gate_is_free = true;
+  bool up_is_free = true;
+
+  __device__ __forceinline__ Factors(ClampedSwiglu kind, float gate, float up) : g(gate), u(up), steep(gate) {
+    if constexpr (Clamps) {
+      gate_is_free = !(gate > kind.limit);  // a NaN stays one
+      up_is_free = !(fabsf(up) > kind.limit);
+      g = gate_is_free ? gate : kind.limit;
+      u = (up_is_free ? up : copysignf(kind.limit, up)) + 1;
+      steep = kind.alpha * g;
+    }
+  }
+};
+
+/// Calls `function(clamps)` with a compile-time constant, since the plain epilogues have no time to spare.
+template <class Function>
+void with_clamps(ClampedSwiglu kind, Function function) {
+  kind.limit > 0 ? function(std::true_type{}) : function(std::false_type{});
+}
+
 /// Of a lane's two rows, one in each half of the warp's rows.
 struct RoutingWeights {
   float of[2];

@@ -12,16 +12,19 @@ struct Results {
   float up_grad;
 };
 
-__device__ __forceinline__ Results differentiate(float gate, float up, float grad, float prob,
+template <bool Clamps>
+__device__ __forceinline__ Results differentiate(Factors<Clamps> f, float grad, float prob,
                                                  float& prob_grad) {
-  const float open = sigmoid(gate);
-  const float silu = gate * open;
-  const float weighted_up = up * prob;
+  const float open = sigmoid(f.steep);
+  const float silu = f.g * open;
+  const float weighted_up = f.u * prob;
   const float grad_silu = grad * silu;
-  prob_grad = fmaf(grad_silu, up, prob_grad);
-  return {silu * weighted_up, grad * weighted_up * fmaf(silu, 1 - open, open), grad_silu * prob};
+  prob_grad = fmaf(grad_silu, f.u, prob_grad);
+  return {silu * weighted_up, f.gate_is_free ? grad * weighted_up * fmaf(f.steep * open, 1 - open, open) : 0,
+          f.up_is_free ? grad_silu * prob : 0};
 }
 
+template <bool Clamps>
 struct SwiGluBackward {
   static constexpr int pieces = 2 * gemm::tile_cols / Strip::cols;
 
@@ -37,6 +40,7 @@ struct SwiGluBackward {
   Projections projections;
   const float* prob;
   MatrixOf<float> prob_parts;
+  ClampedSwiglu kind;
 
   __device__ __forceinline__ void prepare(Held& held, Place place, Staging) const {
     held.probs.load(prob, place);
@@ -88,8 +92,10 @@ struct SwiGluBackward {
       const float2 gate = unpack_bf16(held.saved[piece][0].word[i]);
       const float2 up = unpack_bf16(held.saved[piece][1].word[i]);
       const float2 grad = unpack_bf16(grads.word[i]);
-      const Results low = differentiate(gate.x, up.x, grad.x, held.probs.of[half], held.prob_grads[half]);
-      const Results high = differentiate(gate.y, up.y, grad.y, held.probs.of[half], held.prob_grads[half]);
+      const Results low =
+          differentiate<Clamps>({kind, gate.x, up.x}, grad.x, held.probs.of[half], held.prob_grads[half]);
+      const Results high =
+          differentiate<Clamps>({kind, gate.y, up.y}, grad.y, held.probs.of[half], held.prob_grads[half]);
       activation.word[i] = pack_bf16(low.activation, high.activation);
       gate_grad.word[i] = pack_bf16(low.gate_grad, high.gate_grad);
       up_grad.word[i] = pack_bf16(low.up_grad, high.up_grad);
@@ -128,10 +134,12 @@ struct SwiGluBackward {
 
 void activate_backward(const gemm::Launch& launch, const Schedule& schedule, const Dispatch& dispatch,
                        const ActivateBackward& args) {
-  multiply_slots<DownDgradGemm>(
-      launch, schedule, args.inputs, dispatch.row_of_slot, args.activations.cols,
-      SwiGluBackward{box_map(args.activations, 1), box_map(args.projection_grads, 2), args.projections,
-                     dispatch.prob, typed<float>(args.prob_parts)});
+  with_clamps(args.clamped, [&](auto clamps) {
+    multiply_slots<DownDgradGemm, clamps>(
+        launch, schedule, args.inputs, dispatch.row_of_slot, args.activations.cols,
+        SwiGluBackward<clamps>{box_map(args.activations, 1), box_map(args.projection_grads, 2),
+                               args.projections, dispatch.prob, typed<float>(args.prob_parts), args.clamped});
+  });
 }
 
 }  // namespace sheaf::cuda::experts
