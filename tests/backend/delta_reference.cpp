@@ -81,7 +81,7 @@ class HeadReference {
       out_norm_.forward(raw_[t], normed_[t]);
       for (Index v = 0; v < values_; ++v) {
         out[piece_.first_row + t][head_ * values_ + v] =
-            normed_[t][v] * *in_.norm[v] * silu(row(t)[z_col_ + v]);
+            normed_[t][v] * *in_.norm[v] * gate(row(t)[z_col_ + v]);
       }
     }
   }
@@ -125,6 +125,8 @@ class HeadReference {
  private:
   const double* row(Index t) { return in_.projected[piece_.first_row + t]; }
   double beta(Index t) { return sigmoid(row(t)[shape_.b_column() + head_]); }
+  double gate(double z) const { return shape_.sigmoid_gate ? sigmoid(z) : silu(z); }
+  double gate_slope(double z) const { return shape_.sigmoid_gate ? sigmoid(z) * sigmoid(-z) : silu_slope(z); }
   double biased_a(Index t) { return row(t)[shape_.a_column() + head_] + *in_.dt_bias[head_]; }
   double g(Index t) { return -std::exp(*in_.a_log[head_]) * softplus(biased_a(t)); }
 
@@ -132,9 +134,9 @@ class HeadReference {
     Table d_normed(values_, 1);
     for (Index v = 0; v < values_; ++v) {
       const double z = row(t)[z_col_ + v];
-      *d_normed[v] = d_out[v] * *in_.norm[v] * silu(z);
-      *d_norm[v] += d_out[v] * normed_[t][v] * silu(z);
-      d_row[z_col_ + v] = d_out[v] * normed_[t][v] * *in_.norm[v] * silu_slope(z);
+      *d_normed[v] = d_out[v] * *in_.norm[v] * gate(z);
+      *d_norm[v] += d_out[v] * normed_[t][v] * gate(z);
+      d_row[z_col_ + v] = d_out[v] * normed_[t][v] * *in_.norm[v] * gate_slope(z);
     }
     Table d_raw(values_, 1);
     out_norm_.add_backward(raw_[t], d_normed[0], d_raw[0]);

@@ -124,6 +124,12 @@ TEST_CASE("The delta mixer follows the token-by-token rule at any decay") {
   check_against_reference(make_case(shape_of(type, 1, 2, 128), odd_pieces(), a_log), tolerance_of(type));
 }
 
+TEST_CASE("The delta mixer gates its output by the sigmoid if the shape says so") {
+  DeltaShape shape = shape_of(GENERATE(DType::f32, DType::bf16), 1, 2, GENERATE(64, 128));
+  shape.sigmoid_gate = true;
+  check_against_reference(make_case(shape, odd_pieces()), tolerance_of(shape.type));
+}
+
 TEST_CASE("The delta mixer takes other head counts, sizes and convolutions") {
   const DType type = GENERATE(DType::f32, DType::bf16);
   DeltaShape shape =

@@ -39,6 +39,11 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return x;
 }
 
+__device__ __forceinline__ float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 /// SiLU from half its argument, by way of tanh: one special-function instruction where exp would need two.
 struct Silu {
   float value;
@@ -48,8 +53,7 @@ struct Silu {
   Silu() = default;
 
   __device__ __forceinline__ explicit Silu(float half_x) {
-    float tanh;
-    asm("tanh.approx.f32 %0, %1;" : "=f"(tanh) : "f"(half_x));
+    const float tanh = fast_tanh(half_x);
     value = fmaf(half_x, tanh, half_x);
     const float sigmoid = fmaf(tanh, 0.5F, 0.5F);
     const float rest = fmaf(half_x, -tanh, half_x);
@@ -70,16 +74,6 @@ __device__ __forceinline__ Taps load_taps(const Call& call, int channel) {
 /// The inputs run from the oldest row to the current one.
 __device__ __forceinline__ Silu activate(const Taps& taps, float u3, float u2, float u1, float u0) {
   return Silu(fmaf(taps.half[3], u3, fmaf(taps.half[2], u2, fmaf(taps.half[1], u1, taps.half[0] * u0))));
-}
-
-/// Sums over this lane and those below it.
-__device__ __forceinline__ float sum_up_to_lane(float value) {
-#pragma unroll
-  for (int step = 1; step < warp_size; step *= 2) {
-    const float below = __shfl_up_sync(all_lanes, value, step);
-    if (lane_index() >= step) value += below;
-  }
-  return value;
 }
 
 /// The two entries of `values` for the columns of an accumulator's `value[i]` and `value[i + 1]`.

@@ -3,9 +3,9 @@
 #include "cuda/delta/strip.cuh"
 #include "cuda/device/hopper_barrier.cuh"
 
-// out = O / rms(O) * w * silu(z), for each head of each row.
+// out = O / rms(O) * w * gate(z), for each head of each row.
 //
-// O is not saved: the backward pass divides `out` by the same gain w * silu(z). A division loses no relative
+// O is not saved: the backward pass divides `out` by the same gain w * gate(z). A division loses no relative
 // precision, so it is enough to nudge the gain off zero, which changes `out` by about 1e-18.
 
 namespace sheaf::cuda::delta {
@@ -15,13 +15,29 @@ __device__ __forceinline__ float4 load_norm_weights(const Call& call, int col) {
   return {__ldg(from), __ldg(from + 1), __ldg(from + 2), __ldg(from + 3)};
 }
 
+/// SiLU or the sigmoid. Either is a factor times the sigmoid, so they share their instructions.
+struct Gate {
+  float value;
+  float slope;
+
+  Gate() = default;
+
+  __device__ __forceinline__ Gate(float z, bool is_sigmoid) {
+    const float tanh = fast_tanh(0.5F * z);
+    const float half_factor = is_sigmoid ? 0.5F : 0.5F * z;
+    value = fmaf(half_factor, tanh, half_factor);
+    slope = fmaf(tanh, 0.5F, 0.5F) * fmaf(half_factor, -tanh, half_factor + (is_sigmoid ? 0.0F : 1.0F));
+  }
+};
+
 /// A thread's eight channels of one head. `Size / 8` neighbouring lanes have the whole of it.
 template <int Size>
 class OutputNorm {
  public:
   /// The weights of the first four channels, and of the others.
-  __device__ __forceinline__ OutputNorm(float4 low, float4 high)
-      : weights_{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w} {}
+  __device__ __forceinline__ OutputNorm(const Call& call, float4 low, float4 high)
+      : weights_{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w},
+        is_sigmoid_(call.shape.sigmoid_gate) {}
 
   __device__ __forceinline__ static float inverse_rms(const Packed<8>& raw, float eps) {
     float squares = 0.0F;
@@ -31,9 +47,9 @@ class OutputNorm {
   }
 
   __device__ __forceinline__ Packed<8> forward(const Packed<8>& raw, float factor, const Packed<8>& z) const {
-    Silu gates[8];
+    Gate gates[8];
 #pragma unroll
-    for (int c = 0; c < 8; ++c) gates[c] = Silu(0.5F * z[c]);
+    for (int c = 0; c < 8; ++c) gates[c] = Gate(z[c], is_sigmoid_);
     float out[8];
 #pragma unroll
     for (int c = 0; c < 8; ++c) out[c] = raw[c] * factor * gain(c, gates[c]);
@@ -51,9 +67,9 @@ class OutputNorm {
 #pragma unroll
     for (int c = 0; c < 8; ++c) overlap = fmaf(d_out[c], out[c], overlap);
     overlap = lane_sum<Size / 8>(overlap) / Size;
-    Silu gates[8];
+    Gate gates[8];
 #pragma unroll
-    for (int c = 0; c < 8; ++c) gates[c] = Silu(0.5F * z[c]);
+    for (int c = 0; c < 8; ++c) gates[c] = Gate(z[c], is_sigmoid_);
     float normed[8];
 #pragma unroll
     for (int c = 0; c < 8; ++c) normed[c] = out[c] * fast_reciprocal(gain(c, gates[c]));
@@ -73,11 +89,12 @@ class OutputNorm {
   /// Its mantissa is a prime of 24 bits, so a product cancels it only if one factor has those very bits.
   static constexpr float nudge = 0x1.fffffap-61F;
 
-  __device__ __forceinline__ float gain(int c, const Silu& gate) const {
+  __device__ __forceinline__ float gain(int c, const Gate& gate) const {
     return fmaf(weights_[c], gate.value, nudge);
   }
 
   float weights_[8];
+  bool is_sigmoid_;
 };
 
 /// What normalised the strip's rows.
@@ -110,7 +127,8 @@ class NormForward {
   template <class Read>
   __device__ __forceinline__ void run(const Place& place, Read read) const {
     const Lines out = strip_.of(call_.out, place.span, place.head);
-    const OutputNorm<Size> norm(strip_.template slot<float4>(rows), strip_.template slot<float4>(rows + 1));
+    const OutputNorm<Size> norm(call_, strip_.template slot<float4>(rows),
+                                strip_.template slot<float4>(rows + 1));
     Packed<8> raw[rows];
     float factors[rows];
 #pragma unroll
@@ -136,7 +154,7 @@ class NormBackward {
   __device__ __forceinline__ NormBackward(const Call& call, Strip<Size> strip)
       : call_(call),
         strip_(strip),
-        norm_(load_norm_weights(call, strip.col), load_norm_weights(call, strip.col + 4)) {}
+        norm_(call, load_norm_weights(call, strip.col), load_norm_weights(call, strip.col + 4)) {}
 
   /// Writes dO and dz of `own`, which was `next` in the call before, and calls `keep(r, row of dO)`. A row's
   /// slots are filled again as soon as they are read, by a group of copies of their own.

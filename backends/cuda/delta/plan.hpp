@@ -65,7 +65,6 @@ inline Scratch lay_out_scratch(Arena& arena, const Gpu& gpu, const DeltaShape& s
 
 inline std::string objection(const Gpu& gpu, const DeltaShape& shape) {
   if (shape.type != DType::bf16) return fmt::format("it needs bf16, not {}", name_of(shape.type));
-  if (shape.sigmoid_gate) return "its output's gate is SiLU";
   if (gpu.compute_capability < 90) return "it needs compute capability 9.0 or later";
   if (shape.key_size != shape.value_size || (shape.key_size != 64 && shape.key_size != 128)) {
     return fmt::format("it needs keys and values both of size 64 or both of 128, not {} and {}",

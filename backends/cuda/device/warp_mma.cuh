@@ -27,6 +27,17 @@ __device__ __forceinline__ float lane_sum(float value) {
   return value;
 }
 
+/// Sums over this lane and those below it.
+template <class T>
+__device__ __forceinline__ T sum_up_to_lane(T value) {
+#pragma unroll
+  for (int step = 1; step < warp_size; step *= 2) {
+    const T below = __shfl_up_sync(all_lanes, value, step);
+    if (lane_index() >= step) value += below;
+  }
+  return value;
+}
+
 /// Two bf16 values in one register, `low` at the lower address.
 __device__ __forceinline__ std::uint32_t pack_bf16(float low, float high) {
   std::uint32_t pair;
