@@ -22,7 +22,8 @@ AttentionProblem with_tables(const AttentionShape& shape, const std::vector<Piec
           .q = drawn(queries, query_rows, shape.query_heads, 0),
           .k = drawn(keys, key_rows, shape.kv_heads, 1),
           .v = drawn(keys, key_rows, shape.kv_heads, 2),
-          .out_grad = drawn(queries, query_rows, shape.query_heads, 3)};
+          .out_grad = drawn(queries, query_rows, shape.query_heads, 3),
+          .sinks = normal_values(shape.sinks ? shape.query_heads : 0, seed, 3)};
 }
 
 AttentionProblem whole_documents(const AttentionShape& shape, const std::vector<Index>& lengths, Index gap,
@@ -66,6 +67,10 @@ AttentionRun::AttentionRun(const Device& device, Attention& attention, const Att
           .out = like_q(),
           .workspace = rig_.workspace(attention)};
   grads = {.out = like_q(), .q = like_q(), .k = like_k(), .v = like_k()};
+  if (shape.sinks) {
+    args.sinks = rig_.array(problem.sinks);
+    grads.sinks = rig_.matrix(DType::f32, shape.query_rows, shape.query_heads);
+  }
   load(problem);
 }
 
@@ -89,12 +94,13 @@ void AttentionRun::enqueue(std::uint8_t litter) const {
 }
 
 AttentionResults AttentionRun::results() const {
-  return {rig_.read(args.out), rig_.read(grads.q), rig_.read(grads.k), rig_.read(grads.v)};
+  return {rig_.read(args.out), rig_.read(grads.q), rig_.read(grads.k), rig_.read(grads.v),
+          rig_.read(grads.sinks)};
 }
 
 std::vector<Tensor> AttentionRun::tensors() const {
-  const auto [out, q, k, v] = results();
-  return {{"out", out}, {"d_q", q}, {"d_k", k}, {"d_v", v}};
+  const auto [out, q, k, v, sinks] = results();
+  return {{"out", out}, {"d_q", q}, {"d_k", k}, {"d_v", v}, {"d_sinks", sinks}};
 }
 
 }  // namespace sheaf::check

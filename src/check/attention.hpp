@@ -15,6 +15,7 @@ struct AttentionProblem {
   std::vector<float> k;
   std::vector<float> v;
   std::vector<float> out_grad;
+  std::vector<float> sinks;  ///< if the shape has them
 };
 
 // All take the heads from `shape`, set its bounds and draw the inputs.
@@ -30,6 +31,7 @@ struct AttentionResults {
   std::vector<float> q_grad;
   std::vector<float> k_grad;
   std::vector<float> v_grad;
+  std::vector<float> sink_grads;  ///< of each row
 };
 
 /// Rounding to bf16 has a relative error of about 1.7e-3. A gradient goes through up to four such roundings,

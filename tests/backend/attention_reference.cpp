@@ -12,6 +12,7 @@ struct Sums {
   std::vector<double> q_grad;
   std::vector<double> k_grad;
   std::vector<double> v_grad;
+  std::vector<double> sink_grads;
 };
 
 /// One head of one query row, at element `at`, against `count` keys from element `first` on.
@@ -32,11 +33,13 @@ void add_query(const AttentionProblem& p, Index at, Index first, Index count, co
     if (sees && !sees(at / size / p.shape.query_heads, j)) weights[j] = -INFINITY;
     weight_grads[j] = dot(&p.out_grad[at], &p.v[first + j * stride]);
   }
-  const double peak = std::ranges::max(weights);
+  const double sink = p.shape.sinks ? p.sinks[at / size % p.shape.query_heads] : -INFINITY;
+  const double peak = std::max(std::ranges::max(weights), sink);
   for (double& weight : weights) weight = std::exp(weight - peak);
-  const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+  const double total = std::accumulate(weights.begin(), weights.end(), std::exp(sink - peak));
   for (double& weight : weights) weight /= total;
   const double mean = std::inner_product(weights.begin(), weights.end(), weight_grads.begin(), 0.0);
+  if (p.shape.sinks) sums.sink_grads[at / size] = -std::exp(sink - peak) / total * mean;
 
   for (Index j = 0; j < count; ++j) {
     const Index key = first + j * stride;
@@ -58,7 +61,7 @@ AttentionResults attention_in_double(const AttentionProblem& problem, const Sees
   const AttentionShape& shape = problem.shape;
   const std::vector<double> like_q(problem.q.size());
   const std::vector<double> like_k(problem.k.size());
-  Sums sums{like_q, like_q, like_k, like_k};
+  Sums sums{like_q, like_q, like_k, like_k, std::vector<double>(shape.query_rows * problem.sinks.size())};
   for (const Piece& piece : problem.queries) {
     for (Index i = 0; i < piece.length; ++i) {
       const Piece& document = problem.keys[piece.document];
@@ -73,7 +76,8 @@ AttentionResults attention_in_double(const AttentionProblem& problem, const Sees
       }
     }
   }
-  return {rounded(sums.out), rounded(sums.q_grad), rounded(sums.k_grad), rounded(sums.v_grad)};
+  return {rounded(sums.out), rounded(sums.q_grad), rounded(sums.k_grad), rounded(sums.v_grad),
+          rounded(sums.sink_grads)};
 }
 
 }  // namespace sheaf::test

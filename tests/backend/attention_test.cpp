@@ -4,6 +4,7 @@
 #include <catch2/matchers/catch_matchers_string.hpp>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "attention_reference.hpp"
 #include "core/random.hpp"
@@ -57,6 +58,7 @@ void check_close(const Results& got, const Results& expected, double limit) {
   CHECK(relative_error(got.q_grad, expected.q_grad) < limit);
   CHECK(relative_error(got.k_grad, expected.k_grad) < limit);
   CHECK(relative_error(got.v_grad, expected.v_grad) < limit);
+  CHECK(relative_error(got.sink_grads, expected.sink_grads) < limit);
 }
 
 void check_same_bits(const Results& got, const Results& expected) {
@@ -64,6 +66,7 @@ void check_same_bits(const Results& got, const Results& expected) {
   CHECK(same_bits(got.q_grad, expected.q_grad));
   CHECK(same_bits(got.k_grad, expected.k_grad));
   CHECK(same_bits(got.v_grad, expected.v_grad));
+  CHECK(same_bits(got.sink_grads, expected.sink_grads));
 }
 
 void check_unused_rows(const Results& got, const Problem& p) {
@@ -71,7 +74,8 @@ void check_unused_rows(const Results& got, const Problem& p) {
   const Index key_cols = p.shape.kv_heads * p.shape.head_size;
   check_same_bits(
       got, {used_rows_of(got.out, p.queries, query_cols), used_rows_of(got.q_grad, p.queries, query_cols),
-            used_rows_of(got.k_grad, p.keys, key_cols), used_rows_of(got.v_grad, p.keys, key_cols)});
+            used_rows_of(got.k_grad, p.keys, key_cols), used_rows_of(got.v_grad, p.keys, key_cols),
+            used_rows_of(got.sink_grads, p.queries, std::ssize(p.sinks))});
 }
 
 /// Holds `portable` to the definition, and every other form to `portable`.
@@ -107,13 +111,20 @@ TEST_CASE("attention matches its definition on whole documents", "[attention]") 
 }
 
 TEST_CASE("sparse attention sees the blocks that a stable sort picks", "[attention]") {
-  skip_on_gpu("qwen4");
-  AttentionShape shape{GENERATE(DType::f32, DType::bf16), 2, 1, 16};
-  const KeyIndex index = shape.index =
-      GENERATE(KeyIndex{2, 5, 3, 40}, KeyIndex{3, 8, 4, 1}, KeyIndex{1, 4, 1, 300});
-  CAPTURE(index.block, index.picks);
+  AttentionShape shape{GENERATE(DType::f32, DType::bf16), 2, 1};
+  std::tie(shape.head_size, shape.index) = GENERATE(table<Index, KeyIndex>({{16, {2, 5, 3, 40}},
+                                                                            {16, {3, 8, 4, 1}},
+                                                                            {16, {1, 4, 1, 300}},
+                                                                            {128, {1, 2, 4, 70}},
+                                                                            {256, {4, 202, 4, 30}}}));
+  const KeyIndex index = shape.index;
+  const bool is_whole = GENERATE(true, false);
+  CAPTURE(index.block, index.picks, is_whole);
   constexpr Index rows = 1300;
-  const Problem problem = whole_documents(shape, {0, 5, 122, 901, 0, 123, 126}, 1, rows);
+  const Problem problem =
+      is_whole ? whole_documents(shape, {0, 5, 122, 901, 0, 123, 126}, 1, rows)
+               : with_tables(shape, {{0, 1, 797, 0, 140}, {0, 0, 5, 141, 130}, {0, 1, 61, 280, 331}}, rows,
+                             pieces_of({169, 1000}, 2), rows);
   // Small integers, whose scores are exact and often tie.
   const auto integers = [](Index count, std::uint64_t seed) {
     std::vector<float> values = normal_values(count, seed, 2);
@@ -125,10 +136,11 @@ TEST_CASE("sparse attention sees the blocks that a stable sort picks", "[attenti
 
   std::vector<std::vector<bool>> hidden(rows, std::vector<bool>(rows));
   for (const Piece& piece : problem.queries) {
+    const Index first_block = problem.keys[piece.document].first_row / index.block;
     for (Index row = piece.first_row; row < piece.first_row + piece.length; ++row) {
-      std::vector<std::pair<float, Index>> ranked((row - piece.first_row + 1) / index.block);
+      std::vector<std::pair<float, Index>> ranked((piece.offset + row - piece.first_row + 1) / index.block);
       for (Index block = 0; auto& [score, number] : ranked) {
-        const float* const key = &keys[(piece.first_row / index.block + block) * index.head_size];
+        const float* const key = &keys[(first_block + block) * index.head_size];
         for (Index head = row * index.heads; head < (row + 1) * index.heads; ++head)
           score -= std::max(
               0.0F, std::inner_product(key, key + index.head_size, &queries[head * index.head_size], 0.0F));
@@ -142,12 +154,17 @@ TEST_CASE("sparse attention sees the blocks that a stable sort picks", "[attenti
   const Results exact =
       attention_in_double(problem, [&](Index row, Index place) { return !hidden[row][place / index.block]; });
 
-  for_each_form(problem.shape, [&](const Form&, Attention& attention) {
+  std::vector<Form> all = forms(problem.shape);
+  std::erase_if(all, [&](const Form& form) { return form.label.starts_with("cuda") && index.block != 4; });
+  for_each_offer(all, problem.shape, [&](const Form&, Attention& attention) {
     Rig rig;
     Run run(attention, problem);
     run.args.index_queries = rig.matrix(DType::f32, rows, index.heads * index.head_size, queries);
     run.args.index_keys = rig.matrix(DType::f32, rows, index.head_size, keys);
-    check_close(run(), exact, tolerance(shape.type));
+    const Results first = run();
+    check_close(first, exact, tolerance(shape.type));
+    run.clear();
+    check_same_bits(run(), first);
   });
 }
 
@@ -173,17 +190,25 @@ TEST_CASE("attention takes a context rank's two pieces of each document", "[atte
   check_forms(check::shard_of(shape, {0, 1, 3, 63, 0, 500, 2, 4, 130, 0}, 710));
 }
 
-TEST_CASE("attention keeps to its window", "[attention]") {
+TEST_CASE("attention keeps to its window, with and without sinks", "[attention]") {
   const auto [type, head_size] =
       GENERATE(table<DType, Index>({{DType::f32, 64}, {DType::bf16, 64}, {DType::bf16, 256}}));
   AttentionShape shape{type, 4, 2, head_size, true};
-  shape.window =
-      GENERATE(2, 17, 64, 129, 257, 299);  // around a chunk of queries, a block of keys and a document
+  // Around a chunk of queries, a block of keys and a document.
+  std::tie(shape.window, shape.sinks) = GENERATE(table<Index, bool>({{2, false},
+                                                                     {17, false},
+                                                                     {64, false},
+                                                                     {129, false},
+                                                                     {257, false},
+                                                                     {299, false},
+                                                                     {17, true},
+                                                                     {128, true},
+                                                                     {0, true}}));
   const std::vector<Piece> parts{{0, 1, 397, 0, 140}, {0, 0, 5, 141, 30}, {0, 1, 61, 180, 131}};
   for (const Problem& problem : {whole_documents(shape, odd_lengths(), 3, odd_rows),
                                  with_tables(shape, parts, 320, pieces_of({70, 700}, 2), 780)}) {
     const Results exact = attention_in_double(problem);
-    CAPTURE(shape.window);
+    CAPTURE(shape.window, shape.sinks);
     for_each_form(problem.shape, [&](const Form&, Attention& attention) {
       const Results got = Run(attention, problem)();
       check_close(got, exact, tolerance(shape.type));

@@ -24,15 +24,14 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
     if (bounds.query_rows == 0) return;
     if (plan_.path == Path::library) {
       // A tile of cuDNN's backward pass may reach the lse of unused rows.
-      check(cudaMemsetAsync(lse(args), 0, saved_bytes(), context_.stream), "clearing the lse");
+      check(cudaMemsetAsync(args.workspace.saved, 0, saved_bytes(), context_.stream), "clearing the lse");
     }
     Arena arena(args.workspace.scratch);
     if (plan_.path != Path::own && cudnn_.takes(args)) {
       cudnn_.forward(args, CudnnScratch::for_forward(arena, shape_));
     } else {
-      const Schedule schedule = layout_.lay_out_queries(arena, bounds, 1);
-      const Call call{context_, shape_, args, schedule, lse(args)};
-      build_schedule(context_, call.schedule, args.queries, args.keys, shape_);
+      const Call call = start(args, layout_.lay_out_queries(arena, bounds, 1));
+      if (shape_.index.heads > 0) pick_keys(call, layout_.lay_out_index(arena, bounds, has_one_table(args)));
       attend(call);
     }
     zero_unused_rows(context_, {{args.queries, args.out}});
@@ -58,16 +57,22 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
   }
 
  private:
-  static float* lse(const AttentionArgs& args) { return static_cast<float*>(args.workspace.saved); }
+  static bool has_one_table(const AttentionArgs& args) { return args.queries.pieces == args.keys.pieces; }
+
+  Call start(const AttentionArgs& args, const Schedule& schedule) const {
+    build_schedule(context_, schedule, args.queries, args.keys, shape_);
+    Arena saved(args.workspace.saved);
+    return {context_, shape_, args, schedule, layout_.lay_out_saved(saved)};
+  }
 
   void own_backward(const AttentionArgs& args, const AttentionGrads& grads,
                     const AttentionShape& bounds) const {
     Arena arena(args.workspace.scratch);
-    const auto [schedule, buffers] = layout_.lay_out_backward(
-        arena, bounds, layout_.rounds_for(bounds, args.queries.pieces == args.keys.pieces));
-    const Call call{context_, shape_, args, schedule, lse(args)};
-    build_schedule(context_, schedule, args.queries, args.keys, shape_);
-    gather_statistics(call, grads.out, buffers);
+    const auto [schedule, buffers] =
+        layout_.lay_out_backward(arena, bounds, layout_.rounds_for(bounds, has_one_table(args)));
+    const Call call = start(args, schedule);
+    clear(context_, grads.sinks);
+    gather_statistics(call, grads, buffers);
     check(cudaMemsetAsync(buffers.tickets, 0, layout_.counters(schedule) * sizeof(std::int32_t),
                           context_.stream),
           "starting attention's backward pass");

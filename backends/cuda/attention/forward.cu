@@ -19,6 +19,9 @@ struct Parameters {
   float* lse;
   float log2_scale;
   int window;
+  const float* sinks;
+  const PickedTile* picked;
+  int picks;
 };
 
 template <int Width>
@@ -70,9 +73,15 @@ __device__ __forceinline__ void load(const Parameters& p, const Shared<Width>& s
 
 /// Online softmax (Milakov and Gimelshein, arXiv:1805.02867) of a lane's two rows, in base 2.
 struct Softmax {
-  float top[2] = {-FLT_MAX, -FLT_MAX};  ///< finite, since a window may hide all of the first keys
-  float total[2] = {0, 0};              ///< this lane's share
+  float top[2];
+  float total[2] = {0.25F, 0.25F};  ///< this lane's share, of the four that hold a row
   float shrink[2] = {0, 0};
+
+  /// Starts with the head's sink. Without any, the lowest float stands in, and the first score outweighs it.
+  /// It is finite, since a window or an index may hide all of the first keys.
+  __device__ __forceinline__ Softmax(const float* sinks, int head) {
+    top[0] = top[1] = sinks != nullptr ? __ldg(sinks + head) * log2_e : -FLT_MAX;
+  }
 
   /// Turns scores into weights relative to the new `top`; `shrink` brings earlier sums to it.
   template <int Cols>
@@ -118,6 +127,28 @@ __device__ __forceinline__ void mask(Accumulator<Cols>& scores, int diagonal, in
   }
 }
 
+/// What an index lets a lane's two rows see in one step, which lies within two tiles of keys.
+struct PickedKeys {
+  std::uint16_t bits[2][2];
+
+  __device__ __forceinline__ void load(const PickedTile* picked, const QueryBlock& block, int offset,
+                                       int key) {
+    const PickedTile* tiles = picked + 2 * block.pairs_before + key / tile_rows;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) bits[i / 2][i % 2] = __ldg(&tiles[i % 2].of_query[offset + tile_row(i)]);
+  }
+
+  template <int Cols>
+  __device__ __forceinline__ void hide_others(Accumulator<Cols>& scores, int key) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const std::uint32_t own = (bits[half][0] | std::uint32_t{bits[half][1]} << 16) >>
+                                (key % tile_rows + scores.col(0)) / group_keys;
+      hide_columns(scores, half, [&](int col) { return (own >> col / group_keys & 1) == 0; });
+    }
+  }
+};
+
 /// Makes the two workers take turns at issuing their matmuls.
 template <bool enabled>
 struct PingPong {
@@ -138,7 +169,7 @@ __device__ __forceinline__ void store(const Parameters& p, int head, int first_r
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const float total = lane_sum<4>(softmax.total[half]);
-    inverse[half] = total == 0 ? 0.0F : __fdividef(1.0F, total);
+    inverse[half] = __fdividef(1.0F, total);
     const int row = tile_row(2 * half);
     if (row < rows && lane_index() % 4 == 0) {
       p.lse[Index{first_row + row} * p.tasks.heads + head] =
@@ -148,7 +179,7 @@ __device__ __forceinline__ void store(const Parameters& p, int head, int first_r
   p.out.store(head, first_row, rows, sum, {inverse[0], inverse[1]});
 }
 
-template <class Cores, int Width>
+template <class Cores, bool HasIndex, int Width>
 __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& shared, int worker) {
   constexpr int step_keys = Shared<Width>::step_keys;
   const PingPong<Cores::asynchronous> turns{worker};
@@ -161,11 +192,14 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
   unsigned n = 0;
   p.tasks.for_each([&](const QueryBlock& block, int head) {
     Accumulator<Width> sum{};
-    Softmax softmax;
+    Softmax softmax(p.sinks, head);
     if (block.keys > 0) {
       Accumulator<step_keys> scores{};
       Fragment weights[step_keys / 16];
-      const auto start_scores = [&] {
+      const bool is_sparse = HasIndex && uniformly(block.is_sparse(p.picks));
+      PickedKeys picked{};
+      const auto start_scores = [&](int key) {
+        if (is_sparse) picked.load(p.picked, block, offset, key);
         shared.k_ring.wait_full(n);
         turns.take();
         Cores::dot_rows(scores, shared.q(worker), shared.k(n));
@@ -174,6 +208,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
         release(shared.k_ring, n);
         if (key + step_keys >= block.keys) release(shared.q_ring, task);
         mask(scores, block.diagonal + offset - key, block.keys - key, p.window);
+        if (is_sparse) picked.hide_others(scores, key);
         softmax.absorb(scores, p.log2_scale);
       };
       const auto round_weights = [&] {
@@ -191,13 +226,13 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       };
 
       shared.q_ring.wait_full(task);
-      start_scores();
+      start_scores(0);
       turns.pass();
       Cores::template wait<0>(scores);
       absorb_scores(0);
       round_weights();
       for (int key = step_keys; key < block.keys; key += step_keys) {
-        start_scores();
+        start_scores(key);
         start_values();
         turns.pass();
         Cores::template wait<1>(scores);
@@ -215,7 +250,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
   if (worker == 0) turns.take();
 }
 
-template <int Width, Instruction instruction>
+template <int Width, Instruction instruction, bool HasIndex>
 __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_constant__ Parameters p) {
   if constexpr (Mma<instruction>::available) {
     const Shared<Width> shared;
@@ -226,14 +261,14 @@ __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_c
           shared.k_ring.init(1, releases);
           shared.v_ring.init(1, releases);
         },
-        [&] { load(p, shared); }, [&](int worker) { work<Mma<instruction>>(p, shared, worker); });
+        [&] { load(p, shared); }, [&](int worker) { work<Mma<instruction>, HasIndex>(p, shared, worker); });
   }
 }
 
 }  // namespace
 
 void attend(const Call& call) {
-  with_variant(call, [&](auto width, auto instruction) {
+  with_index_variant(call, [&](auto width, auto instruction, auto has_index) {
     using Memory = Shared<width>;
     const AttentionArgs& args = call.args;
     const Index head_size = call.shape.head_size;
@@ -242,10 +277,14 @@ void attend(const Call& call) {
                                 .v = head_map(args.v, args.keys, head_size, Memory::step_keys),
                                 .tasks = QueryTasks::of(call, 0),
                                 .out = HeadMatrix::of(args.out, call.shape),
-                                .lse = call.lse,
+                                .lse = call.saved.lse,
                                 .log2_scale = call.shape.softmax_scale() * log2_e,
-                                .window = window_of(call.shape)};
-    launch(call, attend_kernel<width, instruction>, Memory::bytes, parameters, "attention's forward pass");
+                                .window = window_of(call.shape),
+                                .sinks = args.sinks,
+                                .picked = call.saved.picked,
+                                .picks = picks_of(call.shape)};
+    launch(call, attend_kernel<width, instruction, has_index>, Memory::bytes, parameters,
+           "attention's forward pass");
   });
 }
 

@@ -18,13 +18,34 @@
 
 namespace sheaf::cuda::attention {
 
+/// What an index lets a query block see of a tile of keys: a bit for each group of them.
+struct alignas(16) PickedTile {
+  std::uint16_t of_query[block_rows];
+};
+
+/// What the forward pass leaves.
+struct Saved {
+  float* lse = nullptr;  ///< [query rows][query heads] log-sum-exp of S and the sink
+  /// [pair][key tile], written only for the query blocks that are sparse. Null without an index.
+  PickedTile* picked = nullptr;
+};
+
 /// What every kernel of a call needs.
 struct Call {
   const Context& context;
   const AttentionShape& shape;
   const AttentionArgs& args;
   Schedule schedule;
-  float* lse;  ///< [query rows][query heads] log-sum-exp of S, saved by the forward pass
+  Saved saved;
+};
+
+inline constexpr int groups_in_pair = block_rows / group_keys;
+inline constexpr int most_index_head_size = 256;
+
+struct IndexBuffers {
+  int rounds = 0;
+  Index round_pairs = 0;
+  float* scores = nullptr;  ///< one round's pairs, as [query block][query][group of keys]
 };
 
 /// What a backward step needs of each row in a tile of queries.
@@ -63,9 +84,11 @@ struct TableRows {
 /// For up to three matrices, in one launch.
 void zero_unused_rows(const Context& context, std::initializer_list<TableRows> matrices);
 
+void pick_keys(const Call& call, const IndexBuffers& buffers);
 void attend(const Call& call);
 
-void gather_statistics(const Call& call, const Matrix& dout, const BackwardBuffers& buffers);
+/// Also writes the sinks' gradient, −δ × exp(sink − lse), in the rows that are used.
+void gather_statistics(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers);
 void key_gradients(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers, int round);
 void query_gradients(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers,
                      int round);

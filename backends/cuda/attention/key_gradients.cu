@@ -23,6 +23,16 @@ __device__ __forceinline__ float2 query_pair(const float* values, int i) {
   return *reinterpret_cast<const float2*>(values + Scores::col(i));
 }
 
+/// Masks the keys that an index has not picked.
+__device__ __forceinline__ void hide_unpicked(const Step& step, Scores& scores) {
+  const auto* pairs = reinterpret_cast<const std::uint32_t*>(step.picked + Scores::col(0));
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const std::uint32_t own = 1U << tile_row(2 * half) / group_keys;
+    hide_columns(scores, half, [&](int query) { return (pairs[query / 2] & own << query % 2 * 16) == 0; });
+  }
+}
+
 /// From Sᵀ to Pᵀ.
 __device__ __forceinline__ void find_weights(const Step& step, float log2_scale, unsigned window,
                                              Scores& scores) {
@@ -151,7 +161,7 @@ __device__ __forceinline__ void take_keys(const Shared<Width>& shared, unsigned 
   }
 }
 
-template <class Cores, int worker, int Width>
+template <class Cores, int worker, bool HasIndex, int Width>
 __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& shared) {
   unsigned n = 0;
   for (unsigned j = 0;; ++j) {
@@ -182,6 +192,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       if (worker == value_worker) shared.weights_ring.wait_empty(m);
       Cores::template wait<overlap ? 1 : 0>(scores);
       if (worker == value_worker) {
+        if (HasIndex && uniformly(step.sparse)) hide_unpicked(step, scores);
         find_weights(step, p.log2_scale, p.window, scores);
         if (overlap) finish_sum(n - 1);
         round_and_store(scores, weights,
@@ -210,7 +221,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
   }
 }
 
-template <int Width, Instruction instruction>
+template <int Width, Instruction instruction, bool HasIndex>
 __global__ void __launch_bounds__(block_threads, 1)
     key_gradients_kernel(const __grid_constant__ Parameters p) {
   using Cores = Mma<instruction>;
@@ -221,12 +232,12 @@ __global__ void __launch_bounds__(block_threads, 1)
           shared.ring.init(1, worker_warps * warp_size);
           shared.weights_ring.init(warpgroup_size, warpgroup_size);
         },
-        [&] { load(p, shared); },
+        [&] { load<HasIndex>(p, shared); },
         [&](int worker) {
           if (worker == value_worker) {
-            work<Cores, value_worker>(p, shared);
+            work<Cores, value_worker, HasIndex>(p, shared);
           } else {
-            work<Cores, key_worker>(p, shared);
+            work<Cores, key_worker, HasIndex>(p, shared);
           }
         });
   }
@@ -254,10 +265,12 @@ void key_gradients(const Call& call, const AttentionGrads& grads, const Backward
                                     .kv_heads = static_cast<int>(shape.kv_heads),
                                     .scale = shape.softmax_scale(),
                                     .log2_scale = shape.softmax_scale() * log2_e,
-                                    .window = window_of(shape)};
-  with_variant(call, [&](auto width, auto instruction) {
-    launch(call, keys::key_gradients_kernel<width, instruction>, keys::Shared<width>::bytes, parameters,
-           "attention's key gradients");
+                                    .window = window_of(shape),
+                                    .picked = call.saved.picked,
+                                    .picks = picks_of(shape)};
+  with_index_variant(call, [&](auto width, auto instruction, auto has_index) {
+    launch(call, keys::key_gradients_kernel<width, instruction, has_index>, keys::Shared<width>::bytes,
+           parameters, "attention's key gradients");
   });
 }
 

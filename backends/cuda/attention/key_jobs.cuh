@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstddef>
 
 #include "cuda/attention/tiles.cuh"
 
@@ -26,6 +27,8 @@ struct Parameters {
   float scale;
   float log2_scale;
   int window;
+  const PickedTile* picked;
+  int picks;
 };
 
 /// A task for one KV head and one split of its query heads. One without rows ends the kernel.
@@ -40,11 +43,13 @@ struct Job {
 /// What the loader tells the workers about one tile of queries.
 struct alignas(16) Step {
   TileStatistics statistics;
+  std::uint16_t picked[tile_rows];  ///< if `sparse`: the queries' part of a `PickedTile`
   std::byte* scores;
   int shift;  ///< key `r` of the tile is seen from query `r + shift` on
   std::uint8_t keys;
   bool masked;
   bool last;
+  bool sparse;
 };
 
 /// A job's first use of the ring brings k and v. Each further one brings q and dout for a step.
@@ -104,7 +109,7 @@ __device__ __forceinline__ Job take_job(const Parameters& p) {
 
 /// Goes from the last query to the first, so that the jobs of a document read the same tiles at about the
 /// same time.
-template <int Width>
+template <bool HasIndex, int Width>
 __device__ __forceinline__ void load_steps(const Parameters& p, const Job& job, const Shared<Width>& shared,
                                            unsigned& n) {
   const KeyTask& task = job.task;
@@ -125,10 +130,18 @@ __device__ __forceinline__ void load_steps(const Parameters& p, const Job& job, 
         step.keys = task.rows;
         step.masked = shift > 1 - tile_rows || task.rows < tile_rows || shift + p.window < tile_rows;
         step.last = index == task.first_query && head == first_head && tile == first_tile;
+        const bool sparse = HasIndex && block.is_sparse(p.picks);
+        if constexpr (HasIndex) step.sparse = sparse;
 
         const int row = block.first_row + tile * tile_rows;
         const Barrier full = shared.ring.full(n);
-        full.arrive_expecting(2 * Shared<Width>::Tile::bytes + sizeof(TileStatistics));
+        full.arrive_expecting(2 * Shared<Width>::Tile::bytes + sizeof(TileStatistics) +
+                              (sparse ? sizeof step.picked : 0));
+        if (sparse) {
+          load_bytes(shared.step_address(n) + offsetof(Step, picked),
+                     p.picked[2 * block.pairs_before + position / tile_rows].of_query + tile * tile_rows,
+                     sizeof step.picked, full);
+        }
         load_bytes(shared.step_address(n),
                    p.buffers.statistics + (Index{index} * p.query_heads + head) * 2 + tile,
                    sizeof(TileStatistics), full);
@@ -139,7 +152,7 @@ __device__ __forceinline__ void load_steps(const Parameters& p, const Job& job, 
   }
 }
 
-template <int Width>
+template <bool HasIndex, int Width>
 __device__ __forceinline__ void load(const Parameters& p, const Shared<Width>& shared) {
   unsigned n = 0;
   for (unsigned j = 0;; ++j) {
@@ -151,7 +164,7 @@ __device__ __forceinline__ void load(const Parameters& p, const Shared<Width>& s
     full.arrive_expecting(2 * Shared<Width>::Tile::bytes);
     load_head(shared.tile(n, value_worker), p.k, job.kv_head, job.task.first_row, full);
     load_head(shared.tile(n, key_worker), p.v, job.kv_head, job.task.first_row, full);
-    load_steps(p, job, shared, ++n);
+    load_steps<HasIndex>(p, job, shared, ++n);
   }
 }
 

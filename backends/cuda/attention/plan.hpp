@@ -46,7 +46,7 @@ inline int splits_for(const Gpu& gpu, const AttentionShape& shape) {
   return static_cast<int>(splits);
 }
 
-/// The scratch memory of our own kernels. `bounds` are those of a call, within the shape's.
+/// The memory of our own kernels. `bounds` are those of a call, within the shape's.
 class Layout {
  public:
   Layout(const Gpu& gpu, const AttentionShape& shape) : shape_(shape), splits_(splits_for(gpu, shape)) {
@@ -76,6 +76,20 @@ class Layout {
     return schedule;
   }
 
+  Saved lay_out_saved(Arena& arena) const {
+    float* const lse = arena.take<float>(shape_.query_rows * shape_.query_heads);
+    // A step may read one tile past its block's last.
+    return {lse,
+            shape_.index.heads > 0 ? arena.take<PickedTile>(2 * most_pairs(shape_, false) + 1) : nullptr};
+  }
+
+  /// A round's scores take half of what the backward pass has for its own.
+  IndexBuffers lay_out_index(Arena& arena, const AttentionShape& bounds, bool whole_documents) const {
+    const Index pairs = round_pairs_ * shape_.query_heads;
+    return {static_cast<int>(most_pairs(bounds, whole_documents) / pairs + 1), pairs,
+            arena.take<float>(room_for(pairs, bounds) * block_rows * groups_in_pair)};
+  }
+
   std::pair<Schedule, BackwardBuffers> lay_out_backward(Arena& arena, const AttentionShape& bounds,
                                                         int rounds) const {
     Schedule schedule = lay_out_queries(arena, bounds, rounds);
@@ -87,9 +101,7 @@ class Layout {
 
     BackwardBuffers buffers;
     buffers.statistics = arena.take<TileStatistics>(schedule.query_slots * bounds.query_heads * 2);
-    // A round's last query block may start at its last pair.
-    const Index pairs = round_pairs_ + ceil_div(std::min(bounds.longest, bounds.key_rows), block_rows);
-    buffers.scores = arena.take<std::byte>(pairs * bounds.query_heads * pair_bytes);
+    buffers.scores = arena.take<std::byte>(room_for(round_pairs_, bounds) * bounds.query_heads * pair_bytes);
     buffers.splits = splits_;
     buffers.tickets = arena.take<std::int32_t>(counters(schedule));
     buffers.turns = buffers.tickets + rounds;
@@ -99,6 +111,11 @@ class Layout {
   }
 
  private:
+  /// A round's last query block may start at its last pair.
+  static Index room_for(Index round_pairs, const AttentionShape& bounds) {
+    return round_pairs + ceil_div(std::min(bounds.longest, bounds.key_rows), block_rows);
+  }
+
   AttentionShape shape_;
   int splits_;
   Index round_pairs_ = 0;
@@ -106,7 +123,12 @@ class Layout {
 
 inline std::string objection(const Gpu& gpu, const AttentionShape& shape) {
   if (shape.type != DType::bf16) return fmt::format("its attention needs bf16, not {}", name_of(shape.type));
-  if (shape.sinks || shape.index.heads > 0) return "its attention has no sinks and no index";
+  if (const KeyIndex& index = shape.index;
+      index.heads > 0 &&
+      (index.block != group_keys || index.head_size % 2 != 0 || index.head_size > most_index_head_size)) {
+    return fmt::format("its index needs blocks of {} keys and an even head size up to {}, not {} and {}",
+                       group_keys, most_index_head_size, index.block, index.head_size);
+  }
   if (shape.head_size < 8 || shape.head_size > 256 || shape.head_size % 8 != 0) {
     return fmt::format("its attention needs a head size that is a multiple of 8 up to 256, not {}",
                        shape.head_size);
@@ -123,7 +145,7 @@ inline std::string objection(const Gpu& gpu, const AttentionShape& shape) {
 
 inline Path path_for(const Gpu& gpu, const AttentionShape& shape) {
   // Our forward pass beats cuDNN's with wgmma, but not with mma.sync.
-  if (gpu.has_wgmma() || shape.window > 0) return Path::own;
+  if (gpu.has_wgmma() || shape.window > 0 || shape.sinks || shape.index.heads > 0) return Path::own;
   const bool narrow = shape.head_size <= 128;
   // 9.11 is the first without known faults in attention that also takes heads of 256 on Blackwell.
   if (gpu.cudnn_version < 91100 || turns_of(shape) == 0 || !(narrow || shape.head_size == 256))
@@ -154,7 +176,7 @@ inline Plan plan_for(const Gpu& gpu, const AttentionShape& shape) {
     CudnnScratch::for_forward(scratch, shape);
   }
   Arena saved;
-  saved.take<float>(shape.query_rows * shape.query_heads);
+  layout.lay_out_saved(saved);
   return {{}, path, false, name, saved.peak(), scratch.peak()};
 }
 

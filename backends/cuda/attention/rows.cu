@@ -42,7 +42,8 @@ constexpr int parts = block_rows / rows_at_once;
 /// A thread block takes one head of a query block at a time, and a lane `parts` of its rows, whose loads
 /// overlap. With short documents most of the schedule's slots are empty, so the grid does not follow them.
 __global__ void statistics_kernel(Schedule schedule, MatrixOf<Bf16> out, MatrixOf<Bf16> dout,
-                                  const float* lse, int heads, int head_size, TileStatistics* statistics) {
+                                  const float* lse, int heads, int head_size, TileStatistics* statistics,
+                                  const float* sinks, MatrixOf<float> sink_grads) {
   const int items = schedule.round_begin[schedule.rounds] * heads;
   const int lane = threadIdx.x % lanes_per_row;
   for (int item = blockIdx.x; item < items; item += gridDim.x) {
@@ -75,6 +76,8 @@ __global__ void statistics_kernel(Schedule schedule, MatrixOf<Bf16> out, MatrixO
       TileStatistics& tile = statistics[Index{item} * 2 + row / tile_rows];
       tile.log2_lse[row % tile_rows] = row < block.rows ? log2_lse : INFINITY;
       tile.delta[row % tile_rows] = row < block.rows ? delta : 0.0F;
+      if (sinks != nullptr && row < block.rows)
+        sink_grads(block.first_row + row, head) = -delta * fast_exp2(sinks[head] * log2_e - log2_lse);
     }
   }
 }
@@ -91,13 +94,13 @@ void zero_unused_rows(const Context& context, std::initializer_list<TableRows> m
   check(cudaGetLastError(), "zeroing attention's unused rows");
 }
 
-void gather_statistics(const Call& call, const Matrix& dout, const BackwardBuffers& buffers) {
+void gather_statistics(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers) {
   const auto heads = static_cast<int>(call.shape.query_heads);
   const auto blocks = static_cast<unsigned>(
       std::min(Index{call.schedule.query_slots} * heads, Index{32} * call.context.multiprocessors));
   statistics_kernel<<<blocks, threads, 0, call.context.stream>>>(
-      call.schedule, typed<Bf16>(call.args.out), typed<Bf16>(dout), call.lse, heads,
-      static_cast<int>(call.shape.head_size), buffers.statistics);
+      call.schedule, typed<Bf16>(call.args.out), typed<Bf16>(grads.out), call.saved.lse, heads,
+      static_cast<int>(call.shape.head_size), buffers.statistics, call.args.sinks, typed<float>(grads.sinks));
   check(cudaGetLastError(), "attention's row statistics");
 }
 

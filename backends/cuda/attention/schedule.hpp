@@ -31,6 +31,11 @@ inline int window_of(const AttentionShape& shape) {
   return static_cast<int>(shape.causal && shape.window > 0 ? std::min(shape.window, all) : all);
 }
 
+/// The keys in a block of a `KeyIndex`: the one size that the kernels take.
+inline constexpr int group_keys = 4;
+
+inline int picks_of(const AttentionShape& shape) { return static_cast<int>(shape.index.picks); }
+
 /// Row `i` sees the keys up to `diagonal + i`, within its window and fewer than `keys`. They count from
 /// `first_key_row`, which leaves out the document's whole blocks that no row's window reaches.
 struct alignas(16) QueryBlock {
@@ -40,12 +45,15 @@ struct alignas(16) QueryBlock {
   std::int32_t keys;
   std::int32_t first_key_row;
   std::int32_t document;
-  Index pairs_before;
+  Index pairs_before;  ///< counted only for the backward pass, and for an index
 
   /// Whether one of the block's two tiles has a row that sees `key`, which is below `keys`.
   SHEAF_INLINE bool sees(int tile, int key) const {
     return tile * tile_rows < rows && key < diagonal + (tile + 1) * tile_rows;
   }
+
+  /// Whether an index with so many picks hides any keys from the block.
+  SHEAF_INLINE bool is_sparse(int picks) const { return keys / group_keys > picks; }
 };
 
 /// A tile of keys and the query blocks that see it: all of them, or those of one round.

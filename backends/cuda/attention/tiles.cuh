@@ -40,6 +40,15 @@ void with_variant(const Call& call, Function function) {
   return with_width(std::integral_constant<Instruction, Instruction::wgmma>{});
 }
 
+/// Calls `function(width, instruction, has_index)`, so that dense attention spends no register on an index.
+template <class Function>
+void with_index_variant(const Call& call, Function function) {
+  with_variant(call, [&](auto width, auto instruction) {
+    call.shape.index.heads > 0 ? function(width, instruction, std::true_type{})
+                               : function(width, instruction, std::false_type{});
+  });
+}
+
 /// One thread block stays on each multiprocessor.
 template <class Parameters>
 void launch(const Call& call, void (*kernel)(Parameters), int shared_bytes, const Parameters& parameters,
