@@ -42,7 +42,7 @@ VENDOR = re.compile(
 )
 
 INTRINSICS_HEADER = Path("src/core/intrinsics.hpp")
-CLOCK_HEADER = Path("src/core/device_clock.hpp")
+VENDOR_HEADERS = (INTRINSICS_HEADER, Path("src/core/device_clock.hpp"), Path("src/core/e4m3.hpp"))
 # Inline assembly, x86 and Arm intrinsics, and names with two leading underscores that not all compilers have.
 INTRINSIC = re.compile(
     r"\b(asm|_mm\d*_\w+|v(ld|st)[1-4]q?_\w+|(thread|block)Idx|(block|grid)Dim|warpSize"
@@ -91,7 +91,7 @@ def line_fault(file: Path, line: str) -> str | None:
     is_portable = file.parts[0] in ("src", "include") or file.parts[:2] == ("backends", "portable")
     if (
         is_portable
-        and file not in (INTRINSICS_HEADER, CLOCK_HEADER)
+        and file not in VENDOR_HEADERS
         and (name := INTRINSIC.search(COMMENT_OR_STRING.sub("", line)))
     ):
         return f"{name[0]} is a vendor's own, and belongs in {INTRINSICS_HEADER} or that vendor's backend"

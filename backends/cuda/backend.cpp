@@ -60,6 +60,18 @@ class CudaBackend final : public OnCuda<Planner<CudaBackend>> {
 
   auto make(const auto& shape, const Plan& plan) { return make_operation(runtime(), shape, plan); }
 
+  auto mx_products(const LinearShape& /*shape*/) {
+    return [&cublas = runtime().cublas](const mx::Gemm& product, void* /*scratch*/) {
+      cublas.multiply(product);
+    };
+  }
+
+  auto mx_products(const ExpertsShape& shape) const {
+    return [context = context_for(context_, shape)](const mx::Gemm& product, void* scratch) {
+      experts::multiply_grouped(context, product, scratch);
+    };
+  }
+
   Hardware hardware() const override {
     Hardware hardware = OnCuda::hardware();
     hardware.fp8 = context_.has_fp8();

@@ -13,7 +13,7 @@ std::unique_ptr<Backend> make_cuda_backend(const Device& device);
 /// `portable`, with cuBLAS and graphs.
 std::unique_ptr<Backend> make_portable_on_cuda(const Device& device);
 
-/// The backend with only our own kernels for attention and the experts, which have been tested on an H100.
+/// The backend without MXFP8, and with only our own attention and experts, as it has been tested on an H100.
 /// Null on Hopper, where nothing else runs.
 std::unique_ptr<Backend> make_cuda_fallback(const Device& device);
 

@@ -31,6 +31,13 @@ class CudaOperation : public Planned<Op> {
   const Shape shape_;
 };
 
+/// Leaves room for the messages that the experts' GEMMs may run beside.
+inline Context context_for(Context context, const ExpertsShape& shape) {
+  if (shape.beside_messages && context.multiprocessors > 2 * message_multiprocessors)
+    context.multiprocessors -= message_multiprocessors;
+  return context;
+}
+
 // Each is in its operation's folder, and takes a plan without an objection.
 std::unique_ptr<Attention> make_operation(Runtime& runtime, const AttentionShape& shape, const Plan& plan);
 std::unique_ptr<DeltaMixer> make_operation(Runtime& runtime, const DeltaShape& shape, const Plan& plan);

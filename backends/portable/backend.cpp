@@ -9,6 +9,7 @@
 #include "kernels/chunked_head.hpp"
 #include "portable/gemm.hpp"
 #include "portable/host_memory.hpp"
+#include "portable/mx_emulation.hpp"
 
 namespace sheaf {
 namespace {
@@ -59,7 +60,13 @@ Offer<DeltaMixer> PortableBackend::delta_mixer(const DeltaShape& shape) {
 }
 
 Offer<Experts> PortableBackend::experts(const ExpertsShape& shape) {
+  Offer<Experts> emulated = mx::make_experts(device(), emulate_mx(*this, tile_math(shape.type)), shape);
+  if (emulated.operation) return emulated;
   return {make_tiled_experts(device(), tile_math(shape.type), shape)};
+}
+
+Offer<Fp8Linear> PortableBackend::fp8_linear(const LinearShape& shape) {
+  return mx::make_linear(device(), emulate_mx(*this, tile_math(DType::bf16)), shape);
 }
 
 Offer<Head> PortableBackend::head(const HeadShape& shape) { return {make_chunked_head(*this, shape)}; }

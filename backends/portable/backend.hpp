@@ -20,6 +20,8 @@ class PortableBackend : public Backend {
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override;
   Offer<Experts> experts(const ExpertsShape& shape) override;
   Offer<Head> head(const HeadShape& shape) override;
+  /// This and the experts emulate Blackwell's MXFP8, which `hardware` does not count as fp8.
+  Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override;
 
   /// Kokkos has no events, so on a GPU `wait` waits for the whole queue.
   std::unique_ptr<Marker> marker() override;

@@ -67,6 +67,10 @@ class ProjectedCuda final : public cuda::Planner<ProjectedCuda> {
   static auto make(const HeadShape&, const Plan& plan) { return std::make_unique<SizedHead>(plan); }
   static auto make(const LinearShape&, const Plan& plan) { return std::make_unique<SizedLinear>(plan); }
 
+  static auto mx_products(const auto& /*shape*/) {
+    return [](const mx::Gemm&, void*) { cannot_run(); };
+  }
+
  private:
   Hardware hardware_;
 };

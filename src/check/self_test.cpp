@@ -23,9 +23,13 @@ AttentionProblem sample_of(const AttentionShape& shape) {
 }
 
 /// Several tiles each way, and an idle expert. The kernels are the same for any size.
-ExpertsProblem sample_of(const ExpertsShape& shape) {
-  return {{shape.type, 5, 2, 328, 136, 600}, pieces_of({200, 0, 390}, 3), {10, 0, 1, 0.1F, 3}};
+ExpertsProblem sample_of(const ExpertsShape& shape, bool in_fp8) {
+  const ExpertsShape sizes{shape.type, 5, 2, in_fp8 ? 384 : 328, in_fp8 ? 320 : 136, 600};
+  return {sizes, pieces_of({200, 0, 390}, 3), {10, 0, 1, 0.1F, 3}};
 }
+
+/// An operation takes fp8 only if it is made for enough rows to gain from it.
+constexpr Index gaining_rows = 8192;
 
 class SelfTested final : public Backend {
  public:
@@ -35,11 +39,31 @@ class SelfTested final : public Backend {
   Offer<Attention> attention(const AttentionShape& shape) override {
     const std::string kind = fmt::format("attention {} {} {} {} {}", shape.query_heads, shape.kv_heads,
                                          shape.head_size, shape.causal, is_sharded(shape));
-    return choose<AttentionRun>(&Backend::attention, shape, kind, attention_bound(shape.type));
+    return choose(&Backend::attention, shape, kind, [&](const Attention& tried) {
+      const AttentionProblem problem = sample_of(shape);
+      return fault_of<AttentionRun>(tried, fast_->attention(problem.shape), tested_->attention(problem.shape),
+                                    problem, attention_bound(shape.type));
+    });
   }
 
   Offer<Experts> experts(const ExpertsShape& shape) override {
-    return choose<ExpertsRun>(&Backend::experts, shape, "experts", experts_bound(shape.type));
+    return choose(&Backend::experts, shape, "experts", [&](const Experts& tried) {
+      const bool in_fp8 = tried.runs_in_fp8();
+      const ExpertsProblem problem = sample_of(shape, in_fp8);
+      ExpertsShape made_for = problem.shape;
+      made_for.fp8 = in_fp8;
+      if (in_fp8) made_for.rows = gaining_rows;
+      return fault_of<ExpertsRun>(tried, fast_->experts(made_for), tested_->experts(problem.shape), problem,
+                                  in_fp8 ? fp8_experts_bound() : experts_bound(shape.type));
+    });
+  }
+
+  Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {
+    return choose(&Backend::fp8_linear, shape, "linear", [&](const Fp8Linear& tried) {
+      const LinearProblem problem({{1296, 1168, 333}, DType::bf16});
+      return fault_of<LinearRun>(tried, fast_->fp8_linear({1296, 1168, gaining_rows}),
+                                 {make_plain_linear(*tested_)}, problem, fp8_forward_error);
+    });
   }
 
   std::string name() const override { return fast_->name(); }
@@ -50,7 +74,6 @@ class SelfTested final : public Backend {
   void hold_in_fp8(const Matrix& weight, void* codes) override { fast_->hold_in_fp8(weight, codes); }
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override { return fast_->delta_mixer(shape); }
   Offer<Head> head(const HeadShape& shape) override { return fast_->head(shape); }
-  Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override { return fast_->fp8_linear(shape); }
   std::unique_ptr<Marker> marker() override { return fast_->marker(); }
   bool can_capture() const override { return fast_->can_capture(); }
 
@@ -59,28 +82,29 @@ class SelfTested final : public Backend {
   }
 
  private:
-  template <class Op, class Shape>
-  using Make = Offer<Op> (Backend::*)(const Shape&);
-
-  /// Shapes of one `kind` share their trial.
-  template <class Run, class Op, class Shape>
-  Offer<Op> choose(Make<Op, Shape> make, const Shape& shape, const std::string& kind, double bound) {
+  /// Shapes of one `kind` share their trial, which returns a fault.
+  template <class Op, class Shape, class Trial>
+  Offer<Op> choose(Offer<Op> (Backend::*make)(const Shape&), const Shape& shape, const std::string& kind,
+                   const Trial& trial) {
     Offer<Op> offer = (*fast_.*make)(shape);
     Offer<Op> fallback = (*tested_.*make)(shape);
     if (!offer.operation || !fallback.operation) return offer;
     const std::string path = offer.operation->name();
     if (path == fallback.operation->name()) return offer;
-    const std::string key = fmt::format("{} {} {}", kind, name_of(shape.type), path);
-    if (!faults_.contains(key)) faults_[key] = fault_of<Run>(make, sample_of(shape), bound);
+    const std::string key = fmt::format("{} {}", kind, path);
+    if (!faults_.contains(key)) faults_[key] = trial(*offer.operation);
     if (faults_[key].empty()) return offer;
     return {std::move(fallback.operation), fmt::format("{} failed its self-test: {}", path, faults_[key])};
   }
 
-  template <class Run, class Op, class Shape, class Problem>
-  std::string fault_of(Make<Op, Shape> make, const Problem& problem, double bound) {
-    const auto expected = results_of<Run>(device(), *(*tested_.*make)(problem.shape).operation, problem);
+  template <class Run, class Op, class Problem>
+  std::string fault_of(const Op& tried, const Offer<Op>& small, const Offer<Op>& reference,
+                       const Problem& problem, double bound) {
+    if (!small.operation || small.operation->name() != tried.name())
+      return "the small problem takes another path";
+    const auto expected = results_of<Run>(device(), *reference.operation, problem);
     try {
-      return hold<Run>(*fast_, *(*fast_.*make)(problem.shape).operation, problem, expected, bound).fault;
+      return hold<Run>(*fast_, *small.operation, problem, expected, bound).fault;
     } catch (const std::exception& error) {
       device().fence();  // throws if the fault has left the device unusable
       return error.what();

@@ -6,7 +6,7 @@
 
 namespace sheaf::check {
 
-/// `fast`, for hardware on which its attention and its experts may never have run. Where one of them takes
+/// `fast`, for hardware on which its attention, experts and fp8 layers may never have run. Where one takes
 /// another path than in `tested`, that path is first held to `tested` on a small problem. If it misses, the
 /// offer has the operation of `tested`, and the reason.
 std::unique_ptr<Backend> with_self_test(std::unique_ptr<Backend> fast, std::unique_ptr<Backend> tested);

@@ -28,11 +28,14 @@ std::vector<Index> useful_sizes(const Deck& deck, const Mesh& mesh) {
   return sizes;
 }
 
-DType compute_type(Precision precision, const Backend& backend) {
-  if (precision == Precision::fp8 && !backend.hardware().fp8) {
+DType compute_type(const Deck& deck, const Backend& backend) {
+  const Precision precision = deck.precision;
+  // The emulation is slower than bf16, so a deck must ask for it.
+  const bool emulates = deck.backend == "portable" && backend.name() == deck.backend;
+  if (precision == Precision::fp8 && !backend.hardware().fp8 && !emulates) {
     reject_input(
         "precision: fp8 needs the cuda backend on a GPU of compute capability 9.0 or later, and this run has "
-        "{} on {}; use precision: bf16",
+        "{} on {}; use precision: bf16, or backend: portable for a slow emulation",
         backend.name(), backend.hardware().name);
   }
   const bool bf16 =
@@ -119,15 +122,14 @@ Sizer::Sizer(const Deck& deck, DeckUse use, const Backend& backend, Index larges
 Sizer::~Sizer() = default;
 
 const Survey& Sizer::survey() const {
-  if (!survey_)
-    survey_ = std::make_unique<Survey>(deck_, compute_type(deck_.precision, backend_), backend_.device());
+  if (!survey_) survey_ = std::make_unique<Survey>(deck_, compute_type(deck_, backend_), backend_.device());
   return *survey_;
 }
 
 Index Sizer::all_blocks() const { return std::ssize(deck_.model.layers) * blocks_per_layer; }
 
 RunShape Sizer::shape(const Mesh& mesh, Sizes sizes) const {
-  RunShape shape{.type = compute_type(deck_.precision, backend_),
+  RunShape shape{.type = compute_type(deck_, backend_),
                  .fp8 = deck_.precision == Precision::fp8,
                  .trains = trains_,
                  .tuning = tuning_,

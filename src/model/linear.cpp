@@ -1,20 +1,11 @@
 #include "model/linear.hpp"
 
-#include "kernels/gate.hpp"
-#include "kernels/norm.hpp"
-#include "kernels/swiglu.hpp"
+#include "kernels/linear_input.hpp"
 
 namespace sheaf {
 namespace {
 
 using Step = LinearInput::Step;
-
-/// The up projection's columns follow the gate's.
-SwigluArgs swiglu_args(const LinearInput& input) {
-  Matrix gate_up = input.gate;
-  gate_up.cols *= 2;
-  return {gate_up, input.row_scales};
-}
 
 bool trains_in_part(const Parameter* parameter, const Tuning& tuning) {
   const auto trains = [&](const NamedTensor& tensor) { return tuning.trains(tensor.name); };
@@ -80,18 +71,8 @@ Linear::Buffers Linear::lay_out(Arenas& arenas, const Rounded& x, float* work, I
 void Linear::run_prologue(const Buffers& b) const {
   const LinearInput& in = b.input;
   if (in.step == Step::none || !b.x.value) return;
-  const Device& device = backend_.device();
   const PartScope part(in.step == Step::rms_norm ? Part::norms : Part::gates, {in.x, in.gate, b.x.value});
-  switch (in.step) {
-    case Step::rms_norm:
-      return rms_norm(device, {in.x, inputs(), in.weight, in.offset, in.eps}, b.x.value);
-    case Step::sigmoid_gate:
-      return sigmoid_gate(device, in.x, in.gate, b.x.value);
-    case Step::silu_gate:
-      return swiglu(device, swiglu_args(in), b.x.value);
-    case Step::none:
-      return;
-  }
+  run_step(backend_.device(), in, b.x.value);
 }
 
 Index Linear::bytes(Matrix (OutputRun::*matrix)() const) const {

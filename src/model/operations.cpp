@@ -78,9 +78,9 @@ Fp8Linear* Operations::fp8_linear(const LinearShape& shape, bool may_round) {
   const auto make = [&] {
     Offer<Fp8Linear> offer = backend_.fp8_linear(shape);
     choices_.push_back({fmt::format("linear {} → {}", shape.inputs, shape.outputs),
-                        offer.operation
-                            ? offer.operation->name()
-                            : fmt::format("{} in bf16, since {}", backend_.name(), offer.reason)});
+                        offer.operation ? offer.operation->name()
+                                        : fmt::format("{} in bf16, since {}", backend_.name(), offer.reason),
+                        offer.operation ? offer.reason : ""});
     return std::move(offer.operation);
   };
   Fp8Linear* const linear = fp8_ && may_round ? cached<Fp8Linear>(shape, make) : nullptr;

@@ -36,6 +36,17 @@ TEST_CASE("Blackwell's paths pass the check on Hopper, but for cuDNN's backward 
     CHECK_THAT(table, ContainsSubstring(path));
 }
 
+TEST_CASE("MXFP8 gives way to one scale for each matrix where the libraries lack it") {
+  if (cuda::context_of(device()).compute_capability != 90) SKIP("this needs Hopper");
+  cuda::Context blackwell = posing_as(103);
+  blackwell.cutlass_target = 103;
+  const auto backend =
+      check::with_self_test(cuda::make_backend(device(), blackwell), make_backend("cuda", device()));
+  const Offer<Fp8Linear> linear = backend->fp8_linear({2048, 4096, 8192});
+  CHECK(linear.operation->name() == "cuda (fp8)");
+  CHECK_THAT(linear.reason, ContainsSubstring("cuda (MXFP8) failed its self-test: cuBLASLt"));
+}
+
 }  // namespace sheaf::test
 
 #endif

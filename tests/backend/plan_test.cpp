@@ -4,6 +4,7 @@
 #include <catch2/generators/catch_generators.hpp>
 #include <catch2/matchers/catch_matchers_string.hpp>
 
+#include "backend/projection.hpp"
 #include "cuda/planner.hpp"
 
 namespace sheaf::cuda {
@@ -61,6 +62,22 @@ TEST_CASE("experts go to CUTLASS on Blackwell, if the build has its kernels") {
   CHECK(runs(workstation) == std::pair(Path::own, shape.fp8));
   blackwell.cutlass_target = 0;
   CHECK(runs(blackwell) == std::pair(Path::own, shape.fp8));
+}
+
+TEST_CASE("fp8 is MXFP8 on Blackwell, for weights that train") {
+  const auto backend = project_backend("cuda", {"GB300", 0, 103, 152});
+  const auto linear = [&](const LinearShape& shape) { return backend->fp8_linear(shape).operation->name(); };
+  CHECK(linear({2048, 12352, 16384}) == "cuda (MXFP8)");
+  CHECK(linear({2048, 12344, 16384}) == "cuda (fp8)");
+  CHECK(linear({2048, 12352, 16384, true}) == "cuda (fp8, held so)");
+  CHECK_FALSE(backend->fp8_linear({512, 512, 16384}).operation);
+
+  const auto experts = [&](Index width, Index rows, bool fp8) {
+    return backend->experts({DType::bf16, 32, 8, 2048, width, rows, fp8}).operation->name();
+  };
+  CHECK(experts(512, 65536, true) == "cuda (MXFP8, CUTLASS grouped products)");
+  for (const auto& name : {experts(512, 65536, false), experts(512, 2000, true), experts(528, 65536, true)})
+    CHECK(name == "cuda (CUTLASS grouped products)");
 }
 
 TEST_CASE("experts stay in bf16 unless each has rows enough to repay its cast") {

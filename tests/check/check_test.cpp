@@ -7,6 +7,7 @@
 #include "check/self_test.hpp"
 #include "check/suite.hpp"
 #include "faulty_backend.hpp"
+#include "portable/mx_emulation.hpp"
 
 namespace sheaf::test {
 namespace {
@@ -83,6 +84,39 @@ TEST_CASE("a path that fails its self-test gives way to the tested one, with the
       self_tested(std::make_unique<FaultyBackend>(Fault::none, fault))->experts(experts);
   CHECK(offer.operation->name() == "portable");
   CHECK(offer.reason == "faulty failed its self-test: " + reason);
+}
+
+TEST_CASE("MXFP8 passes its self-test, unless the products read the scales in another layout") {
+  struct Library final : PortableBackend {
+    mx::Multiplier products = emulate_mx(*this, tile_math(DType::bf16));
+
+    explicit Library(bool misreads) : PortableBackend(test::device()) {
+      products.name = "library";
+      products.multiply = [=, right = products.multiply](const mx::Gemm& product, void* scratch) {
+        const Index half = product.b.size() / mx::block / 2;
+        if (misreads) test::device().copy(product.b.scales, product.b.scales + half, half);
+        right(product, scratch);
+      };
+    }
+
+    Offer<Fp8Linear> fp8_linear(const LinearShape& shape) override {
+      return mx::make_linear(device(), products, shape);
+    }
+
+    Offer<Experts> experts(const ExpertsShape& shape) override {
+      return mx::make_experts(device(), products, shape);
+    }
+  };
+  const bool misreads = GENERATE(false, true);
+  const auto backend = self_tested(std::make_unique<Library>(misreads));
+  ExpertsShape in_fp8 = experts;
+  in_fp8.fp8 = true;
+  const auto check = [&](const auto& offer) {
+    CHECK(offer.operation->name() == (misreads ? "portable (MXFP8, emulated)" : "library"));
+    CHECK(offer.reason == (misreads ? "library failed its self-test: out is wrong" : ""));
+  };
+  check(backend->fp8_linear({2048, 4096, 8192}));
+  check(backend->experts(in_fp8));
 }
 
 TEST_CASE("a path that passes its self-test is taken, and is tried only once") {

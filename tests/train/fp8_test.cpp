@@ -26,9 +26,30 @@ std::string described(Session& session) {
 }
 
 TEST_CASE("fp8 is refused where the backend lacks it") {
-  CHECK_THROWS_MATCHES(Session(hybrid_deck(), {"backend=portable", "precision=fp8"}, {{1, 2}}), InputError,
+  if (make_backend("auto", device())->hardware().fp8) SKIP("this backend has fp8");
+  CHECK_THROWS_MATCHES(Session(hybrid_deck(), {"precision=fp8"}, {{1, 2}}), InputError,
                        Catch::Matchers::MessageMatches(ContainsSubstring("fp8 needs the cuda backend") &&
                                                        ContainsSubstring("use precision: bf16")));
+}
+
+TEST_CASE("a step in emulated MXFP8 matches one in fp32, and recomputation changes no bit of it") {
+  const bool routed = GENERATE(false, true);
+  const std::vector<Document> documents = learnable_documents(4, 100, 1);
+  // Every row takes every expert, so no rounding changes the routing. The epsilon is explained below.
+  Overrides keys{"backend=portable", "model.rms_norm_eps=1e-3", "train.packs_per_step=2"};
+  if (routed) keys.emplace_back("model.num_experts_per_tok=4");
+  Session exact(hybrid_deck(routed), keys + Overrides{"precision=fp32"}, documents);
+  Session rounded(hybrid_deck(routed), keys + Overrides{"precision=fp8"}, documents);
+  Session again(hybrid_deck(routed), keys + Overrides{"precision=fp8", "train.recompute=true"}, documents);
+  CHECK_THAT(described(rounded), ContainsSubstring(routed ? "experts: portable (MXFP8, emulated)"
+                                                          : "128 → 384: portable (MXFP8, emulated)"));
+  const double loss = exact.step({{0, 1}, {2, 3}}).loss_sum;
+  CHECK(std::abs(rounded.step({{0, 1}, {2, 3}}).loss_sum / loss - 1) < 0.01);
+  // A gradient has met at most nine products on the way up, and nine on the way down.
+  check_close(rounded.gradients(), exact.gradients(), std::sqrt(18) * fp8_forward_error);
+  again.poison();
+  again.step({{0, 1}, {2, 3}});
+  check_same_bits(again.gradients(), rounded.gradients());
 }
 
 TEST_CASE("a model that is too small to gain from fp8 runs in bf16, and says so") {

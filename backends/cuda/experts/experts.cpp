@@ -16,12 +16,7 @@ class CudaExperts : public CudaOperation<Experts, ExpertsShape> {
   Index pooled_bytes() const final { return plan_.pooled_bytes; }
 
  protected:
-  Context gemm_context() const {
-    Context context = context_;
-    if (shape_.beside_messages && context.multiprocessors > 2 * message_multiprocessors)
-      context.multiprocessors -= message_multiprocessors;
-    return context;
-  }
+  Context gemm_context() const { return context_for(context_, shape_); }
 
   void check_call(const ExpertsArgs& args) const {
     if (args.dispatch.alignment != slot_alignment() || args.x.rows > shape_.rows) {

@@ -28,6 +28,12 @@ __global__ void clear_idle_kernel(const std::int32_t* first_slot, MatrixOf<float
   }
 }
 
+void clear_idle(const Context& context, const std::int32_t* first_slot, Index experts, const Matrix& grad) {
+  const dim3 blocks(static_cast<unsigned>(experts), 32);
+  clear_idle_kernel<<<blocks, block_threads, 0, context.stream>>>(first_slot, typed<float>(grad));
+  check(cudaGetLastError(), "clearing the gradients of idle experts");
+}
+
 using Multiply = void (*)(const Context&, const GroupedGemm&);
 
 Multiply kernels_for([[maybe_unused]] int compute_capability) {
@@ -54,13 +60,20 @@ void multiply_grouped(const Context& context, const GroupedGemm& grouped) {
   for (const Matrix& matrix : {product.a, product.b, product.out}) {
     require_aligned(matrix, "a matrix of the experts' GEMMs");
   }
-  if (product.transpose_a && !product.addend) {
-    const dim3 blocks(static_cast<unsigned>(grouped.experts), 32);
-    clear_idle_kernel<<<blocks, block_threads, 0, context.stream>>>(grouped.first_slot,
-                                                                    typed<float>(product.out));
-    check(cudaGetLastError(), "clearing the gradients of idle experts");
-  }
+  if (product.transpose_a && !product.addend)
+    clear_idle(context, grouped.first_slot, grouped.experts, product.out);
   multiply(context, grouped);
+}
+
+void multiply_grouped(const Context& context, const mx::Gemm& product, [[maybe_unused]] void* workspace) {
+  require_aligned(product.out, "a result of the experts' GEMMs");
+  if (product.kind == mx::Gemm::Kind::weight_grad && !product.addend)
+    clear_idle(context, product.first_slot, product.experts, product.out);
+#if defined(SHEAF_GROUPED_SM100) || defined(SHEAF_GROUPED_SM103)
+  multiply_grouped_sm100(context, product, workspace);
+#else
+  throw Error("this build has no grouped GEMM in MXFP8");
+#endif
 }
 
 void gather_slots(const Context& context, const Dispatch& dispatch, const Matrix& from, const Matrix& to) {

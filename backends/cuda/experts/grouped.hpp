@@ -4,6 +4,7 @@
 #include "core/arena.hpp"
 #include "core/dispatch.hpp"
 #include "cuda/gpu.hpp"
+#include "kernels/mx/codes.hpp"
 
 // One GEMM for each expert over that expert's slots, through CUTLASS. The sizes never leave the device.
 
@@ -29,6 +30,8 @@ bool has_grouped_kernels(int compute_capability);
 
 /// An expert without slots gets no GEMM. Its weight's gradient becomes zero unless it accumulates.
 void multiply_grouped(const Context& context, const GroupedGemm& grouped);
+/// Likewise, if the context `has_mxfp8`.
+void multiply_grouped(const Context& context, const mx::Gemm& product, void* workspace);
 
 /// to[slot] = from[the slot's row], or zeros for padding, for the slots that an expert owns.
 void gather_slots(const Context& context, const Dispatch& dispatch, const Matrix& from, const Matrix& to);
@@ -36,5 +39,6 @@ void gather_slots(const Context& context, const Dispatch& dispatch, const Matrix
 // Each is in a file that is compiled only for its own architectures.
 void multiply_grouped_sm90(const Context& context, const GroupedGemm& grouped);
 void multiply_grouped_sm100(const Context& context, const GroupedGemm& grouped);
+void multiply_grouped_sm100(const Context& context, const mx::Gemm& product, void* workspace);
 
 }  // namespace sheaf::cuda::experts

@@ -3,7 +3,7 @@
 namespace sheaf::cuda::experts {
 
 /// Two multiprocessors share each `tcgen05` instruction, and so the loads of its operands.
-struct Sm100Tags {
+struct Sm100Tags : Bf16Tags {
   using Architecture = cutlass::arch::Sm100;
   using Tile = cute::Shape<cute::_256, cute::_256, cute::_64>;
   using Mainloop = cutlass::gemm::KernelPtrArrayTmaWarpSpecialized2SmSm100;

@@ -3,7 +3,7 @@
 namespace sheaf::cuda::experts {
 
 /// Lets the tests run Blackwell's path on Hopper, where training takes the fused kernels.
-struct Sm90Tags {
+struct Sm90Tags : Bf16Tags {
   using Architecture = cutlass::arch::Sm90;
   using Tile = cute::Shape<cute::_128, cute::_128, cute::_64>;
   using Mainloop = cutlass::gemm::KernelPtrArrayTmaWarpSpecializedCooperative;

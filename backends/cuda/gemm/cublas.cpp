@@ -24,7 +24,7 @@ struct Operand {
   Index rows;
   Index cols;
   Index stride;
-  const float* scale = nullptr;
+  const void* scale = nullptr;
 
   std::uint32_t alignment() const {
     const auto address = reinterpret_cast<std::uintptr_t>(data) | 256U;
@@ -41,13 +41,16 @@ Operand operand(const fp8::Codes& m) {
   return {m.data, type, m.rows, m.cols, m.stride, m.scale != nullptr ? &m.scale->value : nullptr};
 }
 
-/// A GEMM of either kind.
+Operand operand(const mx::Codes& m) { return {m.data, CUDA_R_8F_E4M3, m.rows, m.cols, m.cols, m.scales}; }
+
+/// A GEMM of any kind.
 struct Call {
   std::array<Operand, 4> operands;  // b, a, the addend and out
   bool has_addend;
   bool transpose_a = false;
   bool transpose_b = true;
   bool fast_accumulation = false;
+  bool scales_blocks = false;
 
   template <class AnyProduct>
   explicit Call(const AnyProduct& product)
@@ -60,11 +63,11 @@ struct Call {
 };
 
 /// Everything that the choice of an algorithm depends on.
-using Key = std::array<Index, 24>;
+using Key = std::array<Index, 25>;
 
 Key key_of(const Call& call) {
-  Key key{call.transpose_a, call.transpose_b, call.has_addend, call.fast_accumulation};
-  auto next = key.begin() + 4;
+  Key key{call.transpose_a, call.transpose_b, call.has_addend, call.fast_accumulation, call.scales_blocks};
+  auto next = key.begin() + 5;
   for (const Operand& m : call.operands) {
     for (const Index field : {static_cast<Index>(m.type), m.rows, m.cols, m.stride, Index{m.alignment()}}) {
       *next++ = field;
@@ -84,6 +87,10 @@ struct Plan {
     set(CUBLASLT_MATMUL_DESC_TRANSA, call.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(CUBLASLT_MATMUL_DESC_TRANSB, call.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
     if (call.fast_accumulation) set(CUBLASLT_MATMUL_DESC_FAST_ACCUM, std::int8_t{1});
+    if (call.scales_blocks) {
+      for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE})
+        set(mode, std::int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0});
+    }
     set_scales(call);
 
     cublasLtMatmulPreferenceOpaque_t preference{};
@@ -202,6 +209,12 @@ void Cublas::multiply(const Gemm& product) {
 void Cublas::multiply(const fp8::Gemm& product) {
   Call call(product);
   call.fast_accumulation = product.accumulation == fp8::Accumulation::fast;
+  state_->run(call);
+}
+
+void Cublas::multiply(const mx::Gemm& product) {
+  Call call(product);
+  call.scales_blocks = true;
   state_->run(call);
 }
 

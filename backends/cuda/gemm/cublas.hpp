@@ -6,6 +6,7 @@
 #include "core/device.hpp"
 #include "cuda/context.hpp"
 #include "cuda/quant/codes.hpp"
+#include "kernels/mx/codes.hpp"
 
 namespace sheaf::cuda {
 
@@ -18,6 +19,8 @@ class Cublas {
 
   void multiply(const Gemm& product);
   void multiply(const fp8::Gemm& product);
+  /// A dense one, on Blackwell.
+  void multiply(const mx::Gemm& product);
 
  private:
   struct State;

@@ -64,7 +64,8 @@ Target::Target(const Deck& deck, const std::string& gpu) {
     return;
   }
   std::string missing = missing_hardware();
-  if (Device::is_host() && (deck.backend == "cuda" || deck.precision == Precision::fp8))
+  if (Device::is_host() &&
+      (deck.backend == "cuda" || (deck.precision == Precision::fp8 && deck.backend != "portable")))
     missing = "this deck needs an NVIDIA GPU, and this build is for CPUs";
   if (!missing.empty()) reject_input("{}. To plan for another machine, give --gpu: {}", missing, gpu_names());
   device_ = std::make_unique<Device>();
