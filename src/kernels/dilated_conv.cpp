@@ -7,6 +7,8 @@
 namespace sheaf {
 namespace {
 
+constexpr int band_rows = 8;
+
 template <class T, class V>
 struct Taps {
   View1<const std::int32_t> position;
@@ -33,40 +35,52 @@ struct Taps {
     return bits_as<V>(values);
   }
 
-  SHEAF_INLINE V sum(Index row, Index col) const {
-    V total{};
+  /// Calls `use(row, sum)` for a band's rows, which share the loads of the taps. The `Transposed` convolution
+  /// reads the later rows.
+  template <bool Transposed, class Use>
+  SHEAF_INLINE void sum_band(const View2<const T>& from, Index band, Index col, const Use& use) const {
+    V totals[band_rows]{};
     for (Index tap = 0; tap < cols_of(taps); ++tap) {
-      if (reaches(row, tap)) total += weight(col, tap) * load<V>(x, row - lag(tap), col);
+      const V factor = weight(col, tap);
+      for (int i = 0; i < band_rows; ++i) {
+        const Index reader = band * band_rows + i + (Transposed ? lag(tap) : 0);
+        if (reaches(reader, tap))
+          totals[i] += factor * load<V>(from, Transposed ? reader : reader - lag(tap), col);
+      }
     }
-    return total;
+    for (int i = 0; i < band_rows; ++i) {
+      if (band * band_rows + i < rows_of(x)) use(band * band_rows + i, totals[i]);
+    }
   }
+
+  Index bands() const { return ceil_div(rows_of(x), band_rows); }
 };
 
 template <class T, class V>
 void forward(const Device& device, const Taps<T, V>& conv, View2<T> out) {
   for_values<V>(
-      device, "Sheaf::Conv::forward", rows_of(out), cols_of(out),
-      KOKKOS_LAMBDA(Index row, Index col) { store(out, row, col, silu(conv.sum(row, col))); });
+      device, "Sheaf::Conv::forward", conv.bands(), cols_of(out), KOKKOS_LAMBDA(Index band, Index col) {
+        conv.template sum_band<false>(conv.x, band, col,
+                                      [&](Index row, const V& sum) { store(out, row, col, silu(sum)); });
+      });
 }
 
 template <class T, class V>
 void backward(const Device& device, const Taps<T, V>& conv, View2<T> grad, View2<T> dx,
               View2<float> partials) {
-  const Index rows = rows_of(grad);
   const Index width = cols_of(conv.taps);
   for_values<V>(
-      device, "Sheaf::Conv::activation_grad", rows, cols_of(grad), KOKKOS_LAMBDA(Index row, Index col) {
-        const V sum = conv.sum(row, col);
-        store(grad, row, col, load<V>(grad, row, col) * silu_slope(sum, sigmoid(sum)));
+      device, "Sheaf::Conv::activation_grad", conv.bands(), cols_of(grad),
+      KOKKOS_LAMBDA(Index band, Index col) {
+        conv.template sum_band<false>(conv.x, band, col, [&](Index row, const V& sum) {
+          store(grad, row, col, load<V>(grad, row, col) * silu_slope(sum, sigmoid(sum)));
+        });
       });
+  const View2<const T> d_sums = grad;
   for_values<V>(
-      device, "Sheaf::Conv::input_grad", rows, cols_of(grad), KOKKOS_LAMBDA(Index row, Index col) {
-        V total{};
-        for (Index tap = 0; tap < width; ++tap) {
-          const Index reader = row + conv.lag(tap);
-          if (conv.reaches(reader, tap)) total += conv.weight(col, tap) * load<V>(grad, reader, col);
-        }
-        store(dx, row, col, total);
+      device, "Sheaf::Conv::input_grad", conv.bands(), cols_of(grad), KOKKOS_LAMBDA(Index band, Index col) {
+        conv.template sum_band<true>(d_sums, band, col,
+                                     [&](Index row, const V& sum) { store(dx, row, col, sum); });
       });
   for_values<V>(
       device, "Sheaf::Conv::tap_grad", rows_of(partials), cols_of(grad),
