@@ -1,5 +1,4 @@
-# Four of gpt-oss-20b's 24 layers at full width, with a sixteenth of its vocabulary. It is sized for one H100,
-# but only a CPU build takes this family.
+# Four of gpt-oss-20b's 24 layers at full width, with a sixteenth of its vocabulary. It is sized for one H100.
 model:
   model_type: gpt_oss
   vocab_size: 12568

@@ -1,5 +1,5 @@
 # Four layers of Qwen4 with transformers' default widths, 8 of 256 experts, an eighth of the vocabulary and a
-# tenth of the n-gram table. It is sized for one H100, but only a CPU build takes this family.
+# tenth of the n-gram table. It is sized for one H100.
 model:
   model_type: qwen4_moe_text
   vocab_size: 31040

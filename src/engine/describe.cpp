@@ -29,8 +29,6 @@ void describe_run(const Deck& deck, const RankState& rank, const Log& log) {
   log(fmt::format("model: {}, {} layers, {:.2f}M parameters{}", model.model_type, model.layers.size(),
                   static_cast<double>(rank.model.parameters.count()) * 1e-6,
                   mesh.is_last_stage() ? "" : " in the first stage"));
-  if (model.cpu_only && is_gpu(mesh.device()))
-    log("model: this is only its size, since a build for GPUs refuses it");
   if (shape.fetches_ngrams) log("model: its frozen n-gram tables stay in their files");
   const Tuning& tuning = rank.shape.tuning;
   if (rank.shape.trains && !tuning.frozen.empty()) {

@@ -42,7 +42,6 @@ ModelSpec describe(ConfigReader& given) {
     std::get<AttentionSpec>(model.layers[layer][0]).window = 0;
   // For OpenAI's own code. transformers reads neither.
   for (const char* name : {"experts_per_token", "initial_context_length"}) config.keys.add_ignored(name);
-  model.cpu_only = true;
   given.keys = config.keys;
   return model;
 }

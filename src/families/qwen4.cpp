@@ -43,7 +43,6 @@ ModelSpec describe(ConfigReader& config, const BlockSpec& feed_forward) {
   // Of the multi-token layer, which no run has, and of transformers' cache.
   for (const char* name : {"mtp", "number_of_conv_states"}) config.keys.add_ignored(name);
   model.mtp_layer.reset();
-  model.cpu_only = true;
   return model;
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "core/error.hpp"
 #include "model/decoder.hpp"
 #include "model/vision/encoder.hpp"
 
@@ -16,10 +15,6 @@ struct Model {
         context{spec,       shape.tuning, shape.type, shape.microbatch, backend, mesh,
                 operations, parameters,   loads},
         decoder(context, shape) {
-    if (spec.cpu_only && !Device::is_host())
-      reject_input(
-          "{} models have been checked only on CPUs, so a build for GPUs refuses them; use a CPU build",
-          spec.model_type);
     if (shape.encoder) {
       parameters.begin_encoder(spec.vision->init_std);
       encoder.emplace(context, *shape.encoder);

@@ -38,7 +38,6 @@ struct NewTokens {
 /// A model of any family, as plain values. The rest of the program learns of the model from this alone.
 struct ModelSpec {
   std::string model_type;  ///< its family's
-  bool cpu_only = false;   ///< its kernels have not run on a GPU; see `has_extras`
   Index vocabulary = 0;
   NewTokens new_tokens;
   Index hidden = 0;

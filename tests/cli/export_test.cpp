@@ -66,7 +66,6 @@ TEST_CASE("eval and train.init_from take the newest checkpoint, or the step that
 TEST_CASE("an export is its source with other values") {
   const std::string model = GENERATE("llama", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_5_vl",
                                      "qwen2", "granitemoe", "gpt_oss", "qwen4_moe", "qwen4_vl");
-  skip_on_gpu(model);
   CAPTURE(model);
   const Trainer user;
   fs::copy(source_dir() / "tests/fixtures/models" / model, user / "source");

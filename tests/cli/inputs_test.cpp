@@ -36,7 +36,6 @@ TEST_CASE("every deck in inputs has a plan that fits the hardware that it is for
   std::size_t decks = 0;
   for (const auto& entry : std::filesystem::directory_iterator(source_dir() / "inputs")) {
     if (entry.path().extension() != ".yaml") continue;
-    if (!Device::is_host() && read_file(entry.path()).find("only a CPU build") != std::string::npos) continue;
     CAPTURE(entry.path());
     const auto own = arguments.find(entry.path().stem().string());
     const Outcome outcome = user.succeed("plan " + shell_word(entry.path()) + " --json " +

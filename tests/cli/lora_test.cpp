@@ -53,7 +53,6 @@ TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both 
                                                 {"granitemoe", "gate_up_proj"},
                                                 {"gpt_oss", "[o_proj,gate_up_proj,down_proj]"},
                                                 {"qwen4_moe", "null"}}));
-  skip_on_gpu(model);
   CAPTURE(model);
   const Tuner user(model);
   const std::string lora = " lora.rank=4 lora.alpha=6 lora.targets=" + targets;
@@ -77,7 +76,6 @@ TEST_CASE("a LoRA run saves only its adapter, resumes exactly, and exports both 
 TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
   const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe",
                                      "gpt_oss", "qwen4_moe");
-  skip_on_gpu(model);
   const Tuner user(model);
   const fs::path adapter = source_dir() / "tests/fixtures/adapters" / model;
   user.complete("run", "optimizer.lr=0 lora.from=" + shell_word(adapter));
@@ -95,7 +93,6 @@ TEST_CASE("an exported adapter has the names and shapes that peft gave it") {
 }
 
 TEST_CASE("peft's adapter on Qwen4's index is left out, unless it changes the index") {
-  skip_on_gpu("qwen4_moe");
   const Tuner user("qwen4_moe");
   const fs::path adapter = source_dir() / "tests/fixtures/adapters/qwen4_moe";
   fs::copy(adapter, user / "adapter");

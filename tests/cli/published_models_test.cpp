@@ -53,7 +53,6 @@ struct Tuner : Trainer {
 
 TEST_CASE("quantized weights are widened as torch does it, and exported in bf16") {
   const std::string form = GENERATE("blocks", "channels", "tensors", "mxfp4");
-  if (form == "mxfp4") skip_on_gpu("gpt_oss");
   const Tuner user("fp8/" + form);
   user.complete("out", "optimizer.lr=0");
   user.succeed("export out export");
@@ -87,14 +86,12 @@ TEST_CASE("fp8 weights whose scales are missing or do not fit are refused") {
 }
 
 TEST_CASE("MXFP4 weights without their scales are refused") {
-  skip_on_gpu("gpt_oss");
   const Tuner user("fp8/mxfp4");
   fs::copy(user / "source/model-1.safetensors", user / "source/model.safetensors");
   CHECK_THAT(user.train("out").err, ContainsSubstring("down_proj_blocks is not MXFP4"));
 }
 
 TEST_CASE("nothing changes the hashes of a folder's n-gram table") {
-  skip_on_gpu("qwen4_moe");
   const Tuner user("models/qwen4_moe");
   user.write("source/tokenizer.json", json::parse(read_file(fixture("generated.json")))["tokenizer"].dump());
   CHECK_THAT(user.train("grown", "data.special_tokens=[x1]").err,
@@ -122,7 +119,6 @@ TEST_CASE("nothing changes the hashes of a folder's n-gram table") {
 }
 
 TEST_CASE("a frozen n-gram table stays in its files, and gives the loss that it does in memory") {
-  skip_on_gpu("qwen4_moe");
   const Tuner user("models/qwen4_moe");
   const std::string precision = GENERATE(" precision=fp32 ", " precision=bf16 ");
   const std::string frozen = precision + "'train.freeze=[\"*.ngram_embedding.*\"]' ";

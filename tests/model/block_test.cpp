@@ -65,7 +65,6 @@ std::vector<BlockSpec> samples(const MoeSpec&) {
 }
 
 std::vector<BlockSpec> samples(const NgramSpec&) {
-  if (!Device::is_host()) return {};
   return {NgramSpec{.mixer = {1, 2, 12, 10, 4, true},
                     .heads = {{2, 0, 5}, {3, 5, 7}},
                     .multipliers = {3, 5, 9},
@@ -78,8 +77,7 @@ template <class... Specs>
 std::vector<BlockSpec> samples(const std::variant<Specs...>&) {
   std::vector<BlockSpec> all;
   (std::ranges::copy(samples(Specs{}), std::back_inserter(all)), ...);
-  if (!Device::is_host()) return all;
-  // What only `cpu_only` models have. The clamps' kinks are left to the fixtures.
+  // GPT-OSS's. The clamps' kinks are left to the fixtures.
   all.emplace_back(AttentionSpec{
       .query_heads = 4, .kv_heads = 2, .head_size = 8, .window = 5, .output_bias = true, .sinks = true});
   all.emplace_back(MoeSpec{.experts = 3, .top_k = 2, .width = 9, .biases = true, .clamped = {1.7F, 9}});
@@ -270,7 +268,6 @@ TEST_CASE("every kind of block's backward pass agrees with finite differences") 
   const BlockSpec spec = GENERATE(from_range(samples(BlockSpec{})));
   const auto [residual_scale, streams] = GENERATE(table<float, Index>({{1, 1}, {0.6F, 1}, {1, 3}}));
   CAPTURE(spec.index(), residual_scale, streams);
-  if (streams > 1) skip_on_gpu("qwen4");
   BlockRig rig(spec, residual_scale, streams);
   rig.loss();
   check_gradient(rig, rig.x, read(rig.grad), true);

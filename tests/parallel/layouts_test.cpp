@@ -116,7 +116,6 @@ TEST_CASE("random lengths, layouts and options equal one rank") {
   const int draw = GENERATE(range(0, 31));
   const std::string model = draw < 16 ? "" : families.at(draw % families.size());
   CAPTURE(model);
-  skip_on_gpu(model);
   const Random random = Random(4).fork(draw);
   std::uint64_t drawn = 0;
   const auto below = [&](Index bound) { return static_cast<int>(random.bits(drawn++) % bound); };
@@ -177,7 +176,6 @@ TEST_CASE("a model from a folder equals one rank's, with uneven stages and a tie
 TEST_CASE("each further family equals one rank's, along every axis") {
   const std::string model =
       GENERATE("mixtral", "glm4_moe", "deepseek_v3", "moonlight", "gpt_oss", "qwen4_moe", "qwen4_vl");
-  skip_on_gpu(model);
   const auto [layout, option] = GENERATE(table<Layout, std::string>(
       {{{.context = 3, .pipeline = 2}, "packing.static=false"},
        {{.context = 2, .tensor = 2, .expert = 2}, "train.recompute=true"},
@@ -221,7 +219,6 @@ TEST_CASE("an adapter's gradients equal one rank's") {
                                            {"gpt_oss", {.context = 2, .tensor = 2, .expert = 2}},
                                            {"qwen4_moe", {.context = 3, .tensor = 2}},
                                            {"qwen3_5_vl", {.context = 2, .pipeline = 2, .tensor = 2}}}));
-  skip_on_gpu(model);
   const std::string adapter = (source_dir() / "tests/fixtures/adapters" / model).string();
   check_step(fixture_deck(model), layout,
              {"precision=fp32", "train.packs_per_step=3", "lora.from=" + adapter}, {}, {{0, 1}, {2}, {3, 4}});

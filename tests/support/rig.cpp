@@ -13,8 +13,4 @@ const Device& device() {
   return shared;
 }
 
-void skip_on_gpu(std::string_view model) {
-  if (!Device::is_host() && (model == "gpt_oss" || model.starts_with("qwen4"))) SKIP("GPUs refuse " << model);
-}
-
 }  // namespace sheaf::test

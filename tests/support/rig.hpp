@@ -7,9 +7,6 @@ namespace sheaf::test {
 /// The device of all tests. Skips the running test where the build's hardware is missing.
 const Device& device();
 
-/// In a build for GPUs, skips the running test if the fixture of that name is `cpu_only`.
-void skip_on_gpu(std::string_view model);
-
 using check::normal_values;
 using check::pieces_of;
 using check::relative_error;

@@ -129,7 +129,6 @@ TEST_CASE("the FLOPs count only the GEMMs that run") {
 }
 
 TEST_CASE("a write to the file of a frozen n-gram table ends the run") {
-  skip_on_gpu("qwen4_moe");
   const TempDir dir;
   std::filesystem::copy(fixture("qwen4_moe"), dir / "model");
   Session session(fixture_deck("qwen4_moe"),
