@@ -117,13 +117,30 @@ TEST_CASE("NaN in the activation memory, an earlier step and recomputation chang
   CHECK(recomputed.engine().rank().memory.total() < session.engine().rank().memory.total());
 }
 
+constexpr const char* gpt_oss_deck = R"(
+model: {model_type: gpt_oss, vocab_size: 256, hidden_size: 128, intermediate_size: 192, num_hidden_layers: 2,
+        num_attention_heads: 2, num_key_value_heads: 1, num_local_experts: 4, sliding_window: 20}
+packing: {token_budget: 256, max_sequences: 6}
+optimizer: {lr: 3.0e-3}
+train: {steps: 3}
+)";
+
 TEST_CASE("every backend's step matches the portable one in fp32, to bf16 rounding") {
   const std::string backend = GENERATE(from_range(backend_names()));
-  CAPTURE(backend);
-  // Dense, since rounding can change a fresh router's choices.
-  const auto gradients = [&](const std::string& name, const std::string& precision) {
-    Session session(hybrid_deck(false),
-                    {"backend=" + name, "precision=" + precision, "train.packs_per_step=2"}, documents);
+  // Dense, or with all experts for each token, since rounding can change a fresh router's choices. The fast
+  // kernels take these sizes, and not the fixtures'.
+  const auto [deck, family] = GENERATE(
+      table<std::string, Overrides>({{hybrid_deck(false), {}},
+                                     {hybrid_deck(false),
+                                      {"model.model_type=qwen4_text", "model.output_gate_type=sigmoid",
+                                       "model.hc_lowrank=16", "model.indexer_budget=64"}},
+                                     {gpt_oss_deck, {}}}));
+  CAPTURE(backend, deck, family);
+  const auto gradients = [&deck = deck, &family = family](const std::string& name,
+                                                          const std::string& precision) {
+    Session session(deck,
+                    family + Overrides{"backend=" + name, "precision=" + precision, "train.packs_per_step=2"},
+                    documents);
     session.step({{0, 1}, {2, 3}});
     return session.gradients();
   };
