@@ -3,6 +3,7 @@
 
 #include <limits>
 
+#include "core/random.hpp"
 #include "families/common_keys.hpp"
 
 namespace sheaf {
@@ -54,17 +55,12 @@ Index prime_after(Index number) {
   }
 }
 
-/// Odd numbers from SplitMix64 (Steele, Lea and Flood, 2014), whose products with a token fit 63 bits.
+/// Odd numbers whose products with a token fit 63 bits.
 std::vector<Index> draw_multipliers(std::uint64_t state, Index count, Index vocabulary) {
-  constexpr std::uint64_t gamma = 0x9e3779b97f4a7c15;
   const Index bound = std::numeric_limits<Index>::max() / vocabulary / 2;
   std::vector<Index> multipliers(count);
-  for (Index& multiplier : multipliers) {
-    std::uint64_t bits = (state += gamma) + gamma;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    multiplier = 2 * static_cast<Index>((bits ^ bits >> 31) % bound) + 1;
-  }
+  for (Index i = 0; i < count; ++i)
+    multipliers[i] = 2 * static_cast<Index>(split_mix(state, i + 2) % bound) + 1;
   return multipliers;
 }
 
