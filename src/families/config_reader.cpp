@@ -93,7 +93,9 @@ void check_keys(const Family& family, const Value& outer, const Value* inner, bo
 }  // namespace
 
 std::optional<Value> ConfigReader::look_up(Key key, const char* fallback) {
-  if (const Value* own = defaults.find(key.name)) fallback = own->text.c_str();
+  // A nested map of defaults counts as a whole or not at all, which its reader decides.
+  if (const Value* own = defaults.find(key.name); own != nullptr && own->name == key.name)
+    fallback = own->text.c_str();
   if (fallback != nullptr) key.fallback = fmt::format("`{}`", fallback);
   keys.add(key);
   const Value* given = map.find(key.name);
@@ -138,6 +140,9 @@ ModelSpec read_config(const Value& config, const std::filesystem::path& folder,
 
   // Of two entries of a name, the first counts. The wrapper owns the head, so its word on that comes first.
   Value decoder = inner != nullptr ? *inner : config;
+  std::erase_if(decoder.items, [&](const Value& entry) {
+    return !folder.empty() && std::ranges::count(family.deck_keys, entry.name) > 0;
+  });
   const auto put_first = [&](const Value* entry) {
     if (entry != nullptr) decoder.items.insert(decoder.items.begin(), *entry);
   };

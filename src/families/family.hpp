@@ -42,9 +42,10 @@ struct Family {
   std::string text_type;  ///< that of its `text_config`, if it may have one
   std::string
       other_type;  ///< of models with the same design, which transformers lacks and an export replaces
-  std::string architecture;         ///< what the names of transformers' classes start with
-  std::string defaults;             ///< transformers', as the entries of a YAML map of scalars
-  std::vector<Rename> key_aliases;  ///< further names of keys, which an export replaces
+  std::string architecture;            ///< what the names of transformers' classes start with
+  std::string defaults;                ///< transformers', as the entries of a YAML map
+  std::vector<Rename> key_aliases;     ///< further names of keys, which an export replaces
+  std::vector<std::string> deck_keys;  ///< whose values in a config.json do not count
   /// Asks for the same keys whatever their values: a run on an empty config is what declares them.
   ModelSpec (*describe)(ConfigReader& config) = nullptr;
   TensorNames names;

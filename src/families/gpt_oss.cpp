@@ -3,10 +3,6 @@
 namespace sheaf {
 namespace {
 
-constexpr const char* default_rope =
-    "{rope_parameters: {rope_type: yarn, factor: 32, truncate: false, original_max_position_embeddings: "
-    "4096}}";
-
 MoeSpec read_experts(ConfigReader& config) {
   const auto positive = number(Bound::open, 0);
   MoeSpec moe{.experts = config.get("num_local_experts", integer(1, max_experts), "Experts in a layer."),
@@ -19,30 +15,19 @@ MoeSpec read_experts(ConfigReader& config) {
   return read_router(config, moe);
 }
 
-ModelSpec describe(ConfigReader& given) {
-  if (given.is_null("sliding_window"))
-    reject_value(*given.map.entry("sliding_window"),
+ModelSpec describe(ConfigReader& config) {
+  if (config.is_null("sliding_window"))
+    reject_value(*config.map.entry("sliding_window"),
                  "transformers needs one; to use none, list only full_attention in layer_types");
-  Value map = given.map;
-  // The published 0.9, which transformers leaves out by default, would outweigh the language loss.
-  std::erase_if(map.items, [&](const Value& entry) {
-    return entry.kind == Value::Kind::null
-               ? entry.name == "rope_parameters"
-               : entry.name == "router_aux_loss_coef" && !entry.key.starts_with("model.");
-  });
-  if (map.find("rope_parameters") == nullptr && map.find("rope_scaling") == nullptr)
-    map.items.push_back(parse_value(default_rope, "a default").items.front());
-  ConfigReader config{given.family, given.outer, map, given.folder};
-
   const bool biases =
       config.get("attention_bias", boolean(), "Biases on all of attention's projections.", "true");
   ModelSpec model = read_decoder(config, {.qkv_bias = biases, .output_bias = biases, .sinks = true},
                                  read_experts(config), full_or_sliding());
-  for (std::size_t layer = 1; map.find("layer_types") == nullptr && layer < model.layers.size(); layer += 2)
+  for (std::size_t layer = 1; config.map.find("layer_types") == nullptr && layer < model.layers.size();
+       layer += 2)
     std::get<AttentionSpec>(model.layers[layer][0]).window = 0;
   // For OpenAI's own code. transformers reads neither.
   for (const char* name : {"experts_per_token", "initial_context_length"}) config.keys.add_ignored(name);
-  given.keys = config.keys;
   return model;
 }
 
@@ -57,8 +42,12 @@ Family gpt_oss_family() {
           "vocab_size: 201088, hidden_size: 2880, intermediate_size: 2880, num_hidden_layers: 36, "
           "num_attention_heads: 64, num_key_value_heads: 8, head_dim: 64, max_position_embeddings: 131072, "
           "rms_norm_eps: 1e-5, rope_theta: 150000, sliding_window: 128, num_local_experts: 128, "
-          "num_experts_per_tok: 4",
+          "num_experts_per_tok: 4, "
+          "rope_parameters: {rope_type: yarn, factor: 32, truncate: false, original_max_position_embeddings: "
+          "4096}",
       .key_aliases = {{"num_local_experts", "num_experts"}},
+      // The published 0.9, which transformers leaves out by default, would outweigh the language loss.
+      .deck_keys = {"router_aux_loss_coef"},
       .describe = describe,
       .names = {.renames = {{"mlp.gate.", "mlp.router."}}, .interleaves_experts = true}};
 }

@@ -147,7 +147,12 @@ float read_rope(ConfigReader& config, Index head_size, ModelSpec& model) {
   const RopeParameters parameters = read_map(config, "rope_parameters", true);
   const RopeParameters scaling = read_map(config, "rope_scaling", false);
   const bool is_old = scaling != RopeParameters{};
-  const RopeParameters& given = is_old ? scaling : parameters;
+  const bool has_map =
+      config.map.find("rope_parameters") != nullptr || config.map.find("rope_scaling") != nullptr;
+  ConfigReader defaults{config.family, config.outer, config.defaults};
+  const RopeParameters given = is_old    ? scaling
+                               : has_map ? parameters
+                                         : read_map(defaults, "rope_parameters", false);
   const Value& map = config.map.nearest(is_old ? "rope_scaling" : "rope_parameters");
   if (given != parameters && parameters != RopeParameters{}) {
     reject_value(map, "this differs from rope_parameters, its newer name; keep one of them");
