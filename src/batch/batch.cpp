@@ -62,8 +62,8 @@ Index shift_tokens(HostMicrobatch& mb, Index first_array) {
 
 /// Before images take their tokens' place.
 void hash_ngrams(const BatchLayout& layout, HostMicrobatch& mb) {
-  Index array = HostMicrobatch::first_ngram(layout.shape);
   for (const NgramSpec& table : layout.ngram_tables) {
+    Index array = HostMicrobatch::first_ngram(layout.shape) + 2 * table.first_head;
     for (const NgramSpec::Head& head : table.heads) {
       const auto rows = mb.array(array++);
       for (const Piece& piece : mb.pieces) {

@@ -17,15 +17,19 @@ struct BatchLayout {
         shape(bounds),
         packing(deck.packing),
         vision(deck.model.vision),
-        ngram_tables(deck.model.ngram_tables()),
         mdp(deck.mdp),
-        images(deck.vision) {}
+        images(deck.vision) {
+    for (Index layer = 0; layer < std::ssize(deck.model.layers); ++layer) {
+      const auto* table = std::get_if<NgramSpec>(&deck.model.layer(layer).front());
+      if (table != nullptr && mesh.has_layer(layer)) ngram_tables.push_back(*table);
+    }
+  }
 
   const Mesh& mesh;
   MicrobatchShape shape;
   PackingKeys packing;
   std::optional<VisionSpec> vision;
-  std::vector<NgramSpec> ngram_tables;
+  std::vector<NgramSpec> ngram_tables;  ///< of this rank's layers
   bool mdp;
   VisionKeys images;
 };
