@@ -9,10 +9,15 @@
 namespace sheaf::cuda {
 namespace attention {
 
+/// The blocks of the longest document.
+inline Index widest_of(const AttentionShape& shape) {
+  return ceil_div(std::min(shape.longest, shape.key_rows), block_rows);
+}
+
 /// An upper bound, over all tables that the shape allows, of the (query block, key block) pairs that are not
 /// masked.
 inline Index most_pairs(const AttentionShape& shape, bool whole_documents) {
-  const Index widest = ceil_div(std::min(shape.longest, shape.key_rows), block_rows);
+  const Index widest = widest_of(shape);
   const Index for_any = block_slots(shape.query_rows, shape.query_slots) *
                         std::min<Index>(widest, blocks_in(window_of(shape)) + 2);
   if (!whole_documents) return for_any;
@@ -78,9 +83,12 @@ class Layout {
 
   Saved lay_out_saved(Arena& arena) const {
     float* const lse = arena.take<float>(shape_.query_rows * shape_.query_heads);
-    // A step may read one tile past its block's last.
-    return {lse,
-            shape_.index.heads > 0 ? arena.take<PickedTile>(2 * most_pairs(shape_, false) + 1) : nullptr};
+    if (shape_.index.heads == 0) return {lse};
+    // The pairs of full query blocks, and of each piece's last. A step may read one tile past them.
+    const Index pairs =
+        shape_.query_rows / block_rows * widest_of(shape_) +
+        ceil_div(shape_.query_slots, shape_.key_slots) * block_slots(shape_.key_rows, shape_.key_slots);
+    return {lse, arena.take<PickedTile>(2 * pairs + 1)};
   }
 
   /// A round's scores take half of what the backward pass has for its own.
@@ -113,7 +121,7 @@ class Layout {
  private:
   /// A round's last query block may start at its last pair.
   static Index room_for(Index round_pairs, const AttentionShape& bounds) {
-    return round_pairs + ceil_div(std::min(bounds.longest, bounds.key_rows), block_rows);
+    return round_pairs + widest_of(bounds);
   }
 
   AttentionShape shape_;
