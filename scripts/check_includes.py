@@ -42,7 +42,10 @@ VENDOR = re.compile(
 )
 
 INTRINSICS_HEADER = Path("src/core/intrinsics.hpp")
-VENDOR_HEADERS = (INTRINSICS_HEADER, Path("src/core/device_clock.hpp"), Path("src/core/e4m3.hpp"))
+VENDOR_HEADERS = (
+    INTRINSICS_HEADER,
+    *(Path("src/core", name) for name in ("device_clock.hpp", "e4m3.hpp", "team_intrinsics.hpp")),
+)
 # Inline assembly, x86 and Arm intrinsics, and names with two leading underscores that not all compilers have.
 INTRINSIC = re.compile(
     r"\b(asm|_mm\d*_\w+|v(ld|st)[1-4]q?_\w+|(thread|block)Idx|(block|grid)Dim|warpSize"

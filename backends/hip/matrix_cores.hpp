@@ -11,8 +11,6 @@
 namespace sheaf {
 
 struct Wavefront {
-  SHEAF_INLINE static int lane() { return static_cast<int>(__builtin_amdgcn_workitem_id_x()); }
-
   template <class Operand>
   SHEAF_INLINE static void mfma(const Operand& a, const Operand& b, float (&sums)[4]) {
     using Terms = short __attribute__((ext_vector_type(4)));

@@ -4,283 +4,251 @@
 
 namespace sheaf::delta {
 
-/// The columns of one piece's partial sums of the parameters' gradients.
-struct PartialsLayout {
-  Index a_log;
-  Index dt_bias;
-  Index norm;  ///< one vector for each key head
-  Index width;
-
-  SHEAF_INLINE explicit PartialsLayout(const DeltaShape& shape)
-      : a_log(shape.conv_channels() * shape.conv_width),
-        dt_bias(a_log + shape.value_heads),
-        norm(dt_bias + shape.value_heads),
-        width(norm + shape.key_heads * shape.value_size) {}
+/// Each chunk's terms of the parameters' gradients.
+struct Partials {
+  Matrix a_log;    ///< [chunks, value_heads]
+  Matrix dt_bias;  ///< likewise
+  Matrix norm;     ///< [chunks × key_heads, value_size]
 };
 
 struct GradCall : Call {
   DeltaGrads grads;
-  Tile partials;  ///< a row for each piece; the convolution's taps come first
+  Partials partials;
 };
 
-/// The gradients for one key head of one piece, from its last chunk to its first. "dX" is the gradient of X.
+/// It turns `convolved` into its gradient. R is β (V − γ K S).
 class BackwardPass : Stages {
  public:
-  SHEAF_INLINE BackwardPass(TileArena& arena, const DeltaShape& shape)
-      : Stages(arena, shape),
-        d_active_(arena.tile(chunk_rows + shape.conv_width - 1, channels_of(shape))),
-        d_qk_(arena.tile(2 * chunk_rows, shape.key_size)),
-        d_dots_(arena.tile(2 * chunk_rows, chunk_rows)),
-        d_mix_(arena.tile(2 * chunk_rows, chunk_rows)),
-        flow_(arena.tile(2 * chunk_rows, shape.value_size)),
-        lasting_(arena.tile(chunk_rows, shape.value_size)),
-        d_taps_(arena.tile(shape.conv_width, channels_of(shape))),
-        d_norm_(arena.tile(chunk_rows, shape.value_size)),
-        d_rates_(arena.tile(2 * group_of(shape), chunk_rows)),
-        from_start_(arena.vector(chunk_rows)),
-        to_end_(arena.vector(chunk_rows)),
-        d_beta_(arena.vector(chunk_rows)),
-        d_log_keep_(arena.vector(chunk_rows)),
-        through_state_(arena.vector(shape.value_size)) {}
+  using Arguments = GradCall;
+  static constexpr bool is_reversed = true;
 
-  KOKKOS_FUNCTION void run(const TileTeam& team, const GradCall& call, Index piece, Index key_head) {
-    const TableView& table = call.table;
-    const Index last = table.first_chunk(piece + 1) - 1;
-    start_piece(team, call, key_head);
-    team.clear(d_taps_);
-    team.clear(d_norm_);
-    team.clear(d_rates_);
-    team.clear(row_block(d_active_, 0, shape_.conv_width - 1));
-    for (Index index = last; index >= table.first_chunk(piece); --index) {
-      start_chunk(team, call, table.chunks(index));
-      keep_later_rows(team);
-      team.clear(stacked(d_qk_));
-      team.clear(stacked(d_dots_));
-      for (Index member = 0; member < group_of(shape_); ++member) {
-        start_head(team, call, member);
-        output_backward(team, call, member);
-        updates_backward(team, call.saved, member, index < last);
-        mix_backward(team);
-        reads_backward(team, call.saved, member);
-        gates_backward(team, call, member);
-      }
-      dots_and_norms_backward(team);
-      convolution_backward(team, call);
+  SHEAF_INLINE BackwardPass(const GradCall& call, const Tiles& tiles, const Place& place)
+      : Stages(call, tiles, place), grads_(call.grads), partials_(call.partials) {}
+
+  /// Leaves Pᵀ dO below dO.
+  SHEAF_INLINE void begin(const TileTeam& team) const {
+    prepare_keys(team);
+    team.clear(upper(t_.reads));
+    for (Index member = 0; member < group_of(shape_); ++member) {
+      const Tile flow = t_.flows(member);
+      prepare_head(team, member);
+      output_backward(team, member);
+      team.multiply(lower(flow), transposed(narrow(upper(t_.mixes(member)))), upper(flow));
     }
-    write_partials(team, segment(call.partials, piece, 0, cols_of(call.partials)));
+    team.sweep(upper(t_.reads), true, [&](Offset r, int c, float below) { return below + t_.reads(r, c); });
+    team.copy(row_block(partials_.norm, place_.slot * shape_.key_heads + place_.key_head, 1),
+              row_block(t_.reads, 0, 1));
+  }
+
+  /// dR = (1 + A)⁻ᵀ (Pᵀ dO + e K dS′) below dO, and dS.
+  SHEAF_INLINE void carry(const TileTeam& team, Index member) const {
+    const Tile d_u = lower(t_.flows(member));
+    if (!is_last()) {
+      const Tile u = saved_rows(call_.saved.updates, member);
+      const Tile through_end = t_.through_ends(member);
+      const Row e = to_end(member);
+      set_aside(team, member, t_.d_states.matrix(member));
+      team.multiply(upper(t_.reads), lower(t_.qk), t_.d_states.matrix(member));
+      const auto term = [&](Offset r, Offset c, auto put) {
+        const float later = e(r) * t_.reads(r, c);
+        put(d_u(r, c), d_u(r, c) + later);
+        return later * u(r, c);
+      };
+      team.sum_rows(n_, shape_.value_size, term, [&](Offset r, float sum) { through_end(0, r) = sum; });
+    }
+    team.solve(transposed(narrow(lower(t_.mixes(member)))), d_u);
+    if (!is_first())
+      team.multiply(t_.states(member), transposed(stacked(t_.qk)), reads_gradient(team, member), !is_last());
+  }
+
+  SHEAF_INLINE void finish(const TileTeam& team) const {
+    const Tile d_qk = stacked(t_.active);
+    team.clear(d_qk);
+    for (Index member = 0; member < group_of(shape_); ++member) {
+      if (!is_last())
+        team.multiply_add(lower(d_qk), lasting_updates(team, member), transposed(t_.d_states.matrix(member)));
+      mix_backward(team, member);
+      values_backward(team, member);
+      if (!is_first()) {
+        team.multiply_add(d_qk, reads_gradient(team, member), transposed(saved_state(member)));
+        measure_reads(team, member);
+      }
+      gates_backward(team, member);
+    }
+    team.multiply_add(d_qk, narrow(stacked(t_.d_dots)), lower(t_.qk));
+    team.multiply_add(lower(d_qk), transposed(narrow(stacked(t_.d_dots))), stacked(t_.qk));
+    norms_backward(team, d_qk);
   }
 
  private:
-  /// Moves the first rows of the chunk that came after this one to the end, for the convolution.
-  KOKKOS_FUNCTION void keep_later_rows(const TileTeam& team) const {
-    const Index last = shape_.conv_width - 2;
-    const Index n = rows();
-    team.sweep(last + 1, cols_of(d_active_),
-               [&](Index r, Index c) { d_active_(n + last - r, c) = d_active_(last - r, c); });
-  }
-
-  /// The gated norm: dz, and dO at the top of `flow_`.
-  KOKKOS_FUNCTION void output_backward(const TileTeam& team, const GradCall& call, Index member) const {
-    const Tile o = saved_rows(call.saved.outputs, member);
-    const View1<const float> weight = call.norm;
-    const float per_column = 1.0F / static_cast<float>(cols_of(o));
-    const bool is_sigmoid = has_extras && shape_.sigmoid_gate;
+  /// The gated norm: dz and dO. Adds each element's term of the weight's gradient to `reads`.
+  SHEAF_INLINE void output_backward(const TileTeam& team, Index member) const {
+    const Index size = shape_.value_size;
+    const Tile o = saved_rows(call_.saved.outputs, member);
+    const Tile flow = t_.flows(member);
+    const RowView<const float> weight = call_.norm;
+    const OutputGate output_gate(shape_);
     measure_outputs(team, o);
-    team.copy(upper(flow_), head_columns(call.grads.out, 0, member, cols_of(o)));
-    team.each_row(rows_of(o), [&](Index r) {
-      const float inverse = inverse_rms_(r);
-      const float along = team.sum(cols_of(o), [&](Index c) {
-        const float z = z_(r, c);
-        const float gate = sigmoid(z);
-        const float normed = o(r, c) * inverse;
-        const float d_out = flow_(r, c);
-        const float factor = is_sigmoid ? 1.0F : z;
-        const float d_normed = d_out * weight(c) * factor * gate;
-        d_norm_(r, c) += d_out * normed * factor * gate;
-        z_(r, c) = d_out * normed * weight(c) * (is_sigmoid ? gate * (1.0F - gate) : silu_slope(z, gate));
-        flow_(r, c) = d_normed;
+    with_view(head_columns(grads_.out, 0, member, size), [&](const auto d_outs) {
+      const auto gates = view_like(d_outs, head_columns(call_.projected, shape_.z_column(), member, size));
+      const auto d_gates = view_like(d_outs, head_columns(grads_.projected, shape_.z_column(), member, size));
+      const auto term = [&](Offset r, Offset c, auto put) {
+        const float z = widened(gates(r, c));
+        const float open = sigmoid(z);
+        const float normed = o(r, c) * t_.inverse_rms(r);
+        const float d_out = widened(d_outs(r, c));
+        const float d_weighted = d_out * output_gate.factor(z) * open;
+        const float d_normed = d_weighted * weight(c);
+        const float d_z =
+            d_out * normed * weight(c) * open * (output_gate.slope + output_gate.factor(z) * (1.0F - open));
+        put(t_.reads(r, c), t_.reads(r, c) + d_weighted * normed);
+        put(d_gates(r, c), d_z);
+        put(flow(r, c), d_normed);
         return d_normed * normed;
+      };
+      team.sum_rows(n_, size, term, [&](Offset r, float along) {
+        t_.per_row(r) = along * t_.inverse_rms(r) / static_cast<float>(size);
       });
-      const float pull = along * per_column * inverse;
-      team.across(cols_of(o), [&](Index c) { flow_(r, c) = inverse * (flow_(r, c) - o(r, c) * pull); });
     });
-    team.copy(head_columns(call.grads.projected, shape_.z_column(), member, cols_of(o)), upper(z_));
-  }
-
-  /// With R = β (V − γ K S): dR = (1 + A)⁻ᵀ (Pᵀ dO + e K dS′) below dO, and [dP; −dA] = [dO; dR] Uᵀ.
-  KOKKOS_FUNCTION void updates_backward(const TileTeam& team, const Saved& saved, Index member,
-                                        bool continues) const {
-    const Tile u = saved_rows(saved.updates, member);
-    const Tile d_u = lower(flow_);
-    if (continues) {
-      team.multiply(d_u, lower(qk_), carried(member));
-      team.each_row(rows_of(u), [&](Index r) {
-        const float decay = decay_(rows_of(u) - 1, r);
-        const float effect = team.sum(cols_of(u), [&](Index c) {
-          lasting_(r, c) = decay * u(r, c);
-          d_u(r, c) *= decay;
-          return d_u(r, c) * u(r, c);
-        });
-        team.once([&] { to_end_(r) = effect; });
-      });
-      team.multiply_add(lower(d_qk_), upper(lasting_), transposed(carried(member)));
-    } else {
-      team.each(chunk_rows, [&](Index r) { to_end_(r) = 0.0F; });
-    }
-    team.multiply(d_u, transposed(narrow(upper(mix_))), upper(flow_), continues);
-    team.solve(transposed(narrow(lower(mix_))), d_u);
-    team.multiply(narrow(stacked(d_mix_)), stacked(flow_), transposed(u));
-  }
-
-  /// From P and A to the dot products and β. Leaves D ⊙ dD at the top of `d_mix_`.
-  KOKKOS_FUNCTION void mix_backward(const TileTeam& team) const {
-    const Index n = rows();
-    team.each_row(n, [&](Index i) {
-      const float beta = beta_(i);
-      const float d_beta = team.sum(chunk_rows, [&](Index j) {
-        const float d_qk = d_mix_(i, j) * decay_(i, j);
-        const float d_kk = -d_mix_(n + i, j) * decay_(i, j);
-        const float through_a = d_kk * dots_(n + i, j);
-        const float effect = d_qk * dots_(i, j) + beta * through_a;
-        d_dots_(i, j) += before(j, i + 1) ? d_qk : 0.0F;
-        d_dots_(n + i, j) += before(j, i) ? beta * d_kk : 0.0F;
-        d_mix_(i, j) = before(j, i) ? effect : 0.0F;
-        return before(j, i) ? through_a : 0.0F;
-      });
-      team.once([&] { d_beta_(i) = d_beta; });
+    team.update(n_, size, [&](Offset r, Offset c, auto put) {
+      put(flow(r, c), t_.inverse_rms(r) * (flow(r, c) - o(r, c) * t_.per_row(r)));
     });
   }
 
-  /// From O and R to V, β, γ, and through [Q; K] S to both of its operands.
-  KOKKOS_FUNCTION void reads_backward(const TileTeam& team, const Saved& saved, Index member) const {
-    const Index n = rows();
-    const Tile v = values(active_, member);
-    const Tile d_v = values(d_active_, member);
-    const Tile state = saved_state(saved, member);
-    const bool first = chunk_.index == 0;
-    if (first) {
-      team.clear(stacked(reads_));
-    } else {
-      team.multiply(stacked(reads_), stacked(qk_), state);
-    }
-    team.each_row(n, [&](Index r) {
-      const float beta = beta_(r);
-      const float gamma = gamma_(r);
-      const float d_beta = team.sum(
-          cols_of(v), [&](Index c) { return flow_(n + r, c) * (v(r, c) - gamma * reads_(n + r, c)); });
-      const float effect = team.sum(cols_of(v), [&](Index c) {
-        d_v(r, c) = beta * flow_(n + r, c);
-        flow_(r, c) *= gamma;
-        flow_(n + r, c) = -gamma * d_v(r, c);
-        return flow_(r, c) * reads_(r, c) + flow_(n + r, c) * reads_(n + r, c);
-      });
-      team.once([&] {
-        d_beta_(r) += d_beta;
-        from_start_(r) = effect;
+  /// Returns the gradient of [Q S; K S], which is [γ dO; −γ β dR].
+  SHEAF_INLINE Matrix reads_gradient(const TileTeam& team, Index member) const {
+    const Tile flow = t_.flows(member);
+    const Row strength = gate(Gate::beta, member);
+    const Row from_start = gate(Gate::gamma, member);
+    with_view(t_.scaled, [&](const auto out) {
+      team.update(n_, shape_.value_size, [&](Offset r, Offset c, auto put) {
+        const float of_key = -from_start(r) * strength(r) * flow(n_ + r, c);
+        put(out(r, c), from_start(r) * flow(r, c));
+        put(out(n_ + r, c), of_key);
       });
     });
-    if (first) return;
+    return stacked(t_.scaled);
+  }
 
-    const Tile d_state = carried(member);
-    const float kept = gamma_(n - 1);
-    team.each(cols_of(v), [&](Index c) { through_state_(c) = 0.0F; });
-    team.sweep(rows_of(state), cols_of(state), [&](Index r, Index c) {
-      d_state(r, c) *= kept;
-      through_state_(c) += d_state(r, c) * state(r, c);
+  /// From [dP; −dA] = [dO; dR] Uᵀ to the dot products and β. Leaves D ⊙ dD at the top of `d_mix`.
+  SHEAF_INLINE void mix_backward(const TileTeam& team, Index member) const {
+    const Tile decay = t_.decays(member);
+    const Row strength = gate(Gate::beta, member);
+    team.multiply(narrow(stacked(t_.d_mix)), stacked(t_.flows(member)),
+                  transposed(saved_rows(call_.saved.updates, member)));
+    const auto term = [&](Offset i, Offset j, auto put) {
+      const float d_qk = t_.d_mix(i, j) * decay(i, j);
+      const float d_kk = -t_.d_mix(n_ + i, j) * decay(i, j);
+      const float through_a = d_kk * t_.dots(n_ + i, j);
+      const float effect = d_qk * t_.dots(i, j) + strength(i) * through_a;
+      const float of_query = t_.d_dots(i, j);
+      const float of_key = t_.d_dots(n_ + i, j);
+      const float key_term = strength(i) * d_kk;
+      put(t_.d_dots(i, j), (member > 0 ? of_query : 0.0F) + (before(j, i + 1) ? d_qk : 0.0F));
+      put(t_.d_dots(n_ + i, j), (member > 0 ? of_key : 0.0F) + (before(j, i) ? key_term : 0.0F));
+      put(t_.d_mix(i, j), before(j, i) ? effect : 0.0F);
+      return before(j, i) ? through_a : 0.0F;
+    };
+    team.sum_rows(n_, chunk_rows, term, [&](Offset i, float sum) { t_.d_beta(i) = sum; });
+  }
+
+  /// From R to V and β.
+  SHEAF_INLINE void values_backward(const TileTeam& team, Index member) const {
+    const Tile d_r = lower(t_.flows(member));
+    const Row strength = gate(Gate::beta, member);
+    const Tile v = values(member);
+    const auto term = [&](Offset r, Offset c, auto put) {
+      const float x = v(r, c);
+      const float open = sigmoid(x);
+      const float d_update = d_r(r, c);
+      put(v(r, c), strength(r) * d_update * silu_slope(x, open));
+      return d_update * x * open;
+    };
+    team.sum_rows(n_, shape_.value_size, term, [&](Offset r, float sum) { t_.d_beta(r) += sum; });
+  }
+
+  /// From O, R and S′ to β, and to γ ⊙ dγ in `per_row`.
+  SHEAF_INLINE void measure_reads(const TileTeam& team, Index member) const {
+    const Tile flow = t_.flows(member);
+    team.multiply(stacked(t_.reads), stacked(t_.qk), saved_state(member));
+    team.sum_rows(
+        2 * n_, shape_.value_size, [&](Offset r, Offset c, auto) { return flow(r, c) * t_.reads(r, c); },
+        [&](Offset r, float sum) { t_.per_row(r) = sum; });
+    team.each(n_, [&](Offset r) {
+      const float decayed = gate(Gate::gamma, member)(r) * t_.per_row(n_ + r);
+      t_.d_beta(r) -= decayed;
+      t_.per_row(r) = gate(Gate::gamma, member)(r) * t_.per_row(r) - gate(Gate::beta, member)(r) * decayed;
     });
-    team.each_row(1, [&](Index) {
-      const float effect = team.sum(cols_of(v), [&](Index c) { return through_state_(c); });
-      team.once([&] { from_start_(n - 1) += effect; });
+    if (is_last()) return;
+    with_view(saved_state(member), [&](const auto state) {
+      const auto d_next = view_like(state, t_.d_states.matrix(member));
+      team.sum_rows(
+          shape_.key_size, shape_.value_size,
+          [&](Offset r, Offset c, auto) { return widened(state(r, c)) * widened(d_next(r, c)); },
+          [&](Offset r, float sum) { t_.through_state(r) = sum; });
     });
-    team.multiply_add(stacked(d_qk_), stacked(flow_), transposed(state));
-    team.multiply_add(d_state, transposed(stacked(qk_)), stacked(flow_));
+    team.sum_rows(
+        1, shape_.key_size, [&](Offset, Offset c, auto) { return t_.through_state(c); },
+        [&](Offset, float sum) { t_.per_row(n_ - 1) += gate(Gate::gamma, member)(n_ - 1) * sum; });
   }
 
   /// Row t's decay is a factor of D[i][j] for j < t ≤ i, and of γ[i] for t ≤ i. Summing just those terms
   /// leaves nothing to cancel, so the gradient stays accurate however strong the decay is.
-  KOKKOS_FUNCTION void gates_backward(const TileTeam& team, const GradCall& call, Index member) const {
-    const Index n = rows();
-    team.each(n - 1, [&](Index j) { d_mix_(n - 1, j) += to_end_(j); });
-    team.sweep(n - 1, chunk_rows, [&](Index r, Index j) { d_mix_(n - 2 - r, j) += d_mix_(n - 1 - r, j); });
-    team.each_row(n, [&](Index t) {
-      const float d_log_keep = team.sum(chunk_rows, [&](Index j) {
-        const float of_decay = d_mix_(t, j);
-        const float of_gamma = from_start_(j);
-        return before(j, t) ? of_decay : before(j, n) ? of_gamma : 0.0F;
+  SHEAF_INLINE void gates_backward(const TileTeam& team, Index member) const {
+    const Tile through_end = t_.through_ends(member);
+    const bool continues = !is_last();
+    const Offset with_gamma = is_first() ? 0 : n_;
+    team.sweep(upper(t_.d_mix), true, [&](Offset i, int j, float below) { return below + t_.d_mix(i, j); });
+    const auto term = [&](Offset t, Offset j, auto) {
+      const float of_end = through_end(0, j);
+      const float of_decay = t_.d_mix(t, j) + (continues ? of_end : 0.0F);
+      const float of_gamma = t_.per_row(j);
+      return before(j, t) ? of_decay : before(j, with_gamma) ? of_gamma : 0.0F;
+    };
+    team.sum_rows(n_, chunk_rows, term, [&](Offset t, float sum) { t_.d_log_keep(t) = sum; });
+
+    const float rate = decay_rate(member);
+    team.update(1, n_, [&](Offset, Offset r, auto put) {
+      const float of_b = t_.d_beta(r) * gate(Gate::beta, member)(r) * sigmoid(-gate(Gate::b, member)(r));
+      put(t_.per_row(r), t_.d_log_keep(r) * gate(Gate::log_keep, member)(r));
+      put(t_.per_row(chunk_rows + r), -t_.d_log_keep(r) * rate * sigmoid(gate(Gate::a, member)(r)));
+      put(t_.d_beta(r), of_b);
+    });
+    with_view(head_columns(grads_.projected, shape_.b_column(), member, 1), [&](const auto d_b) {
+      const auto d_a = view_like(d_b, head_columns(grads_.projected, shape_.a_column(), member, 1));
+      team.each(n_, [&](Offset r) {
+        const float of_a = t_.per_row(chunk_rows + r);
+        convert(d_b(r, 0), t_.d_beta(r));
+        convert(d_a(r, 0), of_a);
       });
-      team.once([&] { d_log_keep_(t) = d_log_keep; });
     });
-    const float rate = decay_rate(call, member);
-    team.each(n, [&](Index r) {
-      b_(r) = d_beta_(r) * beta_(r) * sigmoid(-b_(r));
-      a_(r) = -d_log_keep_(r) * rate * sigmoid(a_(r));
-      d_rates_(2 * member, r) += d_log_keep_(r) * log_keep_(r);
-      d_rates_(2 * member + 1, r) += a_(r);
-    });
-    team.copy(head_columns(call.grads.projected, shape_.b_column(), member, 1), as_column(b_));
-    team.copy(head_columns(call.grads.projected, shape_.a_column(), member, 1), as_column(a_));
+    team.sum_rows(
+        2, n_, [&](Offset which, Offset r, auto) { return t_.per_row(which * Offset{chunk_rows} + r); },
+        [&](Offset which, float sum) {
+          segment(which == 0 ? partials_.a_log : partials_.dt_bias, place_.slot, value_head(member), 1)(0) =
+              sum;
+        });
   }
 
-  KOKKOS_FUNCTION void dots_and_norms_backward(const TileTeam& team) const {
-    team.multiply_add(stacked(d_qk_), narrow(stacked(d_dots_)), lower(qk_));
-    team.multiply_add(lower(d_qk_), transposed(narrow(stacked(d_dots_))), stacked(qk_));
-    team.each_row(2 * rows(), [&](Index r) {
-      const View1<float> from = unnormed(active_, r);
-      const View1<float> to = unnormed(d_active_, r);
-      const float along = team.sum(cols_of(qk_), [&](Index c) { return d_qk_(r, c) * from(c); });
-      const float pull = along * inverse_norm_(r) * inverse_norm_(r);
-      const float factor = norm_factor(r);
-      team.across(cols_of(qk_), [&](Index c) { to(c) = factor * (d_qk_(r, c) - from(c) * pull); });
+  SHEAF_INLINE void norms_backward(const TileTeam& team, const Tile& d_qk) const {
+    with_view(t_.qk, [&](const auto qk) {
+      team.sum_rows(
+          2 * n_, shape_.key_size, [&](Offset r, Offset c, auto) { return d_qk(r, c) * widened(qk(r, c)); },
+          [&](Offset r, float along) {
+            t_.per_row(r) = along * t_.factors(r) * static_cast<float>(r < n_ ? shape_.key_size : 1);
+          });
+    });
+    const Tile rows = queries_and_keys();
+    team.update(2 * n_, shape_.key_size, [&](Offset r, Offset c, auto put) {
+      const auto x = unstacked(rows, r, c);
+      const float open = sigmoid(x);
+      put(unstacked(rows, r, c),
+          t_.factors(r) * (d_qk(r, c) - x * open * t_.per_row(r)) * silu_slope(x, open));
     });
   }
 
-  KOKKOS_FUNCTION void convolution_backward(const TileTeam& team, const GradCall& call) const {
-    const Index history = shape_.conv_width - 1;
-    const Index channels = cols_of(taps_);
-    team.each(rows(), channels, [&](Index r, Index c) {
-      d_active_(r, c) *= silu_slope(convolved_(r, c), sigmoid(convolved_(r, c)));
-    });
-    const Tile d_inputs = upper(convolved_);
-    team.clear(d_inputs);
-    for (Index tap = 0; tap <= history; ++tap) {
-      team.sweep(rows(), channels, [&](Index r, Index c) {
-        d_taps_(tap, c) += d_active_(r, c) * inputs_(r + tap, c);
-        d_inputs(r, c) += taps_(tap, c) * d_active_(r + history - tap, c);
-      });
-    }
-    each_section(d_inputs, call.grads.projected, chunk_.first_row,
-                 [&](const Tile& from, const Matrix& to) { team.copy(to, from); });
-  }
-
-  KOKKOS_FUNCTION void write_partials(const TileTeam& team, const View1<float>& partial) const {
-    const PartialsLayout layout(shape_);
-    team.each(rows_of(d_taps_), cols_of(d_taps_),
-              [&](Index tap, Index c) { partial(column_of(c) * shape_.conv_width + tap) = d_taps_(tap, c); });
-    team.each_row(rows_of(d_rates_), [&](Index r) {
-      const float total = team.sum(chunk_rows, [&](Index c) { return d_rates_(r, c); });
-      team.once([&] { partial((r % 2 == 0 ? layout.a_log : layout.dt_bias) + value_head(r / 2)) = total; });
-    });
-    team.sweep(chunk_rows - 1, cols_of(d_norm_),
-               [&](Index r, Index c) { d_norm_(0, c) += d_norm_(r + 1, c); });
-    team.each(cols_of(d_norm_),
-              [&](Index c) { partial(layout.norm + key_head_ * cols_of(d_norm_) + c) = d_norm_(0, c); });
-  }
-
-  Tile d_active_;  ///< and then of `convolved_`; the next chunk's first rows follow this one's
-  Tile d_qk_;
-  Tile d_dots_;
-  Tile d_mix_;
-  Tile flow_;     ///< [dO; dR], and then the gradient of `reads_`
-  Tile lasting_;  ///< e U
-  // Sums over the piece. The last two keep an entry for each row of a chunk until the end.
-  Tile d_taps_;
-  Tile d_norm_;
-  Tile d_rates_;             ///< A_log and dt_bias of each value head
-  View1<float> from_start_;  ///< γ ⊙ dγ
-  View1<float> to_end_;      ///< e ⊙ de
-  View1<float> d_beta_;
-  View1<float> d_log_keep_;
-  View1<float> through_state_;
+  const DeltaGrads& grads_;
+  const Partials& partials_;
 };
 
 }  // namespace sheaf::delta

@@ -14,24 +14,27 @@
 //                                           S′ = γ[last] S + Kᵀ (e U)
 //
 // Q stands on top of K in one tile, so that one GEMM serves both; other tiles are stacked to match.
+//
+// Each pass has three stages. Only `carry` needs the chunks of a piece in order: it takes S, or its gradient,
+// from one to the next. `begin` and `finish` do the rest, before and after it.
 
 namespace sheaf::delta {
 
 /// What the backward pass needs besides the inputs.
 struct Saved {
-  Tile states;   ///< [chunks, value_heads, key_size] rows: S, for all but a piece's first chunk
-  Tile updates;  ///< [value_heads, rows] rows: U
-  Tile outputs;  ///< likewise: O
+  Matrix states;   ///< [chunks, value_heads, key_size] rows: S, for all but a piece's first chunk
+  Matrix updates;  ///< [value_heads, rows] rows: U
+  Matrix outputs;  ///< likewise: O
 };
 
 struct Call {
   DeltaShape shape;
-  TableView table;
+  DType operands;
   Matrix projected;
-  View2<const float> conv;
-  View1<const float> a_log;
-  View1<const float> dt_bias;
-  View1<const float> norm;
+  Matrix convolved;  ///< q, k and v before SiLU, in fp32
+  RowView<const float> a_log;
+  RowView<const float> dt_bias;
+  RowView<const float> norm;
   Matrix out;
   Saved saved;
 };
@@ -46,218 +49,269 @@ SHEAF_INLINE float softplus(float x) {
          2.0F * t * (1.0F + t2 * (1.0F / 3 + t2 * (1.0F / 5 + t2 * (1.0F / 7 + t2 * tail))));
 }
 
-SHEAF_INLINE Index group_of(const DeltaShape& shape) { return shape.value_heads / shape.key_heads; }
-
-/// A key head's channels are [q | k | the v of each of its value heads].
-SHEAF_INLINE Index channels_of(const DeltaShape& shape) {
-  return 2 * shape.key_size + group_of(shape) * shape.value_size;
+SHEAF_INLINE Index group_of(const DeltaShape& shape) {
+  return static_cast<int>(shape.value_heads) / static_cast<int>(shape.key_heads);
 }
 
-/// The tiles that both passes use, and the stages that fill them. They serve one key head of one piece.
+struct Place {
+  Chunk chunk;
+  int slot;      ///< in the table of chunks
+  bool is_last;  ///< of its piece
+  int key_head;
+};
+
+/// The output's gate is factor(z) × sigmoid(z). It has no selection, which would keep loops from vectorising.
+struct OutputGate {
+  float slope;  ///< of the factor: 1 for SiLU, and 0 for the sigmoid
+
+  SHEAF_INLINE explicit OutputGate(const DeltaShape& shape) : slope(shape.sigmoid_gate ? 0.0F : 1.0F) {}
+  SHEAF_INLINE float factor(float z) const { return slope * z + (1.0F - slope); }
+};
+
+/// Tiles of which each value head of a key head has one.
+class PerMember {
+ public:
+  SHEAF_INLINE PerMember(TileArena& arena, const DeltaShape& shape, Index rows, Index cols,
+                         DType type = DType::f32)
+      : all_(arena.matrix(type, group_of(shape) * rows, cols)), rows_(rows) {}
+
+  SHEAF_INLINE Matrix matrix(Index member) const { return row_block(all_, member * rows_, rows_); }
+  SHEAF_INLINE Tile operator()(Index member) const { return as_tile(matrix(member)); }
+
+ private:
+  Matrix all_;
+  Index rows_;
+};
+
+/// Each is a value for every row.
+enum class Gate : std::uint8_t {
+  b,
+  a,  ///< with its bias
+  beta,
+  log_keep,
+  keep,  ///< a row's own decay
+  gamma,
+  count
+};
+
+/// Those of one key head of one chunk. "dX" is the gradient of X.
+struct Tiles {
+  // These link the stages.
+  Matrix qk;         ///< [Q; K]
+  Tile dots;         ///< [Q Kᵀ; K Kᵀ]
+  Row factors;       ///< that give the rows of [Q; K] their lengths
+  PerMember mixes;   ///< [P; A]
+  PerMember decays;  ///< D
+  PerMember gates;
+  PerMember flows;         ///< [dO; dR]
+  PerMember d_states;      ///< dS′
+  PerMember through_ends;  ///< e ⊙ de
+
+  // These are the team's own.
+  PerMember states;  ///< S or dS, which `carry` leaves to the next chunk
+  Tile active;       ///< q and k after SiLU, or their gradient
+  Tile reads;        ///< [Q S; K S]
+  Matrix scaled;     ///< an operand whose rows have factors
+  Tile d_dots;
+  Tile d_mix;
+  Row inverse_rms;  ///< of the rows of O
+  Row d_beta;
+  Row d_log_keep;
+  Row per_row;
+  Row through_state;
+
+  SHEAF_INLINE Tiles(TileArena& links, TileArena& own, const DeltaShape& shape, DType operands)
+      : qk(links.matrix(operands, 2 * chunk_rows, shape.key_size)),
+        dots(links.tile(2 * chunk_rows, chunk_rows)),
+        factors(links.vector(2 * chunk_rows)),
+        mixes(links, shape, 2 * chunk_rows, chunk_rows),
+        decays(links, shape, chunk_rows, chunk_rows),
+        gates(links, shape, static_cast<Index>(Gate::count), chunk_rows),
+        flows(links, shape, 2 * chunk_rows, shape.value_size),
+        d_states(links, shape, shape.key_size, shape.value_size, operands),
+        through_ends(links, shape, 1, chunk_rows),
+        states(own, shape, shape.key_size, shape.value_size),
+        active(own.tile(2 * chunk_rows, shape.key_size)),
+        reads(own.tile(2 * chunk_rows, shape.value_size)),
+        scaled(own.matrix(operands, 2 * chunk_rows, shape.value_size)),
+        d_dots(own.tile(2 * chunk_rows, chunk_rows)),
+        d_mix(own.tile(2 * chunk_rows, chunk_rows)),
+        inverse_rms(own.vector(chunk_rows)),
+        d_beta(own.vector(chunk_rows)),
+        d_log_keep(own.vector(chunk_rows)),
+        per_row(own.vector(2 * chunk_rows)),
+        through_state(own.vector(shape.key_size)) {}
+};
+
+/// What both passes compute of one key head of one chunk.
 class Stages {
  public:
-  SHEAF_INLINE Stages(TileArena& arena, const DeltaShape& shape)
-      : shape_(shape),
-        taps_(arena.tile(shape.conv_width, channels_of(shape))),
-        inputs_(arena.tile(chunk_rows + shape.conv_width - 1, channels_of(shape))),
-        convolved_(arena.tile(chunk_rows, channels_of(shape))),
-        active_(arena.tile(chunk_rows, channels_of(shape))),
-        qk_(arena.tile(2 * chunk_rows, shape.key_size)),
-        dots_(arena.tile(2 * chunk_rows, chunk_rows)),
-        mix_(arena.tile(2 * chunk_rows, chunk_rows)),
-        decay_(arena.tile(chunk_rows, chunk_rows)),
-        reads_(arena.tile(2 * chunk_rows, shape.value_size)),
-        z_(arena.tile(chunk_rows, shape.value_size)),
-        carried_(arena.tile(group_of(shape) * shape.key_size, shape.value_size)),
-        inverse_norm_(arena.vector(2 * chunk_rows)),
-        inverse_rms_(arena.vector(chunk_rows)),
-        b_(arena.vector(chunk_rows)),
-        a_(arena.vector(chunk_rows)),
-        beta_(arena.vector(chunk_rows)),
-        log_keep_(arena.vector(chunk_rows)),
-        keep_(arena.vector(chunk_rows)),
-        gamma_(arena.vector(chunk_rows)) {}
+  SHEAF_INLINE Stages(const Call& call, const Tiles& tiles, const Place& place)
+      : call_(call), shape_(call.shape), t_(tiles), place_(place), n_(place.chunk.length) {}
 
  protected:
-  /// The projection's column for one of the key head's channels.
-  SHEAF_INLINE Index column_of(Index channel) const {
-    const Index size = shape_.key_size;
-    if (channel < size) return key_head_ * size + channel;
-    if (channel < 2 * size) return shape_.key_width() + key_head_ * size + channel - size;
-    return 2 * shape_.key_width() + value_head(0) * shape_.value_size + channel - 2 * size;
+  SHEAF_INLINE Row gate(Gate which, Index member) const {
+    return segment(t_.gates(member), static_cast<Index>(which), 0, chunk_rows);
   }
+  /// e
+  SHEAF_INLINE Row to_end(Index member) const { return segment(t_.decays(member), n_ - 1, 0, chunk_rows); }
 
-  /// Calls `body` with the tile's columns and the projection's, for q, k and v in turn.
-  template <class Body>
-  SHEAF_INLINE void each_section(const Tile& tile, const Matrix& projected, Index first_row,
-                                 const Body& body) const {
-    for (Index section = 0; section < 3; ++section) {
-      const Index first = section * shape_.key_size;
-      const Index cols = section < 2 ? shape_.key_size : cols_of(tile) - first;
-      body(col_block(tile, first, cols), block(projected, first_row, rows_of(tile), column_of(first), cols));
-    }
+  SHEAF_INLINE Index value_head(Index member) const { return place_.key_head * group_of(shape_) + member; }
+  SHEAF_INLINE bool is_first() const { return place_.chunk.index == 0; }
+  SHEAF_INLINE bool is_last() const { return place_.is_last; }
+
+  template <class M>
+  SHEAF_INLINE M upper(const M& tile) const {
+    return row_block(tile, 0, n_);
   }
-
-  SHEAF_INLINE Index value_head(Index member) const { return key_head_ * group_of(shape_) + member; }
-  SHEAF_INLINE Index rows() const { return chunk_.length; }
-  SHEAF_INLINE Tile upper(const Tile& tile) const { return row_block(tile, 0, rows()); }
-  SHEAF_INLINE Tile lower(const Tile& tile) const { return row_block(tile, rows(), rows()); }
-  SHEAF_INLINE Tile stacked(const Tile& tile) const { return row_block(tile, 0, 2 * rows()); }
+  template <class M>
+  SHEAF_INLINE M lower(const M& tile) const {
+    return row_block(tile, n_, n_);
+  }
+  template <class M>
+  SHEAF_INLINE M stacked(const M& tile) const {
+    return row_block(tile, 0, 2 * n_);
+  }
   /// Of a tile with a column for each row of the chunk. Loops over such tiles take all `chunk_rows` columns.
-  SHEAF_INLINE Tile narrow(const Tile& tile) const { return col_block(tile, 0, rows()); }
-
-  SHEAF_INLINE Tile values(const Tile& channels, Index member) const {
-    return block(channels, 0, rows(), 2 * shape_.key_size + member * shape_.value_size, shape_.value_size);
-  }
-
-  SHEAF_INLINE Tile carried(Index member) const {
-    return row_block(carried_, member * shape_.key_size, shape_.key_size);
-  }
+  SHEAF_INLINE Tile narrow(const Tile& tile) const { return col_block(tile, 0, n_); }
 
   SHEAF_INLINE Matrix head_columns(const Matrix& matrix, Index first_col, Index member, Index size) const {
-    return block(matrix, chunk_.first_row, rows(), first_col + value_head(member) * size, size);
+    return block(matrix, place_.chunk.first_row, n_, first_col + value_head(member) * size, size);
   }
 
-  SHEAF_INLINE Matrix as_column(const View1<float>& vector) const {
-    return {vector.data(), DType::f32, rows(), 1, 1};
+  SHEAF_INLINE Tile values(Index member) const {
+    return as_tile(head_columns(call_.convolved, 2 * shape_.key_width(), member, shape_.value_size));
   }
 
-  SHEAF_INLINE Tile saved_rows(const Tile& saved, Index member) const {
-    return row_block(saved, value_head(member) * shape_.rows + chunk_.first_row, rows());
+  /// The chunk's convolved rows, from its q on.
+  SHEAF_INLINE Tile queries_and_keys() const {
+    return as_tile(block(call_.convolved, place_.chunk.first_row, n_, place_.key_head * shape_.key_size,
+                         shape_.key_width() + shape_.key_size));
+  }
+
+  /// Its element for a place in the stacked q and k.
+  SHEAF_INLINE float& unstacked(const Tile& rows, Offset r, Offset c) const {
+    const Offset is_key = r >= n_;
+    return rows(r - is_key * n_, c + is_key * static_cast<Offset>(shape_.key_width()));
+  }
+
+  SHEAF_INLINE Tile saved_rows(const Matrix& saved, Index member) const {
+    return as_tile(row_block(saved, value_head(member) * shape_.rows + place_.chunk.first_row, n_));
   }
 
   /// A state is saved only after a full chunk, so those of two chunks never fall in the same `chunk_rows`
   /// rows.
-  SHEAF_INLINE Tile saved_state(const Saved& saved, Index member) const {
-    const Index place = chunk_.first_row / chunk_rows * shape_.value_heads + value_head(member);
-    return row_block(saved.states, place * shape_.key_size, shape_.key_size);
+  SHEAF_INLINE Matrix saved_state(Index member) const {
+    const Index index = place_.chunk.first_row / chunk_rows * shape_.value_heads + value_head(member);
+    return row_block(call_.saved.states, index * shape_.key_size, shape_.key_size);
   }
 
-  KOKKOS_FUNCTION void start_piece(const TileTeam& team, const Call& call, Index key_head) {
-    key_head_ = key_head;
-    team.each(rows_of(taps_), cols_of(taps_),
-              [&](Index tap, Index c) { taps_(tap, c) = call.conv(column_of(c), tap); });
-    team.clear(carried_);
-  }
-
-  /// Convolution, SiLU, the norms of q and k, and their dot products.
-  KOKKOS_FUNCTION void start_chunk(const TileTeam& team, const Call& call, const Chunk& chunk) {
-    chunk_ = chunk;
-    const Index history = shape_.conv_width - 1;
-    const Index known = Kokkos::min(history, chunk.index * chunk_rows);
-    team.clear(row_block(inputs_, 0, history - known));
-    each_section(row_block(inputs_, history - known, known + rows()), call.projected, chunk.first_row - known,
-                 [&](const Tile& to, const Matrix& from) { team.copy(to, from); });
-
-    team.each_row(rows(), [&](Index r) {
-      team.across(cols_of(taps_), [&](Index c) { convolved_(r, c) = taps_(0, c) * inputs_(r, c); });
-      for (Index tap = 1; tap <= history; ++tap) {
-        team.across(cols_of(taps_),
-                    [&](Index c) { convolved_(r, c) += taps_(tap, c) * inputs_(r + tap, c); });
-      }
-      team.across(cols_of(taps_), [&](Index c) { active_(r, c) = silu(convolved_(r, c)); });
+  /// SiLU, the norms of q and k, and their dot products.
+  SHEAF_INLINE void prepare_keys(const TileTeam& team) const {
+    const float query_scale = 1.0F / sqrtf(static_cast<float>(shape_.key_size));
+    const Tile in = queries_and_keys();
+    const auto term = [&](Offset r, Offset c, auto put) {
+      const float value = silu(unstacked(in, r, c));
+      put(t_.active(r, c), value);
+      return value * value;
+    };
+    team.sum_rows(2 * n_, shape_.key_size, term, [&](Offset r, float squares) {
+      t_.factors(r) = (r < n_ ? query_scale : 1.0F) / sqrtf(squares + 1e-6F);
     });
-
-    const Index size = shape_.key_size;
-    team.each_row(2 * rows(), [&](Index r) {
-      const View1<float> from = unnormed(active_, r);
-      const float squares = team.sum(size, [&](Index c) { return from(c) * from(c); });
-      team.once([&] { inverse_norm_(r) = squares; });
+    with_view(t_.qk, [&](const auto qk) {
+      team.update(2 * n_, shape_.key_size,
+                  [&](Offset r, Offset c, auto put) { put(qk(r, c), t_.active(r, c) * t_.factors(r)); });
     });
-    team.each(2 * rows(), [&](Index r) { inverse_norm_(r) = 1.0F / sqrtf(inverse_norm_(r) + 1e-6F); });
-    team.each_row(2 * rows(), [&](Index r) {
-      const View1<float> from = unnormed(active_, r);
-      const float factor = norm_factor(r);
-      team.across(size, [&](Index c) { qk_(r, c) = from(c) * factor; });
+    team.multiply(narrow(stacked(t_.dots)), stacked(t_.qk), transposed(lower(t_.qk)));
+  }
+
+  /// One value head's gates and decays, and P on top of A.
+  SHEAF_INLINE void prepare_head(const TileTeam& team, Index member) const {
+    const Row b = gate(Gate::b, member);
+    const Row a = gate(Gate::a, member);
+    const Row strength = gate(Gate::beta, member);
+    const Row log_kept = gate(Gate::log_keep, member);
+    const Row kept = gate(Gate::keep, member);
+    const float rate = decay_rate(member);
+    const float bias = call_.dt_bias(value_head(member));
+    with_view(head_columns(call_.projected, shape_.b_column(), member, 1), [&](const auto b_in) {
+      const auto a_in = view_like(b_in, head_columns(call_.projected, shape_.a_column(), member, 1));
+      team.each(n_, [&](Offset r) {
+        const float a_raw = widened(a_in(r, 0));
+        b(r) = widened(b_in(r, 0));
+        a(r) = a_raw + bias;
+      });
     });
-    team.multiply(narrow(stacked(dots_)), stacked(qk_), transposed(lower(qk_)));
-  }
-
-  /// The channels behind a row of the stacked q and k.
-  SHEAF_INLINE View1<float> unnormed(const Tile& channels, Index r) const {
-    return segment(channels, r < rows() ? r : r - rows(), r < rows() ? 0 : shape_.key_size, shape_.key_size);
-  }
-
-  SHEAF_INLINE float norm_factor(Index r) const {
-    return inverse_norm_(r) * (r < rows() ? query_scale_ : 1.0F);
-  }
-
-  /// One value head's z, gates and decays, and P on top of A.
-  KOKKOS_FUNCTION void start_head(const TileTeam& team, const Call& call, Index member) const {
-    const Matrix& projected = call.projected;
-    team.copy(upper(z_), head_columns(projected, shape_.z_column(), member, shape_.value_size));
-    team.copy(as_column(b_), head_columns(projected, shape_.b_column(), member, 1));
-    team.copy(as_column(a_), head_columns(projected, shape_.a_column(), member, 1));
-    const float rate = decay_rate(call, member);
-    const float bias = call.dt_bias(value_head(member));
-    team.each(rows(), [&](Index r) {
-      beta_(r) = sigmoid(b_(r));
-      a_(r) += bias;
-      log_keep_(r) = -rate * softplus(a_(r));
-      keep_(r) = exp_of(log_keep_(r));
+    team.each(n_, [&](Offset r) {
+      const float logarithm = -rate * softplus(a(r));
+      strength(r) = sigmoid(b(r));
+      log_kept(r) = logarithm;
+      kept(r) = exp_of(logarithm);
     });
 
     // Products of the rows' decays: differences of summed logarithms would lose a weak decay that
     // follows a very strong one.
-    const Index n = rows();
-    team.each(chunk_rows, [&](Index j) { decay_(0, j) = j == 0 ? 1.0F : 0.0F; });
-    team.sweep(n - 1, chunk_rows, [&](Index i, Index j) {
-      const float decayed = flushed(decay_(i, j) * keep_(i + 1));
-      decay_(i + 1, j) = static_cast<int>(j) == static_cast<int>(i + 1) ? 1.0F : decayed;
+    const Tile decay = t_.decays(member);
+
+    team.sweep(upper(decay), false, [&](Offset i, int j, float above) {
+      const float decayed = flushed(above * kept(i));
+      return j == static_cast<int>(i) ? 1.0F : decayed;
     });
-    team.each(n, [&](Index i) { gamma_(i) = flushed(keep_(0) * decay_(i, 0)); });
-    team.each(n, chunk_rows, [&](Index i, Index j) {
-      const float p = decay_(i, j) * dots_(i, j);
-      const float a = beta_(i) * decay_(i, j) * dots_(n + i, j);
-      mix_(i, j) = before(j, i + 1) ? p : 0.0F;
-      mix_(n + i, j) = before(j, i) ? a : 0.0F;
+    const Row from_start = gate(Gate::gamma, member);
+    team.each(n_, [&](Offset i) { from_start(i) = flushed(kept(0) * decay(i, 0)); });
+    const Tile mix = t_.mixes(member);
+    team.update(n_, chunk_rows, [&](Offset i, Offset j, auto put) {
+      const float of_query = decay(i, j) * t_.dots(i, j);
+      const float of_key = strength(i) * decay(i, j) * t_.dots(n_ + i, j);
+      put(mix(i, j), before(j, i + 1) ? of_query : 0.0F);
+      put(mix(n_ + i, j), before(j, i) ? of_key : 0.0F);
     });
   }
 
-  SHEAF_INLINE float decay_rate(const Call& call, Index member) const {
-    return expf(call.a_log(value_head(member)));
+  /// Copies a state, or its gradient, to where products read it, and decays it through the chunk.
+  SHEAF_INLINE void set_aside(const TileTeam& team, Index member, const Matrix& copy) const {
+    const Tile state = t_.states(member);
+    const float kept = gate(Gate::gamma, member)(n_ - 1);
+    with_view(copy, [&](const auto to) {
+      team.update(shape_.key_size, shape_.value_size, [&](Offset r, Offset c, auto put) {
+        const float value = state(r, c);
+        put(to(r, c), value);
+        put(state(r, c), kept * value);
+      });
+    });
   }
 
-  KOKKOS_FUNCTION void measure_outputs(const TileTeam& team, const Tile& o) const {
-    team.each_row(rows_of(o), [&](Index r) {
-      const float squares = team.sum(cols_of(o), [&](Index c) { return o(r, c) * o(r, c); });
-      team.once([&] { inverse_rms_(r) = squares; });
+  /// Returns e U.
+  SHEAF_INLINE Matrix lasting_updates(const TileTeam& team, Index member) const {
+    const Tile u = saved_rows(call_.saved.updates, member);
+    const Row e = to_end(member);
+    with_view(t_.scaled, [&](const auto lasting) {
+      team.update(n_, shape_.value_size,
+                  [&](Offset r, Offset c, auto put) { put(lasting(r, c), e(r) * u(r, c)); });
     });
+    return upper(t_.scaled);
+  }
+
+  SHEAF_INLINE float decay_rate(Index member) const { return expf(call_.a_log(value_head(member))); }
+
+  SHEAF_INLINE void measure_outputs(const TileTeam& team, const Tile& o) const {
     const auto size = static_cast<float>(cols_of(o));
-    const float eps = shape_.norm_eps;
-    team.each(rows_of(o), [&](Index r) { inverse_rms_(r) = 1.0F / sqrtf(inverse_rms_(r) / size + eps); });
+    team.sum_rows(
+        n_, cols_of(o), [&](Offset r, Offset c, auto) { return o(r, c) * o(r, c); },
+        [&](Offset r, float squares) { t_.inverse_rms(r) = 1.0F / sqrtf(squares / size + shape_.norm_eps); });
   }
 
   /// Compares in 32 bits, the width of the values that it selects.
-  SHEAF_INLINE static bool before(Index j, Index i) { return static_cast<int>(j) < static_cast<int>(i); }
+  SHEAF_INLINE static bool before(Offset j, Offset i) { return static_cast<int>(j) < static_cast<int>(i); }
 
   /// Drops decays too small to matter before they become subnormal, which many CPUs are slow at.
   SHEAF_INLINE static float flushed(float decay) { return decay < 1e-18F ? 0.0F : decay; }
 
-  DeltaShape shape_;
-  float query_scale_ = 1.0F / sqrtf(static_cast<float>(shape_.key_size));
-  Index key_head_ = 0;
-  Chunk chunk_;
-
-  Tile taps_;
-  Tile inputs_;  ///< the convolution's history, and then the chunk's rows
-  Tile convolved_;
-  Tile active_;  ///< after SiLU
-  Tile qk_;      ///< [Q; K]
-  Tile dots_;    ///< [Q Kᵀ; K Kᵀ]
-  Tile mix_;     ///< [P; A]
-  Tile decay_;   ///< D
-  Tile reads_;   ///< [Q S; K S]
-  Tile z_;
-  Tile carried_;               ///< from chunk to chunk: each value head's state, or its gradient
-  View1<float> inverse_norm_;  ///< of the rows of [Q; K]
-  View1<float> inverse_rms_;   ///< of the rows of O
-  View1<float> b_;
-  View1<float> a_;  ///< with its bias
-  View1<float> beta_;
-  View1<float> log_keep_;
-  View1<float> keep_;  ///< a row's own decay
-  View1<float> gamma_;
+  const Call& call_;
+  const DeltaShape& shape_;
+  const Tiles& t_;
+  Place place_;
+  Offset n_;  ///< rows
 };
 
 }  // namespace sheaf::delta

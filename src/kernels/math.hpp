@@ -9,7 +9,8 @@ namespace sheaf {
 #ifdef SHEAF_GPU_COMPILER
 
 SHEAF_INLINE float exp_of(float x) { return approximate_exp(x); }
-SHEAF_INLINE float sigmoid(float x) { return approximate_inverse(1.0F + exp_of(-x)); }
+SHEAF_INLINE float inverse_of(float x) { return approximate_inverse(x); }
+SHEAF_INLINE float sigmoid(float x) { return inverse_of(1.0F + exp_of(-x)); }
 
 SHEAF_INLINE Packet exp_of(const Packet& x) {
   return make_packet([&](int i) { return exp_of(x[i]); });
@@ -40,6 +41,8 @@ SHEAF_INLINE V exp_of(V x) {
   const V scaled = series * bits_as<V>((bits_as<Bits>(shifted) + 127U) << 23);
   return x < -87.0F ? 0.0F : scaled;
 }
+
+SHEAF_INLINE float inverse_of(float x) { return 1.0F / x; }
 
 template <class V>
 SHEAF_INLINE V sigmoid(V x) {

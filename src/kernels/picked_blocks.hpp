@@ -14,26 +14,25 @@ struct PickedBlocks {
 
   SHEAF_INLINE Index finished(Index position) const { return (position + 1) / index.block; }
 
-  /// Gives the score -∞ to the keys, from `first_key` of the document on, that consecutive queries do not
-  /// see.
-  SHEAF_INLINE void hide_others(const TileTeam& team, Index first_row, Index first_position, Index first_key,
-                                const Tile& scores, const Tile& spare) const {
-    if (finished(first_position + rows_of(scores) - 1) <= index.picks) return;
-    const Index keys = cols_of(scores);
+  /// Writes -∞ for the keys, from `first_key` of the document on, that consecutive queries do not see, and
+  /// 0 for the others. Returns false instead if they see all.
+  SHEAF_INLINE bool write_mask(const TileTeam& team, Index first_row, Index first_position, Index first_key,
+                               const Tile& mask) const {
+    if (finished(first_position + rows_of(mask) - 1) <= index.picks) return false;
     const auto has_list = [&](Index r) { return finished(first_position + r) > index.picks; };
-    team.each_row(rows_of(scores), [&](Index r) {
+    team.each_row(rows_of(mask), [&](Index r) {
       const auto tail =
           static_cast<int>((has_list(r) ? finished(first_position + r) * index.block : 0) - first_key);
-      team.across(keys, [&](int c) { spare(r, c) = c < tail ? -INFINITY : 0.0F; });
+      team.across(cols_of(mask), [&](int c) { mask(r, c) = c < tail ? -INFINITY : 0.0F; });
     });
-    team.each_row(rows_of(scores), [&](Index r) {
-      if (has_list(r)) team.once([&] { show(first_row + r, first_key, segment(spare, r, 0, keys)); });
+    team.each(rows_of(mask), [&](Index r) {
+      if (has_list(r)) show(first_row + r, first_key, segment(mask, r, 0, cols_of(mask)));
     });
-    team.each(rows_of(scores), keys, [&](Index r, Index c) { scores(r, c) += spare(r, c); });
+    return true;
   }
 
  private:
-  SHEAF_INLINE void show(Index row, Index first_key, const View1<float>& mask) const {
+  SHEAF_INLINE void show(Index row, Index first_key, const Row& mask) const {
     const auto start = [&](Index pick) { return lists(row, pick) * index.block - first_key; };
     Index low = 0;
     for (Index high = index.picks; low < high;) {
@@ -88,8 +87,9 @@ struct PickBlocks {
                       block(queries, chunk.first_row, chunk.length, head * index.head_size, index.head_size),
                       transposed(row_block(keys, index.first_block(document.first_row) + first, count)));
         // A NaN counts as zero, so that every list is still full.
-        team.each(chunk.length, count,
-                  [&](Index r, Index c) { scores(r, c) += products(r, c) > 0 ? products(r, c) : 0.0F; });
+        team.update(chunk.length, count, [&](Offset r, Offset c, auto put) {
+          put(scores(r, c), scores(r, c) + (products(r, c) > 0 ? products(r, c) : 0.0F));
+        });
       }
     }
     team.each_row(chunk.length, [&](Index r) {
@@ -99,7 +99,7 @@ struct PickBlocks {
   }
 
   /// Finds the lowest score that is picked bit by bit, since floats from zero up are ordered as their bits.
-  KOKKOS_FUNCTION void pick(const TileTeam& team, Index row, const View1<float>& scores) const {
+  KOKKOS_FUNCTION void pick(const TileTeam& team, Index row, const Row& scores) const {
     const auto at_least = [&](std::int32_t bits) {
       return static_cast<Index>(team.sum(
           rows_of(scores), [&](Index c) { return bits_as<std::int32_t>(scores(c)) >= bits ? 1.0F : 0.0F; }));

@@ -3,43 +3,55 @@
 #include <algorithm>
 
 #include "core/arena.hpp"
-#include "kernels/team_math.hpp"
-#include "kernels/team_product.hpp"
-#include "kernels/tiled.hpp"
+
+#ifdef SHEAF_GPU_COMPILER
+#include "kernels/team/gpu_math.hpp"
+#else
+#include "kernels/team/host_math.hpp"
+#endif
 
 namespace sheaf {
 
-inline constexpr int staging_alignment = exec_is_host ? 64 : 16;
-
-/// What the tiled operations have for GPT-OSS and Qwen4 alone. It has not run on a GPU, so a build for one
-/// leaves it out, and refuses a model that is `cpu_only`.
-inline constexpr bool has_extras = true;
+/// The type of tiles that are only a product's operands.
+inline DType operand_type(const TileMath& math) {
+  return math.rounds && !exec_is_host ? DType::bf16 : DType::f32;
+}
 
 /// The threads that run one task, with their tiles. The whole team calls each function, and waits for it.
-class TileTeam : public TeamLoops {
+/// Its base has the part that differs between hosts and GPUs. No loop's iterations depend on each other.
+///
+///   share(make)                   `make()`, until the next call. A GPU keeps it out of its registers
+///   each(count, body)             body(i)
+///   update(rows, cols, body)      body(row, col, put), which writes only through up to three unconditional
+///                                 `put(element, value)`, and does not read what it has put. A GPU can then
+///                                 have many elements' loads in flight
+///   sum_rows(rows, cols, f, use)  like `update`, but use(row, the sum of what `f` returns)
+///   sweep(tile, upward, next)     tile(row, col) = next(row, col, what the row before got, or 0)
+///   each_row(rows, body)          body(row), which may call `across`, `sum` and `once`
+///   multiply(gemm)                takes any mix of types
+///   multiply(gemm, factors)       before each run of `block_cols` terms, scales each row of the sums so
+///                                 far by the run's row of `factors`. A host takes one run, and in place
+///   solve(lower, x)               x = (1 + lower)⁻¹ · x, for a tile with zeros from its diagonal up, or its
+///                                 transpose
+///
+/// A `Block` is a product of up to `block_rows` x `block_cols`, to work on before it is stored. Its columns
+/// may run beyond the product's.
+///
+///   map(f)                        value = f(row)(col, value)
+///   map(matrix, f)                value = f(row)(col, value, the matrix's element)
+///   reduce_rows<Join>(f, use)     use(row, the joined f(row)(col, value))
+///   store(out)
+class TileTeam : public team_math::Arithmetic {
  public:
-  SHEAF_INLINE TileTeam(const Team& member, const TileMath& math, const View1<float>& tiles)
-      : TeamLoops(member), math_(math), tiles_(tiles) {
-    // A host team's scratch memory has no byte to spare, so its vectors would straddle cache lines.
-    KOKKOS_IF_ON_HOST(
-        (alignas(staging_alignment) static thread_local team_math::Staging own; staging_ = &own;))
-    if (!exec_is_host && !math.multiply)
-      staging_ = static_cast<team_math::Staging*>(
-          member.team_shmem().get_shmem_aligned(sizeof *staging_, staging_alignment));
-  }
+  SHEAF_INLINE TileTeam(const Team& member, const TileMath& math, const Matrix& tiles)
+      : Arithmetic(member, math), tiles_(tiles) {}
 
   /// The tiles hold whatever an earlier task left.
-  SHEAF_INLINE TileArena tiles() const { return TileArena(tiles_); }
-
-  SHEAF_INLINE void multiply(const Gemm& product) const {
-    KOKKOS_IF_ON_HOST((if (math_.multiply) return math_.multiply(product);))
-#ifdef SHEAF_HAS_MATRIX_CORES
-    static_assert(sizeof(team_product::Staging) <= sizeof *staging_);
-    if (math_.rounds && team_product::is_in_packets(product.a) && team_product::is_in_packets(product.b))
-      return team_product::multiply(member(), *reinterpret_cast<team_product::Staging*>(staging_), product);
-#endif
-    team_math::multiply(*this, *staging_, product);
+  SHEAF_INLINE TileArena tiles() const {
+    return TileArena(segment(tiles_, member().league_rank(), 0, tiles_.cols));
   }
+
+  using Arithmetic::multiply;
 
   /// out = a · b, or out += a · b.
   SHEAF_INLINE void multiply(const Operand& out, const Operand& a, const Operand& b, bool add = false) const {
@@ -50,82 +62,93 @@ class TileTeam : public TeamLoops {
     multiply(out, a, b, true);
   }
 
-  /// x = (1 + lower)⁻¹ · x, where `lower` is a tile with zeros from its diagonal up, or the transpose of one.
-  SHEAF_INLINE void solve(const Operand& lower, const Tile& x) const {
-    KOKKOS_IF_ON_HOST((if (math_.solve) return math_.solve(lower.matrix, lower.transposed, as_matrix(x));))
-    team_math::solve(*this, *staging_, lower, x);
+  /// a · bᵀ, plus the tile `spare` if `add`, on its way to `out`, a tile of the `operand_type`. It may
+  /// overwrite `spare`.
+  SHEAF_INLINE Block dots(const Matrix& out, const Matrix& a, const Matrix& b, const Tile& spare,
+                          bool add = false) const {
+    const Matrix addend = add ? block(as_matrix(spare), 0, out.rows, 0, out.cols) : Matrix{};
+    return {*this, {a, b, out, addend, false, true}, spare};
   }
 
   /// Converts between the types as needed. Row `r` comes from row `picked[r]`, if that is given.
   SHEAF_INLINE void copy(const Operand& to, const Operand& from,
                          const View1<const std::int32_t>& picked = {}) const {
-    team_math::copy(*this, to.matrix, from.matrix, picked);
+    Arithmetic::copy(to.matrix, from.matrix, picked);
   }
 
   SHEAF_INLINE void clear(const Tile& tile) const {
-    each(rows_of(tile), cols_of(tile), [&](Index r, Index c) { tile(r, c) = 0.0F; });
+    update(rows_of(tile), cols_of(tile), [&](Offset r, Offset c, auto put) { put(tile(r, c), 0.0F); });
   }
 
  private:
-  const TileMath& math_;
-  View1<float> tiles_;
-  team_math::Staging* staging_ = nullptr;
+  const Matrix& tiles_;  ///< a row for each team
 };
 
-/// Persistent teams, as many as fill the device. Which of them runs a task has no effect on its result.
+/// Runs tasks on as many teams as fill the device. Which team runs a task has no effect on its result.
 class TeamPool {
  public:
+  /// The memory of a pool's teams.
+  struct Memory {
+    Matrix tiles;  ///< a row for each team
+    UnmanagedView<int> taken;
+  };
+
   TeamPool(const Device& device, const TileMath& math)
-      : device_(device),
-        math_(math),
-        teams_(exec_is_host ? device.concurrency() : ceil_div(device.concurrency(), 4 * team_lanes)) {}
+      : device_(device), math_(math), teams_(ceil_div(device.concurrency(), team_math::concurrency_each)) {}
 
   const Device& device() const { return device_; }
   const char* name() const { return math_.name; }
   Index teams() const { return teams_; }
 
-  /// Makes room for each team to build `Tiles(team.tiles(), shape)`.
-  template <class Tiles, class Shape>
-  void reserve(const Shape& shape) {
+  /// Makes room for each team to build `Tiles(team.tiles(), arguments...)`.
+  template <class Tiles, class... Arguments>
+  void reserve(const Arguments&... arguments) {
     TileArena counter;
-    [[maybe_unused]] const Tiles tiles(counter, shape);
-    floats_each_ = std::max(floats_each_, counter.used());
+    [[maybe_unused]] const Tiles tiles(counter, arguments...);
+    reserve(counter);
   }
 
-  /// A row of memory for each team.
-  Tile take_tiles(Arena& arena) const {
-    return view_of(arena.take<float>(teams_ * floats_each_), teams_, floats_each_);
+  void reserve(const TileArena& counter) { floats_each_ = std::max(floats_each_, counter.used()); }
+
+  Memory take_tiles(Arena& arena) const {
+    return {arena.matrix(DType::f32, teams_, floats_each_), view_of(arena.take<int>(1))};
   }
 
-  /// Calls `work(team, task)` for every task.
+  /// Calls `work(team, task)` for every task. Tasks start in order, so the longest should come first.
   template <class Work>
-  void run(const char* label, Index tasks, const Tile& tiles, const Work& work) const {
+  void run(const char* label, Index tasks, const Memory& memory, const Work& work) const {
     if (tasks == 0) return;
-    const int lanes = lanes_for(team_lanes, 1);
-    const League league{
-        std::min(teams_, tasks), exec_is_host ? 1 : team_lanes / lanes, lanes,
-        exec_is_host || math_.multiply ? 0 : sizeof(team_math::Staging) + staging_alignment - 1};
-    Index taken = 0;
-    for_teams<Kokkos::LaunchBounds<team_lanes, 2>>(device_, label, league,
-                                                   Worker<Work>{work, math_, tiles, tasks, &taken});
+    int on_host = 0;
+    Memory own = memory;
+    if (exec_is_host) {
+      own.taken = view_of(&on_host);
+    } else if (memory.taken.data()) {
+      device_.fill(memory.taken.data(), 0, sizeof(int));
+    }
+    // Without tiles to keep, a GPU's own scheduler hands out the tasks.
+    const Index teams = own.taken.data() ? std::min(teams_, tasks) : tasks;
+    for_teams<team_math::Bounds>(device_, label, team_math::league_of(teams),
+                                 Worker<Work>{work, math_, own, tasks});
   }
 
   template <class Work>
   struct Worker {
     Work work;
     TileMath math;
-    Tile tiles;
+    Memory memory;
     Index tasks;
-    Index* taken;  ///< host threads take the next task when they are free
 
     KOKKOS_FUNCTION void operator()(const Team& member) const {
-      const TileTeam team(
-          member, math,
-          tiles.data() ? segment(tiles, member.league_rank(), 0, cols_of(tiles)) : View1<float>());
-      for (Index turn = member.league_rank();; turn += member.league_size()) {
-        const Index task = exec_is_host ? Kokkos::atomic_fetch_add(taken, 1) : turn;
-        if (task >= tasks) return;
+      const TileTeam team(member, math, memory.tiles);
+      for (int task = member.league_rank(); task < tasks;) {
         work(team, task);
+        if (member.league_size() == tasks) return;
+        Kokkos::single(
+            Kokkos::PerTeam(member),
+            [&](int& next) {
+              next = member.league_size() + Kokkos::atomic_fetch_add(memory.taken.data(), 1);
+            },
+            task);
       }
     }
   };

@@ -1,42 +1,54 @@
 #include "kernels/delta_backward.hpp"
 #include "kernels/delta_forward.hpp"
+#include "kernels/dilated_conv.hpp"
+#include "kernels/reduce.hpp"
 #include "kernels/unused_rows.hpp"
 
 namespace sheaf {
 namespace {
 
-/// A task is one key head of one piece.
-template <class Pass, class Call>
-struct RunPiece {
-  Call call;
+enum class Stage : std::uint8_t { begin, carry, finish, all };
 
-  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
-    const Index piece = task / call.shape.key_heads;
-    if (call.table.pieces(piece).length == 0) return;
-    TileArena arena = team.tiles();
-    Pass(arena, call.shape).run(team, call, piece, task % call.shape.key_heads);
-  }
-};
+/// A GPU runs each stage on all chunks before the next, since its teams outnumber a pack's documents and
+/// heads. A host runs all stages on one chunk before the next, so that their links stay in its cache.
+template <class Pass, Stage stage>
+struct RunStage {
+  static constexpr bool is_in_order = stage == Stage::carry || stage == Stage::all;
 
-/// Adds up the pieces' partial sums of the parameters' gradients, in order. A task is a range of one
-/// parameter.
-struct AddPartials {
-  static constexpr Index range = 256;
-
+  typename Pass::Arguments call;
   TableView table;
-  Tile partials;  ///< the parameter's columns: one copy of it, or several side by side
-  View1<float> out;
-  bool accumulate;
+  Matrix links;  ///< a row for each key head of each chunk, or for each team
 
-  KOKKOS_FUNCTION void operator()(const TileTeam& team, Index task) const {
-    const Index size = rows_of(out);
-    const Index first = task * range;
-    const Index count = Kokkos::min(size - first, Index{range});
-    if (!accumulate) team.each(count, [&](Index i) { out(first + i) = 0.0F; });
-    for (Index piece = 0; piece < table.slots(); ++piece) {
-      if (table.pieces(piece).length == 0) continue;
-      team.sweep(cols_of(partials) / size, count,
-                 [&](Index copy, Index i) { out(first + i) += partials(piece, copy * size + first + i); });
+  SHEAF_INLINE Index heads() const {
+    return stage == Stage::carry ? call.shape.value_heads : call.shape.key_heads;
+  }
+  Index tasks() const { return (is_in_order ? table.slots() : rows_of(table.chunks)) * heads(); }
+
+  KOKKOS_FUNCTION void operator()(const TileTeam& team, int task) const {
+    const auto group = static_cast<int>(delta::group_of(call.shape));
+    const int head = task % static_cast<int>(heads());
+    const int unit = task / static_cast<int>(heads());
+    const int key_head = stage == Stage::carry ? head / group : head;
+    const int first = is_in_order ? table.first_chunk(unit) : unit;
+    const int count = is_in_order ? table.first_chunk(unit + 1) - first : table.chunks(unit).length > 0;
+    for (int step = 0; step < count; ++step) {
+      const int slot = first + (Pass::is_reversed ? count - 1 - step : step);
+      const Chunk chunk = table.chunks(slot);
+      const bool is_last = slot + 1 == (is_in_order ? first + count : table.first_chunk(chunk.piece + 1));
+      const delta::Tiles& tiles = team.share([&] {
+        const Index row =
+            stage == Stage::all ? team.member().league_rank() : slot * call.shape.key_heads + key_head;
+        TileArena linked(segment(links, row, 0, links.cols));
+        TileArena own = team.tiles();
+        return delta::Tiles(linked, own, call.shape, call.operands);
+      });
+      const Pass pass(call, tiles, {chunk, slot, is_last, key_head});
+      if constexpr (stage == Stage::begin || stage == Stage::all) pass.begin(team);
+      if constexpr (stage == Stage::carry) pass.carry(team, head % group);
+      if constexpr (stage == Stage::all) {
+        for (int member = 0; member < group; ++member) pass.carry(team, member);
+      }
+      if constexpr (stage == Stage::finish || stage == Stage::all) pass.finish(team);
     }
   }
 };
@@ -44,80 +56,125 @@ struct AddPartials {
 class TiledDeltaMixer final : public DeltaMixer {
  public:
   TiledDeltaMixer(const Device& device, const TileMath& math, const DeltaShape& shape)
-      : shape_(shape), layout_(shape), pool_(device, math) {
-    pool_.reserve<delta::ForwardPass>(shape);
-    pool_.reserve<delta::BackwardPass>(shape);
+      : shape_(shape), operands_(operand_type(math)), pool_(device, math) {
+    Arena saved;
+    Arena scratch;
+    TileArena links;
+    TileArena own;
+    [[maybe_unused]] const delta::Tiles counted(links, own, shape_, operands_);
+    link_floats_ = links.used();
+    pool_.reserve(own);
+    bind({}, saved, scratch);
+    take_rest(scratch);
+    saved_bytes_ = saved.used();
+    scratch_bytes_ = scratch.used();
   }
 
   std::string name() const override { return pool_.name(); }
-
-  Index saved_bytes() const override {
-    Arena saved;
-    bind({}, saved);
-    return saved.used();
-  }
-
-  Index scratch_bytes() const override {
-    Arena scratch;
-    pool_.take_tiles(scratch);
-    take_partials(scratch);
-    return scratch.used();
-  }
+  Index saved_bytes() const override { return saved_bytes_; }
+  Index scratch_bytes() const override { return scratch_bytes_; }
 
   void forward(const DeltaArgs& args) override {
     Arena saved(args.workspace.saved);
     Arena scratch(args.workspace.scratch);
-    pool_.run("Sheaf::Delta::forward", args.table.slots * shape_.key_heads, pool_.take_tiles(scratch),
-              RunPiece<delta::ForwardPass, delta::Call>{bind(args, saved)});
+    const delta::Call call = bind(args, saved, scratch);
+    const Rest rest = take_rest(scratch);
+    convolve(pool_.device(), convolution(args, rest.conv), call.convolved);
+    run<delta::ForwardPass>(call, args.table, rest);
     clear_unused_rows(pool_.device(), args.table, args.out);
   }
 
   void backward(const DeltaArgs& args, const DeltaGrads& grads) override {
+    const Device& device = pool_.device();
     Arena saved(args.workspace.saved);
     Arena scratch(args.workspace.scratch);
-    const Tile tiles = pool_.take_tiles(scratch);
-    const Tile partials = take_partials(scratch);
-    pool_.run("Sheaf::Delta::backward", args.table.slots * shape_.key_heads, tiles,
-              RunPiece<delta::BackwardPass, delta::GradCall>{{bind(args, saved), grads, partials}});
-    clear_unused_rows(pool_.device(), args.table, grads.projected);
+    const delta::Call call = bind(args, saved, scratch);
+    const Rest rest = take_rest(scratch);
+    const delta::Partials& partials = rest.partials;
+    const auto sums = {std::pair{partials.a_log, grads.parameters.a_log},
+                       {partials.dt_bias, grads.parameters.dt_bias},
+                       {partials.norm, grads.parameters.norm}};
+    for (const auto& [terms, out] : sums)
+      device.fill(terms.data, 0, terms.rows * terms.stride * size_of(terms.type));
 
-    const auto add_partials = [&](float* out, Index size, Index first_col, Index end_col) {
-      if (out == nullptr) return;
-      pool_.run("Sheaf::Delta::add_partials", ceil_div(size, AddPartials::range), tiles,
-                AddPartials{TableView(args.table), col_block(partials, first_col, end_col - first_col),
-                            view_of(out, size), grads.accumulate});
-    };
-    add_partials(grads.parameters.conv, layout_.a_log, 0, layout_.a_log);
-    add_partials(grads.parameters.a_log, shape_.value_heads, layout_.a_log, layout_.dt_bias);
-    add_partials(grads.parameters.dt_bias, shape_.value_heads, layout_.dt_bias, layout_.norm);
-    add_partials(grads.parameters.norm, shape_.value_size, layout_.norm, layout_.width);
+    const DilatedConv conv = convolution(args, rest.conv);
+    convolve(device, conv, call.convolved);
+    run<delta::BackwardPass>({call, grads, partials}, args.table, rest);
+    convolve_backward(device, conv, call.convolved, grads.projected.col_range(0, shape_.conv_channels()),
+                      grads.parameters.conv, grads.accumulate);
+    clear_unused_rows(device, args.table, grads.projected);
+    for (const auto& [terms, out] : sums) {
+      if (out != nullptr) sum_rows(device, terms, out, grads.accumulate);
+    }
   }
 
  private:
-  delta::Call bind(const DeltaArgs& args, Arena& saved) const {
-    const auto per_head = [&](Index rows) {
-      return view_of<float>(saved.matrix(DType::f32, shape_.value_heads * rows, shape_.value_size));
+  /// Of the scratch memory.
+  struct Rest {
+    TeamPool::Memory tiles;
+    Matrix links;
+    delta::Partials partials;
+    float* conv;
+  };
+
+  template <class Pass>
+  void run(const typename Pass::Arguments& call, const PieceTable& table, const Rest& rest) const {
+    const auto run_stage = [&]<Stage stage>(const char* label) {
+      const RunStage<Pass, stage> work{call, TableView(table), rest.links};
+      pool_.run(label, work.tasks(), rest.tiles, work);
     };
-    const Index state_rows = ceil_div(shape_.rows, chunk_rows) * shape_.key_size;
-    const DeltaParameters& p = args.parameters;
-    return {shape_,
-            TableView(args.table),
-            args.projected,
-            view_of(p.conv, shape_.conv_channels(), shape_.conv_width),
-            view_of(p.a_log, shape_.value_heads),
-            view_of(p.dt_bias, shape_.value_heads),
-            view_of(p.norm, shape_.value_size),
-            args.out,
-            {per_head(state_rows), per_head(shape_.rows), per_head(shape_.rows)}};
+    if constexpr (exec_is_host) {
+      run_stage.template operator()<Stage::all>("Sheaf::Delta::pass");
+    } else {
+      run_stage.template operator()<Stage::begin>("Sheaf::Delta::begin");
+      run_stage.template operator()<Stage::carry>("Sheaf::Delta::carry");
+      run_stage.template operator()<Stage::finish>("Sheaf::Delta::finish");
+    }
   }
 
-  Tile take_partials(Arena& scratch) const {
-    return view_of<float>(scratch.matrix(DType::f32, shape_.slots, layout_.width));
+  DilatedConv convolution(const DeltaArgs& args, float* scratch) const {
+    return {.table = args.table,
+            .x = args.projected.col_range(0, shape_.conv_channels()),
+            .taps = args.parameters.conv,
+            .width = shape_.conv_width,
+            .activates = false,
+            .scratch = scratch};
+  }
+
+  delta::Call bind(const DeltaArgs& args, Arena& saved, Arena& scratch) const {
+    const auto per_head = [&](DType type, Index rows) {
+      return saved.matrix(type, shape_.value_heads * rows, shape_.value_size);
+    };
+    const DeltaParameters& p = args.parameters;
+    return {shape_,
+            operands_,
+            args.projected,
+            scratch.matrix(DType::f32, shape_.rows, shape_.conv_channels()).row_range(0, args.projected.rows),
+            row_of<const float>(p.a_log, shape_.value_heads),
+            row_of<const float>(p.dt_bias, shape_.value_heads),
+            row_of<const float>(p.norm, shape_.value_size),
+            args.out,
+            {per_head(operands_, ceil_div(shape_.rows, chunk_rows) * shape_.key_size),
+             per_head(DType::f32, shape_.rows), per_head(DType::f32, shape_.rows)}};
+  }
+
+  Rest take_rest(Arena& scratch) const {
+    const Index chunks = PieceTable{.slots = shape_.slots, .rows = shape_.rows}.chunk_slots();
+    const auto floats = [&](Index rows, Index cols) { return scratch.matrix(DType::f32, rows, cols); };
+    return {pool_.take_tiles(scratch),
+            floats(exec_is_host ? pool_.teams() : chunks * shape_.key_heads, link_floats_),
+            {floats(chunks, shape_.value_heads), floats(chunks, shape_.value_heads),
+             floats(chunks * shape_.key_heads, shape_.value_size)},
+            scratch.take<float>(
+                DilatedConv::scratch_floats(shape_.rows, shape_.conv_channels(), shape_.conv_width))};
   }
 
   DeltaShape shape_;
-  delta::PartialsLayout layout_;
+  DType operands_;
   TeamPool pool_;
+  Index link_floats_ = 0;
+  Index saved_bytes_ = 0;
+  Index scratch_bytes_ = 0;
 };
 
 }  // namespace

@@ -30,8 +30,8 @@ void multiply_tiled(const Device& device, const TileMath& math, const Gemm& gemm
     return ceil_div(gemm.out.rows, side) * ceil_div(gemm.out.cols, side);
   };
   // A backend's own GEMM packs its operands, which larger blocks repay.
-  Index side = math.multiply ? 4 * team_math::side : team_math::side;
-  while (side > team_math::side && blocks(side) < pool.teams()) side /= 2;
+  Index side = (math.multiply ? 4 : 1) * TileTeam::block_rows;
+  while (side > TileTeam::block_rows && blocks(side) < pool.teams()) side /= 2;
   pool.run("Sheaf::Gemm::multiply", blocks(side), {}, MultiplyBlock{gemm, side});
 }
 

@@ -21,8 +21,6 @@ struct EmulatedWave {
   static inline int current = 0;
   static inline std::array<Registers, 64> lanes;
 
-  static int lane() { return current; }
-
   /// Runs once the last lane has come to it.
   template <class Operand>
   static void mfma(const Operand& a, const Operand& b, float (&sums)[4]) {
@@ -62,23 +60,26 @@ TEST_CASE("AMD's matrix cores, emulated, put each sum where the tile product loo
       b.at(b_along_rows ? line * stride + term : term * stride + line) = Bf16(right(line, term));
     }
   }
-  float sums[Cores::lanes][4] = {};
+  float sums[Cores::lanes][1][4] = {};
   int& lane = EmulatedWave::current;
   for (lane = 0; lane < Cores::lanes; ++lane) {
-    Cores::multiply_add(sums[lane], Cores::load(a.data(), stride, a_along_rows),
-                        Cores::load(b.data(), stride, b_along_rows));
+    Cores::multiply_add(sums[lane], Cores::load(lane, a.data(), stride, a_along_rows, false),
+                        Cores::load(lane, b.data(), stride, b_along_rows, true));
   }
 
   std::array<int, 256> owners{};
+  std::array<int, 64> sharers{};
   for (lane = 0; lane < Cores::lanes; ++lane) {
+    const int row = Cores::row(lane, 0);
     for (int i = 0; i < 4; ++i) {
       float expected = 0;
-      for (int term = 0; term < 16; ++term)
-        expected += left(Cores::row(i), term) * right(Cores::col(i), term);
-      CHECK(sums[lane][i] == expected);
-      CHECK((i % 2 == 0 || (Cores::row(i) == Cores::row(i - 1) && Cores::col(i) == Cores::col(i - 1) + 1)));
-      CHECK(++owners.at(Cores::row(i) * 16 + Cores::col(i)) == 1);
+      const int col = Cores::col(lane, i);
+      for (int term = 0; term < 16; ++term) expected += left(row, term) * right(col, term);
+      CHECK(sums[lane][0][i] == expected);
+      CHECK((i % 2 == 0 || col == Cores::col(lane, i - 1) + 1));
+      CHECK(++owners.at(row * 16 + col) == 1);
     }
+    CHECK(++sharers.at(row * 4 + Cores::sharer(lane)) == 1);
   }
 }
 

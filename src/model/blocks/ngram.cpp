@@ -94,7 +94,7 @@ class NgramBlock final : public Block {
     }
     by_channel(b, d.input, [&] {
       float* const d_taps = taps_.grad ? taps_.grad_floats() + first_tap() : nullptr;
-      convolve_backward(device_, b.conv, d.input.channels, b.output.channels, d_taps, b.partials);
+      convolve_backward(device_, b.conv, d.input.channels, b.output.channels, d_taps, true);
     });
     conv_norm_.backward(b.conv_norm, mb.accumulate, own_rows(ranks_, b.output.rows), d.gated, true);
     {
@@ -145,7 +145,6 @@ class NgramBlock final : public Block {
     Norm::Buffers query_norm;
     Norm::Buffers conv_norm;
     DilatedConv conv;
-    float* partials = nullptr;
     std::optional<UlyssesAllToAll> exchange;
   };
 
@@ -222,7 +221,8 @@ class NgramBlock final : public Block {
     b.conv_norm = {b.values.gated, {}, b.key_norm.partials};
     b.conv = {mb.rows.whole, b.values.input.channels, taps_.floats() + first_tap(), spec_.conv_width,
               std::ssize(spec_.multipliers)};
-    b.partials = scratch.take<float>(b.conv.partials());
+    b.conv.scratch =
+        scratch.take<float>(DilatedConv::scratch_floats(b.conv.x.rows, b.conv.x.cols, b.conv.width));
     if (mb.rows.ranks > 1) b.exchange.emplace(context_.mesh, mb.rows, x.type, widths, scratch);
     scratch.rewind(mark);
     return b;
