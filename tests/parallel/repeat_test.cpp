@@ -3,6 +3,7 @@
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
+#include <catch2/generators/catch_generators_range.hpp>
 
 #include "backend/registry.hpp"
 #include "check/experts.hpp"
@@ -61,9 +62,13 @@ TEST_CASE("steps repeat on four context ranks times two tensor ranks") {
   check_repeats({.context = 4, .tensor = 2}, 10, 1);
 }
 
-TEST_CASE("four context ranks equal one to bf16 rounding") {
+TEST_CASE("context, tensor and pipeline ranks equal one to bf16 rounding, on every backend") {
+  const Layout layout = GENERATE(Layout{.context = 2}, Layout{.tensor = 2}, Layout{.pipeline = 2}, Layout{.context = 4});
+  const std::string backend = GENERATE(from_range(backend_names()));
+  CAPTURE(layout.keys(), backend);
+  const Overrides keys = wide + Overrides{"backend=" + backend};
   const std::vector<Document> documents = documents_of({499, 5, 200});
-  const RanksSession ranks(hybrid_deck(false), {.context = 4}, wide, documents);
+  const RanksSession ranks(hybrid_deck(false), layout, keys, documents);
   if (!ranks) return;
   check_nothing_declined(ranks);
   const auto gradients = [&](const Overrides& overrides) {
@@ -74,7 +79,7 @@ TEST_CASE("four context ranks equal one to bf16 rounding") {
   Overrides in_fp32 = wide;
   in_fp32.front() = "precision=fp32";
   const Tensors exact = gradients(in_fp32);
-  const Tensors rounded = gradients(wide);
+  const Tensors rounded = gradients(keys);
   ranks->step({{0, 1, 2}});
   for (const auto& [name, values] : ranks.whole(ranks->gradients(), exact)) {
     INFO(name);
@@ -85,17 +90,16 @@ TEST_CASE("four context ranks equal one to bf16 rounding") {
 
 // With one layer the router's input has one rank's bits, so every row picks the same experts, and no
 // difference is left but rounding.
-TEST_CASE("expert ranks on the cuda kernels equal one to bf16 rounding") {
-  if (backend_names().front() != "cuda") SKIP("this needs the cuda backend");
+TEST_CASE("expert ranks equal one to bf16 rounding, on every backend") {
   const auto [layout, capacity] = GENERATE(table<Layout, std::string>(
       {{{.data = 2, .expert = 2}, "2"}, {{.data = 4, .expert = 4}, "4"}, {{.data = 4, .expert = 2}, "0.2"}}));
-  CAPTURE(layout.data, layout.keys(), capacity);
+  const std::string backend = GENERATE(from_range(backend_names()));
+  CAPTURE(layout.data, layout.keys(), capacity, backend);
   const std::vector<Document> documents = documents_of({499, 5, 200, 1, 333, 64, 704, 130});
   const std::vector<std::vector<Index>> packs{{0, 1, 2}, {3}, {4, 5}, {6}, {7}};
   const Overrides keys =
       routed_wide() + Overrides{"model.num_hidden_layers=1", "model.layer_types=[full_attention]",
-                                "model.num_experts=8", "model.num_experts_per_tok=3",
-                                "train.packs_per_step=5"};
+                                "model.num_experts=8", "model.num_experts_per_tok=3", "train.packs_per_step=5", "backend=" + backend};
   const RanksSession ranks(hybrid_deck(), layout, keys + Overrides{"parallel.expert_capacity=" + capacity},
                            documents);
   if (!ranks) return;
