@@ -12,11 +12,6 @@
 
 namespace sheaf {
 
-/// The type of tiles that are only a product's operands.
-inline DType operand_type(const TileMath& math) {
-  return math.rounds && !exec_is_host ? DType::bf16 : DType::f32;
-}
-
 /// The threads that run one task, with their tiles. The whole team calls each function, and waits for it.
 /// Its base has the part that differs between hosts and GPUs. No loop's iterations depend on each other.
 ///
@@ -99,6 +94,10 @@ class TeamPool {
   const Device& device() const { return device_; }
   const char* name() const { return math_.name; }
   Index teams() const { return teams_; }
+  /// Memory follows this and not `exec_is_host`, since a host plans for GPUs too.
+  bool is_on_gpu() const { return device_.info().is_gpu; }
+  /// The type of tiles that are only a product's operands.
+  DType operand_type() const { return math_.rounds && is_on_gpu() ? DType::bf16 : DType::f32; }
 
   /// Makes room for each team to build `Tiles(team.tiles(), arguments...)`.
   template <class Tiles, class... Arguments>

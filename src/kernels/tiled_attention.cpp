@@ -7,17 +7,20 @@ namespace {
 
 using namespace attention;
 
+/// Enough tasks for the teams even in one document, within a bound on the parts' memory. A GPU's tasks differ
+/// much in length, so it wants several for each team.
+int parts_for(const TeamPool& pool, const AttentionShape& shape) {
+  if (!pool.is_on_gpu()) return static_cast<int>(ceil_div(std::min<Index>(pool.teams(), 32), shape.kv_heads));
+  const Index tasks = shape.kv_heads * (shape.key_rows / (2 * chunk_rows) + 1);
+  return static_cast<int>(std::min<Index>(ceil_div(8 * pool.teams(), tasks), 8));
+}
+
 class TiledAttention final : public Attention {
  public:
   TiledAttention(const Device& device, const TileMath& math, const AttentionShape& shape)
-      : shape_(shape), operands_(operand_type(math)), pool_(device, math) {
-    pool_.reserve<Tiles>(shape, operands_);
+      : shape_(shape), pool_(device, math), parts_(parts_for(pool_, shape)) {
+    pool_.reserve<Tiles>(shape, pool_.operand_type());
     if (shape.index.heads > 0) pool_.reserve<PickBlocks::Tiles>(shape);
-    // Enough tasks for the teams even in one document, within a bound on the parts' memory.
-    const Index wanted = exec_is_host ? std::min<Index>(pool_.teams(), 32) : 8 * pool_.teams();
-    const Index tasks =
-        shape.kv_heads * (exec_is_host ? 1 : ceil_div(std::max<Index>(shape.key_rows, 1), key_block));
-    parts_ = std::min<Index>(ceil_div(wanted, tasks), exec_is_host ? 32 : 8);
   }
 
   std::string name() const override { return pool_.name(); }
@@ -80,7 +83,7 @@ class TiledAttention final : public Attention {
             take_per_row(saved),
             take_per_row(saved),
             shape_.softmax_scale(),
-            operands_,
+            pool_.operand_type(),
             view_of(args.sinks, shape_.query_heads),
             {shape_.index, view_of(saved.take<std::int32_t>(shape_.query_rows * shape_.index.picks),
                                    shape_.query_rows, shape_.index.picks)}};
@@ -90,14 +93,12 @@ class TiledAttention final : public Attention {
     const auto take_sums = [&] {
       return scratch.matrix(DType::f32, shape_.kv_heads * parts_ * shape_.key_rows, shape_.head_size);
     };
-    return {bind(args, saved),     grads,       static_cast<int>(parts_),
-            take_per_row(scratch), take_sums(), take_sums()};
+    return {bind(args, saved), grads, parts_, take_per_row(scratch), take_sums(), take_sums()};
   }
 
   AttentionShape shape_;
-  DType operands_;
   TeamPool pool_;
-  Index parts_ = 1;
+  int parts_;
 };
 
 }  // namespace

@@ -56,12 +56,12 @@ struct RunStage {
 class TiledDeltaMixer final : public DeltaMixer {
  public:
   TiledDeltaMixer(const Device& device, const TileMath& math, const DeltaShape& shape)
-      : shape_(shape), operands_(operand_type(math)), pool_(device, math) {
+      : shape_(shape), pool_(device, math) {
     Arena saved;
     Arena scratch;
     TileArena links;
     TileArena own;
-    [[maybe_unused]] const delta::Tiles counted(links, own, shape_, operands_);
+    [[maybe_unused]] const delta::Tiles counted(links, own, shape_, pool_.operand_type());
     link_floats_ = links.used();
     pool_.reserve(own);
     bind({}, saved, scratch);
@@ -147,14 +147,14 @@ class TiledDeltaMixer final : public DeltaMixer {
     };
     const DeltaParameters& p = args.parameters;
     return {shape_,
-            operands_,
+            pool_.operand_type(),
             args.projected,
             scratch.matrix(DType::f32, shape_.rows, shape_.conv_channels()).row_range(0, args.projected.rows),
             row_of<const float>(p.a_log, shape_.value_heads),
             row_of<const float>(p.dt_bias, shape_.value_heads),
             row_of<const float>(p.norm, shape_.value_size),
             args.out,
-            {per_head(operands_, ceil_div(shape_.rows, chunk_rows) * shape_.key_size),
+            {per_head(pool_.operand_type(), ceil_div(shape_.rows, chunk_rows) * shape_.key_size),
              per_head(DType::f32, shape_.rows), per_head(DType::f32, shape_.rows)}};
   }
 
@@ -162,7 +162,7 @@ class TiledDeltaMixer final : public DeltaMixer {
     const Index chunks = PieceTable{.slots = shape_.slots, .rows = shape_.rows}.chunk_slots();
     const auto floats = [&](Index rows, Index cols) { return scratch.matrix(DType::f32, rows, cols); };
     return {pool_.take_tiles(scratch),
-            floats(exec_is_host ? pool_.teams() : chunks * shape_.key_heads, link_floats_),
+            floats(pool_.is_on_gpu() ? chunks * shape_.key_heads : pool_.teams(), link_floats_),
             {floats(chunks, shape_.value_heads), floats(chunks, shape_.value_heads),
              floats(chunks * shape_.key_heads, shape_.value_size)},
             scratch.take<float>(
@@ -170,7 +170,7 @@ class TiledDeltaMixer final : public DeltaMixer {
   }
 
   DeltaShape shape_;
-  DType operands_;
+
   TeamPool pool_;
   Index link_floats_ = 0;
   Index saved_bytes_ = 0;

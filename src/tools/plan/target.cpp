@@ -80,7 +80,7 @@ Index Target::runtime_bytes() const { return is_gpu(backend_->device()) ? 580 * 
 double Target::flop_rate() const {
   const Device& device = backend_->device();
   if (!is_gpu(device)) return 0.25e12 * static_cast<double>(device.concurrency());
-  return backend_->name() != "cuda" ? 39e12 : is_blackwell_ ? 1.8 * 470e12 : 470e12;
+  return backend_->name() != "cuda" ? 210e12 : is_blackwell_ ? 1.8 * 470e12 : 470e12;
 }
 
 }  // namespace sheaf
