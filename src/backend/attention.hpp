@@ -34,7 +34,7 @@ struct AttentionShape {
 ///
 /// A query piece attends to the whole document `keys.pieces[piece.document]`. When causal, its row `i`
 /// sees that document's rows 0 to `piece.offset + i`, or the last `window` of them. On one rank both tables
-/// are the same.
+/// are the same. Queries with twice the keys' slots are a context rank's: 2d and 2d + 1 are document d's.
 struct AttentionArgs {
   PieceTable queries;
   PieceTable keys;

@@ -15,8 +15,8 @@ struct LinearShape {
   bool operator==(const LinearShape&) const = default;
 };
 
-/// A layer's input: `x`, or the result of a prologue on it. In fp8 that step is fused with the cast, so its
-/// result never exists in bf16.
+/// A layer's input: `x`, or the result of a prologue on it. In fp8 that step may be fused with the cast,
+/// so that its result never exists in bf16.
 struct LinearInput {
   enum class Step : std::uint8_t {
     none,
@@ -51,7 +51,7 @@ struct LinearGrads {
 };
 
 /// The three GEMMs of a linear layer, with their operands rounded to fp8. No state outlasts a microbatch. A
-/// value that is not finite in an operand makes the whole result NaN.
+/// value that is not finite in an operand makes NaN of at least the results that it is a term of.
 class Fp8Linear : public Operation {
  public:
   bool runs_in_fp8() const override { return true; }
