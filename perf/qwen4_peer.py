@@ -36,14 +36,6 @@ def gated_norm(self: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon) * hf.ACT2FN[self.activation](gate)
 
 
-def adamw(w: Tensor, g: Tensor, master: Tensor, m: Tensor, v: Tensor, clip: Tensor, t: Tensor) -> None:
-    rule = {"lr": 1e-5, "beta1": 0.9, "beta2": 0.95, "weight_decay": 0.1, "eps": 1e-8}
-    torch._fused_adamw_(
-        [master], [g.float()], [m], [v], [], [t], amsgrad=False, maximize=False, grad_scale=1 / clip, **rule
-    )
-    w.copy_(master)
-
-
 class Qwen4(nn.Module):
     def __init__(self, config: Qwen4MoeTextConfig):
         super().__init__()
@@ -72,7 +64,7 @@ class Qwen4(nn.Module):
         return {"cu_seqlens": self.pack.bounds, "cu_seqlens_cpu": self.pack.host_bounds}
 
     def attention(
-        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_
+        self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: object
     ) -> tuple[Tensor, None]:
         k, v = (hf.repeat_kv(x, module.num_key_value_groups) for x in (k, v))
         bounds, lengths = self.pack.host_bounds.tolist(), self.pack.host_bounds.diff().tolist()
@@ -104,7 +96,8 @@ def main() -> None:
     deck = yaml.safe_load((INPUTS / "qwen4_slice.yaml").read_text())
     config = Qwen4MoeTextConfig(**{k: v for k, v in deck["model"].items() if k != "model_type"})
     steps = peer.read_steps(INPUTS / "slice.yaml", deck, 1)[:12]  # the two decks have the same packs
-    print(json.dumps(peer.time_steps(peer.on_gpu(Qwen4, config), steps, "--profile" in sys.argv, adamw)))
+    model = peer.on_gpu(Qwen4, config)
+    print(json.dumps(peer.time_steps(model, steps, "--profile" in sys.argv, peer.fused_adamw)))
 
 
 if __name__ == "__main__":

@@ -60,6 +60,7 @@ TEST_CASE("bench saves each backend's times, and the losses that training gives"
   const std::string merged = user.succeed("bench --merge new/a.json --chart b.svg").out;
   CHECK(merged.ends_with(outcome.out.substr(outcome.out.find("\ndeck: means"))));
   CHECK(user.read("a.svg") == user.read("b.svg"));
+  CHECK_THAT(user.read("a.svg"), ContainsSubstring(">100%</text>"));
 }
 
 TEST_CASE("bench says how many blocks it recomputed") {

@@ -63,7 +63,8 @@ TEST_CASE("steps repeat on four context ranks times two tensor ranks") {
 }
 
 TEST_CASE("context, tensor and pipeline ranks equal one to bf16 rounding, on every backend") {
-  const Layout layout = GENERATE(Layout{.context = 2}, Layout{.tensor = 2}, Layout{.pipeline = 2}, Layout{.context = 4});
+  const Layout layout =
+      GENERATE(Layout{.context = 2}, Layout{.tensor = 2}, Layout{.pipeline = 2}, Layout{.context = 4});
   const std::string backend = GENERATE(from_range(backend_names()));
   CAPTURE(layout.keys(), backend);
   const Overrides keys = wide + Overrides{"backend=" + backend};
@@ -99,7 +100,8 @@ TEST_CASE("expert ranks equal one to bf16 rounding, on every backend") {
   const std::vector<std::vector<Index>> packs{{0, 1, 2}, {3}, {4, 5}, {6}, {7}};
   const Overrides keys =
       routed_wide() + Overrides{"model.num_hidden_layers=1", "model.layer_types=[full_attention]",
-                                "model.num_experts=8", "model.num_experts_per_tok=3", "train.packs_per_step=5", "backend=" + backend};
+                                "model.num_experts=8",       "model.num_experts_per_tok=3",
+                                "train.packs_per_step=5",    "backend=" + backend};
   const RanksSession ranks(hybrid_deck(), layout, keys + Overrides{"parallel.expert_capacity=" + capacity},
                            documents);
   if (!ranks) return;

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
 
 #include "report/text.hpp"
 
@@ -27,7 +26,6 @@ constexpr double line_height = 14;
 constexpr const char* grey = R"(fill="#59636e")";
 constexpr const char* bold = R"(font-weight="bold")";
 constexpr const char* right_bold = R"(font-weight="bold" text-anchor="end")";
-constexpr const char* centred_grey = R"(fill="#59636e" text-anchor="middle")";
 
 struct Shade {
   const char* part;
@@ -79,50 +77,15 @@ std::string brief(double value) {
   return fmt::format("{:.3g}G", value);
 }
 
-/// A logarithmic axis over whole powers of ten, since machines differ by several.
-class SpeedAxis {
- public:
-  explicit SpeedAxis(const Comparison& comparison) {
-    for (const Comparison::Entry& entry : comparison.entries) {
-      const double power = std::log10(fastest(entry.run).tokens_per_s);
-      low_ = std::min(low_, static_cast<int>(std::floor(power)));
-      high_ = std::max(high_, static_cast<int>(std::floor(power)) + 1);
-    }
-  }
-
-  double x(double value) const {
-    return speed_left + speed_width * (std::log10(value) - low_) / (high_ - low_);
-  }
-
-  std::vector<double> ticks() const {
-    std::vector<double> values;
-    for (int power = low_; power <= high_; power += 1 + (high_ - low_) / 8) {
-      for (const double factor : {1, 2, 5}) {
-        if (factor == 1 || (high_ - low_ <= 2 && power < high_))
-          values.push_back(factor * std::pow(10, power));
-      }
-    }
-    return values;
-  }
-
- private:
-  int low_ = 99;
-  int high_ = -99;
-};
-
 class Chart {
  public:
   void add_panel(const Comparison& comparison) {
     add_heading(comparison);
-    const SpeedAxis axis(comparison);
-    double bottom = y_;
-    for (const Comparison::Entry& entry : comparison.entries) bottom += row_height(entry);
-    for (const double tick : axis.ticks()) {
-      box(axis.x(tick) - 0.5, y_, 1, bottom - y_, "#dfe3e7");
-      text(axis.x(tick), bottom + 15, brief(tick), centred_grey);
-    }
-    for (const Comparison::Entry& entry : comparison.entries) add_row(entry, axis);
-    y_ += 40;
+    double top_speed = 0;
+    for (const Comparison::Entry& entry : comparison.entries)
+      top_speed = std::max(top_speed, fastest(entry.run).tokens_per_s);
+    for (const Comparison::Entry& entry : comparison.entries) add_row(entry, top_speed);
+    y_ += 28;
   }
 
   std::string finish() {
@@ -162,14 +125,14 @@ class Chart {
     if (!comparison.disagreements().empty())
       text(margin, y_ += 18, "These runs disagree in their results.", R"(fill="#cf222e" font-weight="bold")");
     y_ += 24;
-    text(speed_left, y_, "Tokens per second (log scale)", bold);
+    text(speed_left, y_, "Tokens per second, % of the fastest", bold);
     text(tokens_right, y_, "tokens/s", right_bold);
     text(flops_right, y_, "TFLOP/s", right_bold);
     text(parts_left, y_, "Parts of an eager step, % of its time", bold);
     y_ += 8;
   }
 
-  void add_row(const Comparison::Entry& entry, const SpeedAxis& axis) {
+  void add_row(const Comparison::Entry& entry, double top_speed) {
     const BenchRun& run = entry.run;
     const StepTime& best = fastest(run);
     const double middle = y_ + row_height(entry) / 2;
@@ -180,12 +143,21 @@ class Chart {
     for (const std::string& line : machine_lines(entry)) text(margin, line_y += line_height, line);
     text(margin, line_y + line_height, shortened(best.name, 42), R"(font-size="11" fill="#59636e")");
 
-    body_ +=
-        fmt::format("<circle cx=\"{:.1f}\" cy=\"{:.1f}\" r=\"6\"/>\n", axis.x(best.tokens_per_s), middle);
+    add_speed(best.tokens_per_s / top_speed, middle);
     text(tokens_right, middle + 4, brief(best.tokens_per_s), right_bold);
     text(flops_right, middle + 4, brief(best.tflops), R"(text-anchor="end")");
     add_parts(shares_of(run), middle);
     y_ += row_height(entry);
+  }
+
+  /// The number tells apart bars that are too short to see.
+  void add_speed(double share, double middle) {
+    const double across = std::max(1.0, speed_width * share);
+    box(speed_left, middle - 12, across, 24, "#59636e");
+    const std::string label = fmt::format("{:.{}g}%", 100 * share, share > 0.99 ? 3 : 2);
+    if (share > 0.5)
+      return text(speed_left + across - 6, middle + 4, label, R"(fill="#fff" text-anchor="end")");
+    text(speed_left + across + 6, middle + 4, label);
   }
 
   void add_parts(const Shares& shares, double middle) {
