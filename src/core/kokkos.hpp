@@ -7,7 +7,9 @@
 namespace sheaf {
 
 using Exec = Kokkos::DefaultExecutionSpace;
-using Range = Kokkos::RangePolicy<Exec, Kokkos::IndexType<Index>>;
+/// Without it HIP passes a kernel of 512 bytes or more through constant memory, which a graph cannot hold.
+using AsArgument = Kokkos::Experimental::WorkItemProperty::HintLightWeight_t;
+using Range = Kokkos::RangePolicy<Exec, Kokkos::IndexType<Index>, AsArgument>;
 
 inline constexpr bool exec_is_host = Kokkos::SpaceAccessibility<Exec, Kokkos::HostSpace>::accessible;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/intrinsics.hpp"
+#include "core/kokkos.hpp"  // which declares HIP's functions
 
 // What a GPU's team needs of vendors' compilers, beyond "core/intrinsics.hpp".
 
@@ -20,6 +21,8 @@ SHEAF_INLINE void team_barrier() {
 SHEAF_INLINE void* in_team_scratch(void* pointer) {
 #ifdef __CUDA_ARCH__
   __builtin_assume(__isShared(pointer));
+#elif defined(__HIP_DEVICE_COMPILE__)
+  __builtin_assume(__builtin_amdgcn_is_shared(pointer));
 #endif
   return pointer;
 }

@@ -35,8 +35,8 @@ struct League {
 template <class... Bounds, class Body>
 void for_teams(const Device& device, const char* label, const League& league, const Body& body) {
   if (device.is_absent()) return;
-  Kokkos::TeamPolicy<Exec, Bounds...> policy(exec_of(device), static_cast<int>(league.teams), league.threads,
-                                             league.lanes);
+  Kokkos::TeamPolicy<Exec, AsArgument, Bounds...> policy(exec_of(device), static_cast<int>(league.teams),
+                                                         league.threads, league.lanes);
   Kokkos::parallel_for(label, policy.set_scratch_size(0, Kokkos::PerTeam(league.scratch_bytes)), body);
 }
 

@@ -234,10 +234,9 @@ class Arithmetic : public Loops {
 
  private:
   SHEAF_INLINE const Product& describe(const Gemm& product, const Tile& factors) const {
-#ifdef SHEAF_HAS_MATRIX_CORES
-    const bool rounds = math_.rounds;
-#else
-    const bool rounds = false;
+    bool rounds = math_.rounds;
+#ifndef SHEAF_HAS_MATRIX_CORES
+    rounds = false;
 #endif
     return lane_.build(lane_.scratch().operands, [&] { return Product(product, factors, rounds); });
   }
