@@ -10,8 +10,8 @@ using cuda::Planned;
 
 [[noreturn]] void cannot_run() { fail("a backend for a GPU that is not here can only be planned for"); }
 
-/// Kokkos kernels size their scratch by the device's threads, for which an H100's stand on every GPU. Their
-/// host versions take for one thread what their GPU versions take for 1,024.
+/// Kokkos kernels size their scratch by the device's threads, for which an H100's stand on every GPU. A
+/// host build counts a team of 1,024 of them as one thread.
 const Device& absent_gpu() {
   constexpr Index threads = Index{132} * 2048;
   static const Device device(DeviceInfo{true, Device::is_host() ? threads / 1024 : threads});

@@ -48,7 +48,7 @@ struct PickedBlocks {
 
 /// Writes the lists. A task is a chunk of queries.
 struct PickBlocks {
-  static constexpr Index blocks_at_once = 256;
+  static constexpr Index blocks_in_product = 256;
 
   struct Tiles {
     Tile scores;
@@ -56,7 +56,7 @@ struct PickBlocks {
 
     SHEAF_INLINE Tiles(TileArena& arena, const AttentionShape& shape)
         : scores(arena.tile(chunk_rows, shape.longest / shape.index.block)),
-          products(arena.tile(chunk_rows, blocks_at_once)) {}
+          products(arena.tile(chunk_rows, blocks_in_product)) {}
   };
 
   AttentionShape shape;
@@ -77,8 +77,8 @@ struct PickBlocks {
     const Tiles tiles(arena, shape);
     const Piece document = key_table.pieces(query_table.pieces(chunk.piece).document);
 
-    for (Index first = 0; first < blocks; first += blocks_at_once) {
-      const Index count = Kokkos::min(blocks - first, Index{blocks_at_once});
+    for (Index first = 0; first < blocks; first += blocks_in_product) {
+      const Index count = Kokkos::min(blocks - first, Index{blocks_in_product});
       const Tile scores = block(tiles.scores, 0, chunk.length, first, count);
       const Tile products = block(tiles.products, 0, chunk.length, 0, count);
       team.clear(scores);

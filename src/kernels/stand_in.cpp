@@ -8,7 +8,7 @@
 namespace sheaf {
 namespace {
 
-/// Kokkos passes a kernel of 512 bytes or more through constant memory, which a graph cannot hold.
+/// Few enough to be a kernel's argument, which a graph holds.
 struct Movements {
   static constexpr int most = 8;
   Movement all[most];

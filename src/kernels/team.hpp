@@ -13,7 +13,7 @@
 namespace sheaf {
 
 /// The threads that run one task, with their tiles. The whole team calls each function, and waits for it.
-/// Its base has the part that differs between hosts and GPUs. No loop's iterations depend on each other.
+/// Its base has the part that differs between hosts and GPUs. Only `sweep` has an order.
 ///
 ///   share(make)                   `make()`, until the next call. A GPU keeps it out of its registers
 ///   each(count, body)             body(i)
@@ -139,16 +139,16 @@ class TeamPool {
 
     KOKKOS_FUNCTION void operator()(const Team& member) const {
       const TileTeam team(member, math, memory.tiles);
-      for (int task = member.league_rank(); task < tasks;) {
+      // Even a team's first task comes from the counter, since some teams may start only when others end.
+      int* const taken = memory.taken.data();
+      do {
+        int task = member.league_rank();
+        if (taken != nullptr)
+          Kokkos::single(
+              Kokkos::PerTeam(member), [&](int& next) { next = Kokkos::atomic_fetch_add(taken, 1); }, task);
+        if (task >= tasks) return;
         work(team, task);
-        if (member.league_size() == tasks) return;
-        Kokkos::single(
-            Kokkos::PerTeam(member),
-            [&](int& next) {
-              next = member.league_size() + Kokkos::atomic_fetch_add(memory.taken.data(), 1);
-            },
-            task);
-      }
+      } while (taken != nullptr);
     }
   };
 

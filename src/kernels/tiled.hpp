@@ -9,7 +9,7 @@
 namespace sheaf {
 
 /// Where a backend plugs its own arithmetic into the tiled operations. The functions run on one host
-/// thread; without them the teams use Kokkos loops and Kokkos Kernels, on any device.
+/// thread; without them the teams use their own, on any device.
 struct TileMath {
   const char* name = "portable";
   /// Unlike `Backend::multiply`, it takes any mix of types.
