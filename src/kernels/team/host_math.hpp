@@ -44,21 +44,23 @@ struct alignas(64) Staging {
 /// Adds the staged terms to the sums, a block of registers at a time. Its few indices are bounded by
 /// constants, and sanitizing them would take most of a checked test's time.
 SHEAF_UNSANITIZED inline void add_staged(Staging& staged, int rows, int cols, int terms) {
-  constexpr int block_rows = 4;
-  // It takes eight vectors of sums or more to keep the multipliers busy.
-  constexpr int block_cols = has_wide_vectors ? side : 16;
-  for (int row = 0; row < rows; row += block_rows) {
-    for (int col = 0; col < cols; col += block_cols) {
-      float sums[block_rows][block_cols] = {};
+  // Spelled out, since the compiler leaves an array of floats in memory. It takes eight vectors of sums or
+  // more to keep the multipliers busy.
+  constexpr int lanes = has_wide_vectors ? 16 : packet_size;
+  using Vector = float __attribute__((vector_size(lanes * sizeof(float)), may_alias));
+  constexpr int down = 4;
+  constexpr int across = has_wide_vectors ? 4 : 2;
+  for (int row = 0; row < rows; row += down) {
+    for (int col = 0; col < cols; col += across * lanes) {
+      Vector sums[down * across] = {};
       for (int k = 0; k < terms; ++k) {
-        for (int i = 0; i < block_rows; ++i) {
-          SHEAF_SIMD
-          for (int j = 0; j < block_cols; ++j) sums[i][j] += staged.a[k][row + i] * staged.b[k][col + j];
-        }
+        const auto* right = reinterpret_cast<const Vector*>(&staged.b[k][col]);
+#pragma GCC unroll 16
+        for (int i = 0; i < down * across; ++i) sums[i] += staged.a[k][row + i / across] * right[i % across];
       }
-      for (int i = 0; i < block_rows; ++i) {
-        for (int j = 0; j < block_cols; ++j) staged.sums[row + i][col + j] += sums[i][j];
-      }
+#pragma GCC unroll 16
+      for (int i = 0; i < down * across; ++i)
+        reinterpret_cast<Vector*>(&staged.sums[row + i / across][col])[i % across] += sums[i];
     }
   }
 }
