@@ -124,7 +124,7 @@ TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
                                      "mixtral", "deepseek_v3", "gpt_oss", "qwen4_moe");
   const std::string backend = GENERATE(from_range(backend_names()));
   const std::string precision = GENERATE("fp32", "bf16");
-  // Rounding changes a few of the index's picks, and here one gradient of six values then misses its bound.
+  // One gradient of six values misses its bound here, perhaps because rounding changes the index's picks.
   if (model == "qwen4_moe" && backend == "cuda" && precision == "bf16") SKIP("see docs/status.md");
   check_three_steps(model, backend, precision, source_dir() / "tests/fixtures/adapters" / model);
 }
