@@ -29,10 +29,10 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
     Arena arena(args.workspace.scratch);
     if (plan_.path != Path::own && cudnn_.takes(args)) {
       cudnn_.forward(args, CudnnScratch::for_forward(arena, shape_));
+    } else if (shape_.index.heads > 0) {
+      sparse_forward(args, bounds);
     } else {
-      const Call call = start(args, layout_.lay_out_queries(arena, bounds, 1));
-      if (shape_.index.heads > 0) pick_keys(call, layout_.lay_out_index(arena, bounds, has_one_table(args)));
-      attend(call);
+      attend(start(args, layout_.lay_out_queries(arena, bounds, 1)));
     }
     zero_unused_rows(context_, {{args.queries, args.out}});
   }
@@ -57,19 +57,33 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
   }
 
  private:
-  static bool has_one_table(const AttentionArgs& args) { return args.queries.pieces == args.keys.pieces; }
-
   Call start(const AttentionArgs& args, const Schedule& schedule) const {
     build_schedule(context_, schedule, args.queries, args.keys, shape_);
     Arena saved(args.workspace.saved);
     return {context_, shape_, args, schedule, layout_.lay_out_saved(saved)};
   }
 
+  std::pair<Schedule, BackwardBuffers> in_rounds(const AttentionArgs& args,
+                                                 const AttentionShape& bounds) const {
+    Arena arena(args.workspace.scratch);
+    return layout_.lay_out_backward(arena, bounds,
+                                    layout_.rounds_for(bounds, args.queries.pieces == args.keys.pieces));
+  }
+
+  /// Takes the backward pass's rounds, since the picks pass through memory.
+  void sparse_forward(const AttentionArgs& args, const AttentionShape& bounds) const {
+    const auto [schedule, buffers] = in_rounds(args, bounds);
+    const Call call = start(args, schedule);
+    save_index(call);
+    for (int round = 0; round < schedule.rounds; ++round) {
+      pick_keys(call, buffers, round);
+      attend(call, buffers.picked, round);
+    }
+  }
+
   void own_backward(const AttentionArgs& args, const AttentionGrads& grads,
                     const AttentionShape& bounds) const {
-    Arena arena(args.workspace.scratch);
-    const auto [schedule, buffers] =
-        layout_.lay_out_backward(arena, bounds, layout_.rounds_for(bounds, has_one_table(args)));
+    const auto [schedule, buffers] = in_rounds(args, bounds);
     const Call call = start(args, schedule);
     clear(context_, grads.sinks);
     gather_statistics(call, grads, buffers);
@@ -77,6 +91,7 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
                           context_.stream),
           "starting attention's backward pass");
     for (int round = 0; round < schedule.rounds; ++round) {
+      if (buffers.picked != nullptr) pick_keys(call, buffers, round);
       key_gradients(call, grads, buffers, round);
       query_gradients(call, grads, buffers, round);
     }

@@ -21,6 +21,7 @@ struct Parameters {
   int window;
   const float* sinks;
   const PickedTile* picked;
+  Index first_pair;  ///< of the round
   int picks;
 };
 
@@ -131,9 +132,8 @@ __device__ __forceinline__ void mask(Accumulator<Cols>& scores, int diagonal, in
 struct PickedKeys {
   std::uint16_t bits[2][2];
 
-  __device__ __forceinline__ void load(const PickedTile* picked, const QueryBlock& block, int offset,
-                                       int key) {
-    const PickedTile* tiles = picked + 2 * block.pairs_before + key / tile_rows;
+  __device__ __forceinline__ void load(const Parameters& p, const QueryBlock& block, int offset, int key) {
+    const PickedTile* tiles = p.picked + 2 * (block.pairs_before - p.first_pair) + key / tile_rows;
 #pragma unroll
     for (int i = 0; i < 4; ++i) bits[i / 2][i % 2] = __ldg(&tiles[i % 2].of_query[offset + tile_row(i)]);
   }
@@ -199,7 +199,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       const bool is_sparse = HasIndex && uniformly(block.is_sparse(p.picks));
       PickedKeys picked{};
       const auto start_scores = [&](int key) {
-        if (is_sparse) picked.load(p.picked, block, offset, key);
+        if (is_sparse) picked.load(p, block, offset, key);
         shared.k_ring.wait_full(n);
         turns.take();
         Cores::dot_rows(scores, shared.q(worker), shared.k(n));
@@ -267,7 +267,7 @@ __global__ void __launch_bounds__(block_threads, 1) attend_kernel(const __grid_c
 
 }  // namespace
 
-void attend(const Call& call) {
+void attend(const Call& call, const PickedTile* picked, int round) {
   with_index_variant(call, [&](auto width, auto instruction, auto has_index) {
     using Memory = Shared<width>;
     const AttentionArgs& args = call.args;
@@ -275,13 +275,14 @@ void attend(const Call& call) {
     const Parameters parameters{.q = head_map(args.q, args.queries, head_size, tile_rows),
                                 .k = head_map(args.k, args.keys, head_size, Memory::step_keys),
                                 .v = head_map(args.v, args.keys, head_size, Memory::step_keys),
-                                .tasks = QueryTasks::of(call, 0),
+                                .tasks = QueryTasks::of(call, round),
                                 .out = HeadMatrix::of(args.out, call.shape),
                                 .lse = call.saved.lse,
                                 .log2_scale = call.shape.softmax_scale() * log2_e,
                                 .window = window_of(call.shape),
                                 .sinks = args.sinks,
-                                .picked = call.saved.picked,
+                                .picked = picked,
+                                .first_pair = round * call.schedule.round_pairs,
                                 .picks = picks_of(call.shape)};
     launch(call, attend_kernel<width, instruction, has_index>, Memory::bytes, parameters,
            "attention's forward pass");

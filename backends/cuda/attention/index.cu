@@ -3,8 +3,8 @@
 #include "cuda/attention/tiles.cuh"
 
 // The picks of a `KeyIndex`. Its blocks of keys are called groups here, since a block has 128 rows. One
-// kernel scores the groups on the tensor cores, in bf16, and another finds each query's best. The scores pass
-// through memory, so they take rounds as the backward pass does.
+// kernel scores the groups on the tensor cores, in bf16, and another finds each query's best. Both repeat
+// bit for bit, so the backward pass finds the forward pass's picks.
 
 namespace sheaf::cuda::attention {
 namespace {
@@ -13,48 +13,62 @@ constexpr int warps = block_rows / 16;
 constexpr int threads = warps * warp_size;
 static_assert(groups_in_pair == warp_size);
 
-/// A query block's scores, with a row for each query.
+/// A query block's scores, with a row for each query, and its picks.
 struct BlockScores {
   QueryBlock block;
   float* first;
   int cols;
+  PickedTile* picked;
 
   __device__ float* row(int query) const { return first + Index{query} * cols; }
 };
 
 struct Round {
   Schedule schedule;
-  IndexBuffers buffers;
+  float* scores;
+  PickedTile* picked;
   int number;
   int picks;
 
-  /// Without columns if the block is in another round, or sees all its keys.
-  __device__ BlockScores scores_of(int slot) const {
-    if (slot >= schedule.round_begin[schedule.rounds]) return {};
-    const QueryBlock block = schedule.queries[slot];
-    const Index pair = block.pairs_before - number * buffers.round_pairs;
-    if (pair < 0 || pair >= buffers.round_pairs || !block.is_sparse(picks)) return {};
-    return {block, buffers.scores + pair * block_rows * groups_in_pair,
-            blocks_in(block.keys) * groups_in_pair};
+  /// Calls `visit(scores)` for this thread block's share of the round's sparse query blocks.
+  template <class Visit>
+  __device__ void for_each(Visit visit) const {
+    const int end = schedule.round_begin[number + 1];
+    for (int slot = schedule.round_begin[number] + blockIdx.y; slot < end; slot += gridDim.y) {
+      const QueryBlock block = schedule.sorted_queries[slot];
+      const Index pair = block.pairs_before - number * schedule.round_pairs;
+      if (!block.is_sparse(picks)) return;  // nor are the shorter ones
+      visit(BlockScores{block, scores + pair * block_rows * groups_in_pair,
+                        blocks_in(block.keys) * groups_in_pair, picked + 2 * pair});
+    }
   }
 };
+static_assert(block_rows * groups_in_pair * sizeof(float) <= pair_bytes);
 
-/// Two neighbouring values in bf16, or zeros from column `size` on.
-__device__ __forceinline__ std::uint32_t load_pair(const float* row, int col, int size) {
-  const float2 pair = col < size ? __ldg(reinterpret_cast<const float2*>(row + col)) : float2{};
-  return pack_bf16(pair.x, pair.y);
+__global__ void round_kernel(MatrixOf<float> from, MatrixOf<Bf16> to) {
+  const Index row = Index{blockIdx.x} * warps + warp_index();
+  if (row >= from.rows) return;
+#pragma unroll 4
+  for (int pair = lane_index(); 2 * pair < from.cols; pair += warp_size) {
+    const float2 values = __ldg(reinterpret_cast<const float2*>(from.row(row)) + pair);
+    reinterpret_cast<std::uint32_t*>(to.row(row))[pair] = pack_bf16(values.x, values.y);
+  }
+}
+
+/// Two neighbouring values, or zeros from column `size` on.
+__device__ __forceinline__ std::uint32_t load_pair(const Bf16* row, int col, int size) {
+  return col < size ? __ldg(reinterpret_cast<const std::uint32_t*>(row + col)) : 0;
 }
 
 using KeyTile = SharedTile<128, most_index_head_size>;
 
 /// A thread block scores one tile of groups for a query block, and each warp 16 of its queries.
-__global__ __launch_bounds__(threads, 1) void score_kernel(Round round, int tiles, MatrixOf<float> queries,
-                                                           MatrixOf<float> keys) {
-  const BlockScores scores = round.scores_of(static_cast<int>(blockIdx.x) / tiles);
+__device__ __forceinline__ void score(const BlockScores& scores, const MatrixOf<Bf16>& queries,
+                                      const MatrixOf<Bf16>& keys) {
   const QueryBlock& block = scores.block;
-  const int first = static_cast<int>(blockIdx.x) % tiles * KeyTile::rows;
+  const int first = static_cast<int>(blockIdx.x) * KeyTile::rows;
   const int groups = block.keys / group_keys - first;
-  if (scores.cols == 0 || groups <= 0) return;
+  if (groups <= 0) return;
 
   const int size = static_cast<int>(keys.cols);
   const int depth = static_cast<int>(round_up(size, KeyTile::panel_cols));
@@ -63,7 +77,7 @@ __global__ __launch_bounds__(threads, 1) void score_kernel(Round round, int tile
 #pragma unroll
     for (int part = 0; part < KeyTile::rows; part += warps) {
       const int group = part + warp_index();
-      const float* row = keys.row(block.first_key_row / group_keys + first + min(group, groups - 1));
+      const Bf16* row = keys.row(block.first_key_row / group_keys + first + min(group, groups - 1));
       shared_at<std::uint32_t>(tile.address(group, col)) = load_pair(row, col, size);
     }
   }
@@ -71,8 +85,8 @@ __global__ __launch_bounds__(threads, 1) void score_kernel(Round round, int tile
 
   using Sums = Accumulator<KeyTile::rows>;
   const auto query = [](int i) { return warp_index() * 16 + Sums::row(i); };
-  const float* upper = queries.row(block.first_row + min(query(0), block.rows - 1));
-  const float* lower = queries.row(block.first_row + min(query(2), block.rows - 1));
+  const Bf16* upper = queries.row(block.first_row + min(query(0), block.rows - 1));
+  const Bf16* lower = queries.row(block.first_row + min(query(2), block.rows - 1));
   Sums total{};
   for (int head = 0; head < queries.cols; head += size) {
     Sums sums{};
@@ -96,6 +110,12 @@ __global__ __launch_bounds__(threads, 1) void score_kernel(Round round, int tile
       *reinterpret_cast<float2*>(scores.row(query(i)) + first + Sums::col(i)) = {total.value[i],
                                                                                  total.value[i + 1]};
   }
+  __syncthreads();
+}
+
+__global__ __launch_bounds__(threads, 1) void score_kernel(Round round, MatrixOf<Bf16> queries,
+                                                           MatrixOf<Bf16> keys) {
+  round.for_each([&](const BlockScores& scores) { score(scores, queries, keys); });
 }
 
 /// The lowest score that is picked, and how many groups with just that score are.
@@ -136,16 +156,12 @@ __device__ Threshold find_threshold(const std::uint32_t* scores, int groups, int
 
 /// A warp for each query. Groups that it has not finished count as picked, since the causal mask sees to
 /// them.
-__global__ __launch_bounds__(threads) void pick_kernel(Round round, PickedTile* picked) {
-  const int task = static_cast<int>(blockIdx.x) * warps + warp_index();
-  const BlockScores scores = round.scores_of(task / block_rows);
-  if (scores.cols == 0) return;
-  const int query = task % block_rows;
+__device__ __forceinline__ void pick(const BlockScores& scores, int picks) {
+  const int query = static_cast<int>(blockIdx.x) * warps + warp_index();
   const auto* const bits = reinterpret_cast<const std::uint32_t*>(scores.row(query));
   const int finished = min(scores.block.diagonal + query + 1, scores.block.keys) / group_keys;
-  Threshold threshold = finished > round.picks ? find_threshold(bits, finished, round.picks) : Threshold{};
+  Threshold threshold = finished > picks ? find_threshold(bits, finished, picks) : Threshold{};
 
-  PickedTile* const tiles = picked + 2 * scores.block.pairs_before;
 #pragma unroll 8
   for (int pair = 0; pair < scores.cols / groups_in_pair; ++pair) {
     const int group = pair * groups_in_pair + lane_index();
@@ -155,27 +171,43 @@ __global__ __launch_bounds__(threads) void pick_kernel(Round round, PickedTile* 
     const unsigned word =
         __ballot_sync(all_lanes, score > threshold.bits || (score == threshold.bits && wins_tie));
     threshold.ties -= __popc(ties);
-    if (lane_index() < 2) tiles[2 * pair + lane_index()].of_query[query] = word >> (16 * lane_index());
+    if (lane_index() < 2)
+      scores.picked[2 * pair + lane_index()].of_query[query] = word >> (16 * lane_index());
   }
+}
+
+__global__ __launch_bounds__(threads) void pick_kernel(Round round) {
+  round.for_each([&](const BlockScores& scores) { pick(scores, round.picks); });
 }
 
 }  // namespace
 
-void pick_keys(const Call& call, const IndexBuffers& buffers) {
-  const AttentionArgs& args = call.args;
-  require_aligned(args.index_queries, "the index's queries");
-  require_aligned(args.index_keys, "the index's keys");
+void save_index(const Call& call) {
+  for (const auto& [from, to] : {std::pair{call.args.index_queries, call.saved.index_queries},
+                                 {call.args.index_keys, call.saved.index_keys}}) {
+    require_aligned(from, "an input of attention's index");
+    const Index rows = std::min(from.rows, to.rows);
+    round_kernel<<<ceil_div(rows, warps), threads, 0, call.context.stream>>>(
+        typed<float>(from.row_range(0, rows)), typed<Bf16>(to));
+  }
+  check(cudaGetLastError(), "saving attention's index");
+}
+
+void pick_keys(const Call& call, const BackwardBuffers& buffers, int number) {
   const char* const what = "picking attention's keys";
   check(cudaFuncSetAttribute(score_kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, KeyTile::bytes),
         what);
-  const int slots = call.schedule.query_slots;
-  const auto tiles = static_cast<int>(ceil_div(args.keys.longest, group_keys * KeyTile::rows));
-  for (int number = 0; number < buffers.rounds; ++number) {
-    const Round round{call.schedule, buffers, number, picks_of(call.shape)};
-    score_kernel<<<slots * tiles, threads, KeyTile::bytes, call.context.stream>>>(
-        round, tiles, typed<float>(args.index_queries), typed<float>(args.index_keys));
-    pick_kernel<<<slots * block_rows / warps, threads, 0, call.context.stream>>>(round, call.saved.picked);
-  }
+  // A round may have few of the query blocks, so the grid does not list them all.
+  const auto grid = [&](Index across) {
+    return dim3(across, std::min<Index>(call.schedule.query_slots,
+                                        ceil_div(16 * call.context.multiprocessors, across)));
+  };
+  const Round round{call.schedule, reinterpret_cast<float*>(buffers.scores), buffers.picked, number,
+                    picks_of(call.shape)};
+  score_kernel<<<grid(ceil_div(call.args.keys.longest, group_keys * KeyTile::rows)), threads, KeyTile::bytes,
+                 call.context.stream>>>(round, typed<Bf16>(call.saved.index_queries),
+                                        typed<Bf16>(call.saved.index_keys));
+  pick_kernel<<<grid(block_rows / warps), threads, 0, call.context.stream>>>(round);
   check(cudaGetLastError(), what);
 }
 

@@ -26,8 +26,9 @@ struct alignas(16) PickedTile {
 /// What the forward pass leaves.
 struct Saved {
   float* lse = nullptr;  ///< [query rows][query heads] log-sum-exp of S and the sink
-  /// [pair][key tile], written only for the query blocks that are sparse. Null without an index.
-  PickedTile* picked = nullptr;
+  // The index's inputs in bf16. The picks would grow with the square of the rows, so each pass finds its own.
+  Matrix index_queries;
+  Matrix index_keys;
 };
 
 /// What every kernel of a call needs.
@@ -41,12 +42,6 @@ struct Call {
 
 inline constexpr int groups_in_pair = block_rows / group_keys;
 inline constexpr int most_index_head_size = 256;
-
-struct IndexBuffers {
-  int rounds = 0;
-  Index round_pairs = 0;
-  float* scores = nullptr;  ///< one round's pairs, as [query block][query][group of keys]
-};
 
 /// What a backward step needs of each row in a tile of queries.
 struct TileStatistics {
@@ -63,6 +58,8 @@ inline constexpr int worker_warps = 8;
 struct BackwardBuffers {
   TileStatistics* statistics = nullptr;  ///< [query block][query head][tile]
   std::byte* scores = nullptr;           ///< one round's pairs, as [query block][query head][key block]
+  /// One round's [pair][key tile], written only for the query blocks that are sparse. Null without an index.
+  PickedTile* picked = nullptr;
   /// The query heads of one KV head are dealt to this many jobs, which add their shares in turn.
   int splits = 1;
   // Counters, zero at the start.
@@ -84,8 +81,10 @@ struct TableRows {
 /// For up to three matrices, in one launch.
 void zero_unused_rows(const Context& context, std::initializer_list<TableRows> matrices);
 
-void pick_keys(const Call& call, const IndexBuffers& buffers);
-void attend(const Call& call);
+void save_index(const Call& call);
+/// Writes `buffers.picked`. The index's scores pass through `buffers.scores`.
+void pick_keys(const Call& call, const BackwardBuffers& buffers, int number);
+void attend(const Call& call, const PickedTile* picked = nullptr, int round = 0);
 
 /// Also writes the sinks' gradient, −δ × exp(sink − lse), in the rows that are used.
 void gather_statistics(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers);

@@ -266,7 +266,6 @@ void key_gradients(const Call& call, const AttentionGrads& grads, const Backward
                                     .scale = shape.softmax_scale(),
                                     .log2_scale = shape.softmax_scale() * log2_e,
                                     .window = window_of(shape),
-                                    .picked = call.saved.picked,
                                     .picks = picks_of(shape)};
   with_index_variant(call, [&](auto width, auto instruction, auto has_index) {
     launch(call, keys::key_gradients_kernel<width, instruction, has_index>, keys::Shared<width>::bytes,

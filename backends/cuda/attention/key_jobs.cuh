@@ -27,7 +27,6 @@ struct Parameters {
   float scale;
   float log2_scale;
   int window;
-  const PickedTile* picked;
   int picks;
 };
 
@@ -138,9 +137,9 @@ __device__ __forceinline__ void load_steps(const Parameters& p, const Job& job, 
         full.arrive_expecting(2 * Shared<Width>::Tile::bytes + sizeof(TileStatistics) +
                               (sparse ? sizeof step.picked : 0));
         if (sparse) {
+          const PickedTile* const tiles = p.buffers.picked + 2 * (block.pairs_before - p.first_pair);
           load_bytes(shared.step_address(n) + offsetof(Step, picked),
-                     p.picked[2 * block.pairs_before + position / tile_rows].of_query + tile * tile_rows,
-                     sizeof step.picked, full);
+                     tiles[position / tile_rows].of_query + tile * tile_rows, sizeof step.picked, full);
         }
         load_bytes(shared.step_address(n),
                    p.buffers.statistics + (Index{index} * p.query_heads + head) * 2 + tile,

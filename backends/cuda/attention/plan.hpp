@@ -84,18 +84,9 @@ class Layout {
   Saved lay_out_saved(Arena& arena) const {
     float* const lse = arena.take<float>(shape_.query_rows * shape_.query_heads);
     if (shape_.index.heads == 0) return {lse};
-    // The pairs of full query blocks, and of each piece's last. A step may read one tile past them.
-    const Index pairs =
-        shape_.query_rows / block_rows * widest_of(shape_) +
-        ceil_div(shape_.query_slots, shape_.key_slots) * block_slots(shape_.key_rows, shape_.key_slots);
-    return {lse, arena.take<PickedTile>(2 * pairs + 1)};
-  }
-
-  /// A round's scores take half of what the backward pass has for its own.
-  IndexBuffers lay_out_index(Arena& arena, const AttentionShape& bounds, bool whole_documents) const {
-    const Index pairs = round_pairs_ * shape_.query_heads;
-    return {static_cast<int>(most_pairs(bounds, whole_documents) / pairs + 1), pairs,
-            arena.take<float>(room_for(pairs, bounds) * block_rows * groups_in_pair)};
+    const KeyIndex& index = shape_.index;
+    return {lse, arena.matrix(DType::bf16, shape_.query_rows, index.heads * index.head_size),
+            arena.matrix(DType::bf16, ceil_div(shape_.key_rows, group_keys), index.head_size)};
   }
 
   std::pair<Schedule, BackwardBuffers> lay_out_backward(Arena& arena, const AttentionShape& bounds,
@@ -110,6 +101,9 @@ class Layout {
     BackwardBuffers buffers;
     buffers.statistics = arena.take<TileStatistics>(schedule.query_slots * bounds.query_heads * 2);
     buffers.scores = arena.take<std::byte>(room_for(round_pairs_, bounds) * bounds.query_heads * pair_bytes);
+    // A step may read one tile past the pairs.
+    if (shape_.index.heads > 0)
+      buffers.picked = arena.take<PickedTile>(2 * room_for(round_pairs_, bounds) + 1);
     buffers.splits = splits_;
     buffers.tickets = arena.take<std::int32_t>(counters(schedule));
     buffers.turns = buffers.tickets + rounds;

@@ -92,8 +92,7 @@ struct VisibleKeys {
 };
 
 /// A whole thread block takes each slot, since the time goes into the latency of a walk over all the others.
-__global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable keys, Mask mask,
-                             bool counts_pairs) {
+__global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable keys, Mask mask) {
   const int slot = static_cast<int>(blockIdx.x);
   const int slots = static_cast<int>(queries.slots);
   if (slot == slots) {
@@ -112,7 +111,7 @@ __global__ void list_queries(Schedule schedule, PieceTable queries, PieceTable k
     return earlier ? blocks_in(other.length) : 0;
   };
   const int first = block_total(slots, blocks_if_earlier);
-  const Index pairs = block_total(counts_pairs ? slots : 0, [&](int i) {
+  const Index pairs = block_total(schedule.keys != nullptr ? slots : 0, [&](int i) {
     return VisibleKeys(queries.pieces[i], keys, mask).pairs(blocks_if_earlier(i));
   });
 
@@ -232,8 +231,7 @@ void build_schedule(const Context& context, const Schedule& schedule, const Piec
                     const PieceTable& keys, const AttentionShape& shape) {
   constexpr int threads = warps * warp_size;
   list_queries<<<queries.slots + 1, list_warps * warp_size, 0, context.stream>>>(
-      schedule, queries, keys, {shape.causal, window_of(shape)},
-      schedule.keys != nullptr || shape.index.heads > 0);
+      schedule, queries, keys, {shape.causal, window_of(shape)});
   dim3 grid(grid_for(schedule.query_slots));
   if (schedule.keys != nullptr) {
     list_keys<<<grid_for(keys.slots + 1), threads, 0, context.stream>>>(schedule, keys);

@@ -45,7 +45,7 @@ struct alignas(16) QueryBlock {
   std::int32_t keys;
   std::int32_t first_key_row;
   std::int32_t document;
-  Index pairs_before;  ///< counted only for the backward pass, and for an index
+  Index pairs_before;  ///< counted only with `Schedule::keys`
 
   /// Whether one of the block's two tiles has a row that sees `key`, which is below `keys`.
   SHEAF_INLINE bool sees(int tile, int key) const {
