@@ -53,7 +53,7 @@ std::unique_ptr<Backend> make_self_tested_cuda(const Device& device) {
 std::unique_ptr<Backend> make_self_tested_hip(const Device& device) {
   if (device.is_absent()) return make_portable_backend(device);
   const auto holds = [&](HipPaths tried) {
-    return check::fault_of_products(*make_portable_on_hip(device, tried), *make_portable_on_hip(device, {}))
+    return check::fault_of_operations(*make_portable_on_hip(device, tried), *make_portable_on_hip(device, {}))
         .empty();
   };
   static const bool blas = holds({.blas = true});

@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 import torch_peer as peer
 import yaml
+from fast_parts import Packed, fused_adamw, gated_norm, norm
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface, Qwen4MoeForCausalLM, Qwen4MoeTextConfig
@@ -25,43 +26,17 @@ from transformers.models.qwen4_moe import modeling_qwen4_moe as hf
 INPUTS = Path(__file__).parents[1] / "inputs"
 
 
-def norm(self: nn.Module, x: Tensor) -> Tensor:
-    size = self.group_size or x.shape[-1]
-    if size == x.shape[-1]:
-        return F.rms_norm(x, [size], 1 + self.weight, self.eps)
-    return F.rms_norm(x.unflatten(-1, (-1, size)), [size], None, self.eps).flatten(-2) * (1 + self.weight)
-
-
-def gated_norm(self: nn.Module, x: Tensor, gate: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], self.weight, self.variance_epsilon) * hf.ACT2FN[self.activation](gate)
-
-
-class Qwen4(nn.Module):
+class Qwen4(Packed):
     def __init__(self, config: Qwen4MoeTextConfig):
         super().__init__()
-        dilated_conv = hf.causal_conv1d_fn
-
-        def conv(x, weight, bias, activation, dilation=1, **_):
-            if dilation > 1:
-                return dilated_conv(x, weight, bias, activation, dilation)
-            return peer.causal_conv1d(x.mT, weight, bias, activation=activation, **self.bounds())[0].mT
-
-        def delta_rule(q, k, v, g, beta, **_):
-            return peer.chunk_gated_delta_rule(
-                q, k, v, g, beta, use_qk_l2norm_in_kernel=True, **self.bounds()
-            )
-
         AttentionInterface.register("packed", self.attention)
-        hf.causal_conv1d_fn, hf.torch_chunk_gated_delta_rule = conv, delta_rule
+        self.use_linear_attention_kernels(hf)
         hf.Qwen4MoePreTrainedModel._init_weights = lambda *_: None
         hf.Qwen4MoeTextRMSNorm.forward, hf.Qwen4MoeTextRMSNormGated.forward = norm, gated_norm
         config._attn_implementation, config._experts_implementation = "packed", "grouped_mm"
         self.net = Qwen4MoeForCausalLM(config)
         for name, weight in self.net.named_parameters():
             weight.requires_grad = ".ngram_embedding." not in name and ".indexer." not in name
-
-    def bounds(self) -> dict[str, Tensor]:
-        return {"cu_seqlens": self.pack.bounds, "cu_seqlens_cpu": self.pack.host_bounds}
 
     def attention(
         self, module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, **_: object
@@ -97,7 +72,7 @@ def main() -> None:
     config = Qwen4MoeTextConfig(**{k: v for k, v in deck["model"].items() if k != "model_type"})
     steps = peer.read_steps(INPUTS / "slice.yaml", deck, 1)[:12]  # the two decks have the same packs
     model = peer.on_gpu(Qwen4, config)
-    print(json.dumps(peer.time_steps(model, steps, "--profile" in sys.argv, peer.fused_adamw)))
+    print(json.dumps(peer.time_steps(model, steps, "--profile" in sys.argv, fused_adamw)))
 
 
 if __name__ == "__main__":

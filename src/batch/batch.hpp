@@ -17,13 +17,9 @@ struct BatchLayout {
         shape(bounds),
         packing(deck.packing),
         vision(deck.model.vision),
+        ngram_tables(deck.model.ngram_tables([&](Index layer) { return ranks.has_layer(layer); })),
         mdp(deck.mdp),
-        images(deck.vision) {
-    for (Index layer = 0; layer < std::ssize(deck.model.layers); ++layer) {
-      const auto* table = std::get_if<NgramSpec>(&deck.model.layer(layer).front());
-      if (table != nullptr && mesh.has_layer(layer)) ngram_tables.push_back(*table);
-    }
-  }
+        images(deck.vision) {}
 
   const Mesh& mesh;
   MicrobatchShape shape;

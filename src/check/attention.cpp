@@ -1,6 +1,7 @@
 #include "check/attention.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace sheaf::check {
 
@@ -9,6 +10,11 @@ AttentionProblem with_tables(const AttentionShape& shape, const std::vector<Piec
   const auto drawn = [&](const std::vector<Piece>& pieces, Index rows, Index heads, std::uint64_t stream) {
     const Index cols = heads * shape.head_size;
     return used_rows_of(normal_values(rows * cols, 4 * seed + stream), pieces, cols);
+  };
+  const auto integers = [&](Index count, std::uint64_t stream) {
+    std::vector<float> values = normal_values(count * shape.index.head_size, 4 * seed + stream, 2);
+    for (float& value : values) value = std::round(value);
+    return values;
   };
   AttentionShape bounded = shape;
   bounded.query_rows = query_rows;
@@ -23,7 +29,9 @@ AttentionProblem with_tables(const AttentionShape& shape, const std::vector<Piec
           .k = drawn(keys, key_rows, shape.kv_heads, 1),
           .v = drawn(keys, key_rows, shape.kv_heads, 2),
           .out_grad = drawn(queries, query_rows, shape.query_heads, 3),
-          .sinks = normal_values(shape.sinks ? shape.query_heads : 0, seed, 3)};
+          .sinks = normal_values(shape.sinks ? shape.query_heads : 0, seed, 3),
+          .index_queries = integers(query_rows * shape.index.heads, 4),
+          .index_keys = integers(key_rows, 5)};
 }
 
 AttentionProblem whole_documents(const AttentionShape& shape, const std::vector<Index>& lengths, Index gap,
@@ -70,6 +78,11 @@ AttentionRun::AttentionRun(const Device& device, Attention& attention, const Att
   if (shape.sinks) {
     args.sinks = rig_.array(problem.sinks);
     grads.sinks = rig_.matrix(DType::f32, shape.query_rows, shape.query_heads);
+  }
+  if (const KeyIndex& index = shape.index; index.heads > 0) {
+    args.index_queries =
+        rig_.matrix(DType::f32, shape.query_rows, index.heads * index.head_size, problem.index_queries);
+    args.index_keys = rig_.matrix(DType::f32, shape.key_rows, index.head_size, problem.index_keys);
   }
   load(problem);
 }

@@ -16,6 +16,9 @@ struct AttentionProblem {
   std::vector<float> v;
   std::vector<float> out_grad;
   std::vector<float> sinks;  ///< if the shape has them
+  // If it has an index: small integers, whose scores are exact in any type and often tie.
+  std::vector<float> index_queries;
+  std::vector<float> index_keys;  ///< with a row for each key, which is more than the blocks need
 };
 
 // All take the heads from `shape`, set its bounds and draw the inputs.

@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <map>
+#include <type_traits>
 
 #include "check/attention.hpp"
+#include "check/delta.hpp"
 #include "check/experts.hpp"
 #include "check/linear.hpp"
 #include "check/trial.hpp"
@@ -30,6 +32,17 @@ ExpertsProblem sample_of(const ExpertsShape& shape, bool in_fp8) {
 
 /// An operation takes fp8 only if it is made for enough rows to gain from it.
 constexpr Index gaining_rows = 8192;
+
+template <class Run, class Op, class Problem>
+std::string fault_in(Backend& backend, Op& operation, const Problem& problem,
+                     const std::vector<Tensor>& expected, double bound) {
+  try {
+    return hold<Run>(backend, operation, problem, expected, bound).fault;
+  } catch (const std::exception& error) {
+    backend.device().fence();  // throws if the fault has left the device unusable
+    return error.what();
+  }
+}
 
 class SelfTested final : public Backend {
  public:
@@ -103,12 +116,7 @@ class SelfTested final : public Backend {
     if (!small.operation || small.operation->name() != tried.name())
       return "the small problem takes another path";
     const auto expected = results_of<Run>(device(), *reference.operation, problem);
-    try {
-      return hold<Run>(*fast_, *small.operation, problem, expected, bound).fault;
-    } catch (const std::exception& error) {
-      device().fence();  // throws if the fault has left the device unusable
-      return error.what();
-    }
+    return fault_in<Run>(*fast_, *small.operation, problem, expected, bound);
   }
 
   std::unique_ptr<Backend> fast_;
@@ -122,22 +130,29 @@ std::unique_ptr<Backend> with_self_test(std::unique_ptr<Backend> fast, std::uniq
   return std::make_unique<SelfTested>(std::move(fast), std::move(tested));
 }
 
-std::string fault_of_products(Backend& fast, Backend& tested) {
-  // More than a tile each way, and no whole number of them.
-  LinearProblem problem({{200, 328, 139}, DType::f32});
-  const auto expected = results_of<LinearRun>(tested.device(), *make_plain_linear(tested), problem);
-  for (const DType type : {DType::f32, DType::bf16}) {
-    problem.shape.type = type;
-    try {
-      Verdict verdict =
-          hold<LinearRun>(fast, *make_plain_linear(fast), problem, expected, linear_bound(type));
-      if (!verdict.fault.empty()) return std::move(verdict.fault);
-    } catch (const std::exception& error) {
-      fast.device().fence();  // throws if the fault has left the device unusable
-      return error.what();
+std::string fault_of_operations(Backend& fast, Backend& tested) {
+  std::string fault;
+  const auto try_out = [&]<class Run>(std::type_identity<Run>, auto problem, double (*bound)(DType),
+                                      auto make) {
+    const auto expected = results_of<Run>(tested.device(), *make(tested, problem.shape), problem);
+    for (const DType type : {DType::f32, DType::bf16}) {
+      problem.shape.type = type;
+      if (fault.empty())
+        fault = fault_in<Run>(fast, *make(fast, problem.shape), problem, expected, bound(type));
     }
-  }
-  return {};
+  };
+  // More than a tile each way, and no whole number of them.
+  try_out(std::type_identity<LinearRun>{}, LinearProblem({{200, 328, 139}, DType::f32}), linear_bound,
+          [](Backend& backend, const auto&) { return make_plain_linear(backend); });
+  try_out(std::type_identity<AttentionRun>{}, sample_of(AttentionShape{DType::f32, 2, 1, 72}),
+          attention_bound,
+          [](Backend& backend, const auto& shape) { return backend.attention(shape).operation; });
+  try_out(std::type_identity<DeltaRun>{}, DeltaProblem({DType::f32, 1, 2, 64, 64}, pieces_of({3, 0, 200}, 1)),
+          delta_bound,
+          [](Backend& backend, const auto& shape) { return backend.delta_mixer(shape).operation; });
+  try_out(std::type_identity<ExpertsRun>{}, sample_of(ExpertsShape{}, false), experts_bound,
+          [](Backend& backend, const auto& shape) { return backend.experts(shape).operation; });
+  return fault;
 }
 
 }  // namespace sheaf::check

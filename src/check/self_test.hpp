@@ -11,8 +11,8 @@ namespace sheaf::check {
 /// offer has the operation of `tested`, and the reason.
 std::unique_ptr<Backend> with_self_test(std::unique_ptr<Backend> fast, std::unique_ptr<Backend> tested);
 
-/// Holds a linear layer's three GEMMs on `fast` to those on `tested`, in both types. Empty if they agree and
-/// repeat, also from a graph.
-std::string fault_of_products(Backend& fast, Backend& tested);
+/// Holds a linear layer, attention, the delta mixer and the experts on `fast` to those on `tested`, in both
+/// types. Empty if they agree and repeat, also from a graph.
+std::string fault_of_operations(Backend& fast, Backend& tested);
 
 }  // namespace sheaf::check

@@ -33,7 +33,11 @@ class Suite {
 
   void attention(AttentionProblem problem) {
     const AttentionShape& shape = problem.shape;
-    const char* kind = !shape.causal ? ", not causal" : !problem.one_table ? ", sharded" : "";
+    const char* kind = !shape.causal           ? ", not causal"
+                       : !problem.one_table    ? ", sharded"
+                       : shape.index.heads > 0 ? ", sparse"
+                       : shape.sinks           ? ", window, sinks"
+                                               : "";
     begin<AttentionRun>(
         "attention",
         fmt::format("{}/{} heads of {}{}", shape.query_heads, shape.kv_heads, shape.head_size, kind),
@@ -54,9 +58,10 @@ class Suite {
     std::vector<float> appeal(sizes.experts);
     for (Index e = 1; e < sizes.experts; ++e) appeal[e] = static_cast<float>(1 + e * e % 11);
     ExpertsProblem problem(sizes, pieces_of({sizes.rows / 3, 0, sizes.rows / 2}, 3), appeal);
-    begin<ExpertsRun>(
-        "experts", fmt::format("{} of {}, {} by {}", sizes.top_k, sizes.experts, sizes.hidden, sizes.width),
-        *reference_.experts(sizes).operation, problem);
+    begin<ExpertsRun>("experts",
+                      fmt::format("{} of {}, {} by {}{}", sizes.top_k, sizes.experts, sizes.hidden,
+                                  sizes.width, sizes.biases ? ", biases" : ""),
+                      *reference_.experts(sizes).operation, problem);
     in_both_types<ExpertsRun>(problem, experts_bound, [&] { return backend_.experts(problem.shape); });
     in_fp8<ExpertsRun>(problem, fp8_experts_bound(),
                        [&] { return backend_.experts(for_fp8(problem.shape)); });
@@ -132,7 +137,7 @@ AttentionProblem pack_of(const AttentionShape& heads, Index rows) {
   return whole_documents(heads, lengths_in(rows), 1, rows);
 }
 
-constexpr const char* columns = "{:<14}  {:<30}  {:<4}  {:>7}  {:>7}  {:<6}  {}";
+constexpr const char* columns = "{:<14}  {:<31}  {:<4}  {:>7}  {:>7}  {:<6}  {}";
 
 }  // namespace
 
@@ -148,6 +153,10 @@ void run_suite(Backend& backend, Backend& reference, const std::function<void(co
   suite.attention(pack_of({fp32, 3, 1, 64, true}, rows));
   suite.attention(pack_of({fp32, 4 / less, 4 / less, 64, false}, rows));
   suite.attention(pack_of({fp32, 4 / less, 4 / less, 72, false}, rows));
+  suite.attention(
+      pack_of({.query_heads = 8 / less, .kv_heads = 1, .head_size = 64, .window = 128, .sinks = true}, rows));
+  suite.attention(
+      pack_of({.query_heads = 4 / less, .kv_heads = 1, .head_size = 256, .index = {4, 256, 4, 50}}, rows));
   // A rank without a pack runs such a table.
   suite.attention(whole_documents({fp32, 2, 1, 128, true}, {0, 0}, 1, rows));
   suite.attention(shard_of({fp32, 8 / less, 1, 256, true}, lengths_in(rows), rows));
@@ -155,6 +164,10 @@ void run_suite(Backend& backend, Backend& reference, const std::function<void(co
   suite.delta_mixer({{fp32, 4 / less, 4 / less, 64, 64}, pieces_of(lengths_in(rows), 1)});
   suite.experts({fp32, 6, 4, 2048 / less, 512 / less, rows / 2});
   suite.experts({fp32, 256 / less, 8, 256 / less, 32, rows / 2});
+  ExpertsShape biased{fp32, 6, 4, 576 / less, 320 / less, rows / 2};
+  biased.biases = true;
+  biased.clamped = {1.702F, 30};  // out of reach: rounding would move values across the limit
+  suite.experts(biased);
   suite.head({fp32, 50'257 / less / less, 128, rows / 2});
   suite.head({fp32, 4096 / less / less, 1024 / less / less, 4500});
 }

@@ -178,6 +178,9 @@ struct Deck {
   Settings values;         ///< every key given, and those of config.json below `model`
   std::string own_config;  ///< as a config.json: the model or, with `model.from`, any changed RoPE keys
   std::string resolved;    ///< the whole deck as YAML, with its defaults and with absolute paths
+
+  /// `portable` emulates fp8. That is slower than bf16, so a deck must name it.
+  bool needs_fp8_hardware() const { return precision == Precision::fp8 && backend != "portable"; }
 };
 
 /// Measuring is training that keeps nothing, so it needs no run length or learning rate. Evaluating needs no

@@ -30,9 +30,7 @@ std::vector<Index> useful_sizes(const Deck& deck, const Mesh& mesh) {
 
 DType compute_type(const Deck& deck, const Backend& backend) {
   const Precision precision = deck.precision;
-  // The emulation is slower than bf16, so a deck must ask for it.
-  const bool emulates = deck.backend == "portable" && backend.name() == deck.backend;
-  if (precision == Precision::fp8 && !backend.hardware().fp8 && !emulates) {
+  if (deck.needs_fp8_hardware() && !backend.hardware().fp8) {
     reject_input(
         "precision: fp8 needs the cuda backend on a GPU of compute capability 9.0 or later, and this run has "
         "{} on {}; use precision: bf16, or backend: portable for a slow emulation",

@@ -120,15 +120,18 @@ struct Tiles {
   Row per_row;
   Row through_state;
 
-  SHEAF_INLINE Tiles(TileArena& links, TileArena& own, const DeltaShape& shape, DType operands)
-      : qk(links.matrix(operands, 2 * chunk_rows, shape.key_size)),
-        dots(links.tile(2 * chunk_rows, chunk_rows)),
+  /// What it takes from `links` is linear in the `rows`. A piece's last chunk never uses what it takes from
+  /// `full_links`.
+  SHEAF_INLINE Tiles(TileArena& links, TileArena& full_links, TileArena& own, const DeltaShape& shape,
+                     DType operands, Index rows)
+      : qk(links.matrix(operands, 2 * rows, shape.key_size)),
+        dots(links.tile(2 * rows, chunk_rows)),
         factors(links.vector(2 * chunk_rows)),
-        mixes(links, shape, 2 * chunk_rows, chunk_rows),
-        decays(links, shape, chunk_rows, chunk_rows),
+        mixes(links, shape, 2 * rows, chunk_rows),
+        decays(links, shape, rows, chunk_rows),
         gates(links, shape, static_cast<Index>(Gate::count), chunk_rows),
-        flows(links, shape, 2 * chunk_rows, shape.value_size),
-        d_states(links, shape, shape.key_size, shape.value_size, operands),
+        flows(links, shape, 2 * rows, shape.value_size),
+        d_states(full_links, shape, shape.key_size, shape.value_size, operands),
         through_ends(links, shape, 1, chunk_rows),
         states(own, shape, shape.key_size, shape.value_size),
         active(own.tile(2 * chunk_rows, shape.key_size)),

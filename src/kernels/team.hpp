@@ -139,16 +139,16 @@ class TeamPool {
 
     KOKKOS_FUNCTION void operator()(const Team& member) const {
       const TileTeam team(member, math, memory.tiles);
-      for (int task = member.league_rank(); task < tasks;) {
+      // Even a team's first task comes from the counter, since some teams may start only when others end.
+      int* const taken = memory.taken.data();
+      do {
+        int task = member.league_rank();
+        if (taken != nullptr)
+          Kokkos::single(
+              Kokkos::PerTeam(member), [&](int& next) { next = Kokkos::atomic_fetch_add(taken, 1); }, task);
+        if (task >= tasks) return;
         work(team, task);
-        if (member.league_size() == tasks) return;
-        Kokkos::single(
-            Kokkos::PerTeam(member),
-            [&](int& next) {
-              next = member.league_size() + Kokkos::atomic_fetch_add(memory.taken.data(), 1);
-            },
-            task);
-      }
+      } while (taken != nullptr);
     }
   };
 

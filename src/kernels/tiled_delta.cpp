@@ -9,6 +9,31 @@ namespace {
 
 enum class Stage : std::uint8_t { begin, carry, finish, all };
 
+/// The memory of the tiles that link the stages, for each key head of each chunk. It grows with the rows,
+/// since most of a table's slots may be empty.
+struct Links {
+  Index per_row = 0;
+  Index per_chunk = 0;
+  Index per_full_chunk = 0;
+  Index heads = 1;
+  Matrix of_all;   ///< one row
+  Matrix of_full;  ///< a row for each head of each `chunk_rows` rows
+
+  void take(Arena& scratch, Index rows, Index chunks) {
+    of_all = scratch.matrix(DType::f32, 1, heads * (rows * per_row + chunks * per_chunk));
+    of_full = scratch.matrix(DType::f32, heads * ceil_div(rows, chunk_rows), per_full_chunk);
+  }
+
+  SHEAF_INLINE delta::Tiles tiles(const delta::Call& call, TileArena own, Index first_row, Index rows,
+                                  Index slot, Index head) const {
+    const Index floats = rows * per_row + per_chunk;
+    TileArena links(
+        segment(of_all, 0, heads * (first_row * per_row + slot * per_chunk) + head * floats, floats));
+    TileArena full_links(segment(of_full, first_row / chunk_rows * heads + head, 0, per_full_chunk));
+    return {links, full_links, own, call.shape, call.operands, rows};
+  }
+};
+
 /// A GPU runs each stage on all chunks before the next, since its teams outnumber a pack's documents and
 /// heads. A host runs all stages on one chunk before the next, so that their links stay in its cache.
 template <class Pass, Stage stage>
@@ -17,7 +42,7 @@ struct RunStage {
 
   typename Pass::Arguments call;
   TableView table;
-  Matrix links;  ///< a row for each key head of each chunk, or for each team
+  Links links;
 
   SHEAF_INLINE Index heads() const {
     return stage == Stage::carry ? call.shape.value_heads : call.shape.key_heads;
@@ -36,11 +61,10 @@ struct RunStage {
       const Chunk chunk = table.chunks(slot);
       const bool is_last = slot + 1 == (is_in_order ? first + count : table.first_chunk(chunk.piece + 1));
       const delta::Tiles& tiles = team.share([&] {
-        const Index row =
-            stage == Stage::all ? team.member().league_rank() : slot * call.shape.key_heads + key_head;
-        TileArena linked(segment(links, row, 0, links.cols));
-        TileArena own = team.tiles();
-        return delta::Tiles(linked, own, call.shape, call.operands);
+        const Index own = team.member().league_rank();
+        return stage == Stage::all
+                   ? links.tiles(call, team.tiles(), own * chunk_rows, chunk.length, own, 0)
+                   : links.tiles(call, team.tiles(), chunk.first_row, chunk.length, slot, key_head);
       });
       const Pass pass(call, tiles, {chunk, slot, is_last, key_head});
       if constexpr (stage == Stage::begin || stage == Stage::all) pass.begin(team);
@@ -59,11 +83,18 @@ class TiledDeltaMixer final : public DeltaMixer {
       : shape_(shape), pool_(device, math) {
     Arena saved;
     Arena scratch;
-    TileArena links;
-    TileArena own;
-    [[maybe_unused]] const delta::Tiles counted(links, own, shape_, pool_.operand_type());
-    link_floats_ = links.used();
-    pool_.reserve(own);
+    const auto count_links = [&](Index rows) {
+      TileArena links;
+      TileArena full_links;
+      TileArena own;
+      [[maybe_unused]] const delta::Tiles counted(links, full_links, own, shape_, pool_.operand_type(), rows);
+      pool_.reserve(own);
+      links_.per_full_chunk = full_links.used();
+      return links.used();
+    };
+    links_.per_chunk = count_links(0);
+    links_.per_row = count_links(1) - links_.per_chunk;
+    links_.heads = pool_.is_on_gpu() ? shape.key_heads : 1;
     bind({}, saved, scratch);
     take_rest(scratch);
     saved_bytes_ = saved.used();
@@ -112,7 +143,7 @@ class TiledDeltaMixer final : public DeltaMixer {
   /// Of the scratch memory.
   struct Rest {
     TeamPool::Memory tiles;
-    Matrix links;
+    Links links;
     delta::Partials partials;
     float* conv;
   };
@@ -161,8 +192,12 @@ class TiledDeltaMixer final : public DeltaMixer {
   Rest take_rest(Arena& scratch) const {
     const Index chunks = PieceTable{.slots = shape_.slots, .rows = shape_.rows}.chunk_slots();
     const auto floats = [&](Index rows, Index cols) { return scratch.matrix(DType::f32, rows, cols); };
+    Links links = links_;
+    // A host has one chunk for each team.
+    pool_.is_on_gpu() ? links.take(scratch, shape_.rows, chunks)
+                      : links.take(scratch, pool_.teams() * chunk_rows, pool_.teams());
     return {pool_.take_tiles(scratch),
-            floats(pool_.is_on_gpu() ? chunks * shape_.key_heads : pool_.teams(), link_floats_),
+            links,
             {floats(chunks, shape_.value_heads), floats(chunks, shape_.value_heads),
              floats(chunks * shape_.key_heads, shape_.value_size)},
             scratch.take<float>(
@@ -170,9 +205,8 @@ class TiledDeltaMixer final : public DeltaMixer {
   }
 
   DeltaShape shape_;
-
   TeamPool pool_;
-  Index link_floats_ = 0;
+  Links links_;  ///< without their memory
   Index saved_bytes_ = 0;
   Index scratch_bytes_ = 0;
 };

@@ -21,10 +21,11 @@ void ModelSpec::count(const BlockSpec& block, Flops& flops) const {
   if (streams > 1) flops.per_token(Part::products, stream_width() * (2 * stream_rank + streams));
 }
 
-std::vector<NgramSpec> ModelSpec::ngram_tables() const {
+std::vector<NgramSpec> ModelSpec::ngram_tables(const std::function<bool(Index)>& in_layer) const {
   std::vector<NgramSpec> tables;
-  for (const LayerSpec& blocks : layers) {
-    if (const auto* table = std::get_if<NgramSpec>(&blocks.front())) tables.push_back(*table);
+  for (Index i = 0; i < std::ssize(layers); ++i) {
+    const auto* table = std::get_if<NgramSpec>(&layers[i].front());
+    if (table != nullptr && (!in_layer || in_layer(i))) tables.push_back(*table);
   }
   return tables;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <variant>
 
@@ -88,7 +89,7 @@ struct ModelSpec {
   void count(const BlockSpec& block, Flops& flops) const;
 
   // Folds over the blocks.
-  std::vector<NgramSpec> ngram_tables() const;
+  std::vector<NgramSpec> ngram_tables(const std::function<bool(Index)>& in_layer = {}) const;
   Index ngram_heads() const;
   bool uses(Scope scope) const;
   Flops flops(double tokens, double length_squares) const;

@@ -125,14 +125,8 @@ TEST_CASE("sparse attention sees the blocks that a stable sort picks", "[attenti
       is_whole ? whole_documents(shape, {0, 5, 122, 901, 0, 123, 126}, 1, rows)
                : with_tables(shape, {{0, 1, 797, 0, 140}, {0, 0, 5, 141, 130}, {0, 1, 61, 280, 331}}, rows,
                              pieces_of({169, 1000}, 2), rows);
-  // Small integers, whose scores are exact and often tie.
-  const auto integers = [](Index count, std::uint64_t seed) {
-    std::vector<float> values = normal_values(count, seed, 2);
-    for (float& value : values) value = std::round(value);
-    return values;
-  };
-  const std::vector<float> queries = integers(rows * index.heads * index.head_size, 7);
-  const std::vector<float> keys = integers(rows * index.head_size, 8);
+  const std::vector<float>& queries = problem.index_queries;
+  const std::vector<float>& keys = problem.index_keys;
 
   std::vector<std::vector<bool>> hidden(rows, std::vector<bool>(rows));
   for (const Piece& piece : problem.queries) {
@@ -157,10 +151,7 @@ TEST_CASE("sparse attention sees the blocks that a stable sort picks", "[attenti
   std::vector<Form> all = forms(problem.shape);
   std::erase_if(all, [&](const Form& form) { return form.label.starts_with("cuda") && index.block != 4; });
   for_each_offer(all, problem.shape, [&](const Form&, Attention& attention) {
-    Rig rig;
-    Run run(attention, problem);
-    run.args.index_queries = rig.matrix(DType::f32, rows, index.heads * index.head_size, queries);
-    run.args.index_keys = rig.matrix(DType::f32, rows, index.head_size, keys);
+    const Run run(attention, problem);
     const Results first = run();
     check_close(first, exact, tolerance(shape.type));
     run.clear();

@@ -66,8 +66,10 @@ TEST_CASE("fp8 experts match their definition to the formats' rounding, and repe
 
 TEST_CASE("experts that are held in fp8, with adapters, match merged weights to the formats' rounding") {
   const Index rank = GENERATE(8, 11);
-  for (const Form& form : forms())
-    check_adapters(form, uneven(DType::bf16, 272, 80), rank, check::fp8_experts_bound());
+  const bool biases = GENERATE(false, true);
+  Problem problem = uneven(DType::bf16, 272, 80, 1, biases);
+  if (biases) problem.shape.clamped = {1.702F, 30};  // fp8 would move values across a nearer limit
+  for (const Form& form : forms()) check_adapters(form, problem, rank, check::fp8_experts_bound());
 }
 
 TEST_CASE("frozen fp8 experts get no gradient, and change no other result") {

@@ -50,7 +50,7 @@ TEST_CASE("the check blames the operations that are wrong, and goes on after one
     CHECK_THAT(check::table_row(finding), ContainsSubstring(expected));
     misses += finding.missed() ? 1 : 0;
   }
-  CHECK(misses == 18);
+  CHECK(misses == 24);
 }
 
 TEST_CASE("a graph that replays nothing is a miss") {
@@ -84,6 +84,15 @@ TEST_CASE("a path that fails its self-test gives way to the tested one, with the
       self_tested(std::make_unique<FaultyBackend>(Fault::none, fault))->experts(experts);
   CHECK(offer.operation->name() == "portable");
   CHECK(offer.reason == "faulty failed its self-test: " + reason);
+}
+
+TEST_CASE("a vendor's paths are tried on every operation") {
+  const auto plain = make_backend("portable", device());
+  FaultyBackend of_attention(Fault::inexact, Fault::none);
+  FaultyBackend of_experts(Fault::none, Fault::throws);
+  CHECK(check::fault_of_operations(*make_backend("portable", device()), *plain).empty());
+  CHECK(check::fault_of_operations(of_attention, *plain) == "d_v is wrong");
+  CHECK(check::fault_of_operations(of_experts, *plain) == "no kernel");
 }
 
 TEST_CASE("MXFP8 passes its self-test, unless the products read the scales in another layout") {

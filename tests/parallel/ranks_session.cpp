@@ -14,9 +14,10 @@ std::unique_ptr<Session> make_session(const std::string& yaml, const Overrides& 
                                       const std::vector<Document>& documents, World* world) {
   auto session = std::make_unique<Session>(yaml, overrides, documents, world);
   for (const Parameter& parameter : session->engine().rank().model.parameters.all()) {
-    if (!session->engine().deck().model_folder.empty() || !parameter.tensors.front().name.ends_with("A_log"))
-      continue;
-    initialize_weights(device(), parameter.weights, {Init::Kind::constant, -4.5F}, Random(0), 0, 0);
+    for (const auto& [suffix, value] : {std::pair{"A_log", -4.5F}, {"_proj_bias", 0.1F}}) {
+      if (session->engine().deck().model_folder.empty() && parameter.tensors.front().name.ends_with(suffix))
+        initialize_weights(device(), parameter.weights, {Init::Kind::constant, value}, Random(0), 0, 0);
+    }
   }
   return session;
 }

@@ -23,7 +23,8 @@ std::string odd_deck();
 /// For that deck or `hybrid_deck`: DeltaNet and attention in turn.
 Overrides with_layers(int count);
 
-/// A session on the first ranks of the job. Its DeltaNet decays slowly, so that a leak would show.
+/// A session on the first ranks of the job. Its DeltaNet decays slowly, so that a leak would show, and
+/// its experts' biases are not zero.
 class RanksSession {
  public:
   /// Does nothing on a rank outside the layout.

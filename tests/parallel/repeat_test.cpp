@@ -19,6 +19,17 @@ const Overrides wide{"precision=bf16", "model.num_key_value_heads=2", "model.lin
 
 Overrides routed_wide() { return wide + Overrides{"model.moe_intermediate_size=128"}; }
 
+/// Its sizes suit every backend. Each row takes every expert, so that rounding changes no choice.
+constexpr const char* gpt_oss_deck = R"(
+model: {model_type: gpt_oss, vocab_size: 256, hidden_size: 128, intermediate_size: 80, num_hidden_layers: 2,
+  num_attention_heads: 4, num_key_value_heads: 2, head_dim: 64, sliding_window: 100,
+  num_local_experts: 4, num_experts_per_tok: 4}
+data: {shuffle: false}
+packing: {policy: greedy, token_budget: 704, max_sequences: 6}
+optimizer: {lr: 3.0e-3, schedule: constant}
+train: {steps: 3}
+)";
+
 void check_nothing_declined(const RanksSession& ranks) {
   for (const Operations::Choice& choice : ranks->engine().rank().model.operations.choices())
     CHECK(choice.declined.empty());
@@ -62,31 +73,40 @@ TEST_CASE("steps repeat on four context ranks times two tensor ranks") {
   check_repeats({.context = 4, .tensor = 2}, 10, 1);
 }
 
-TEST_CASE("context, tensor and pipeline ranks equal one to bf16 rounding, on every backend") {
-  const Layout layout =
-      GENERATE(Layout{.context = 2}, Layout{.tensor = 2}, Layout{.pipeline = 2}, Layout{.context = 4});
+void check_to_rounding(const std::string& deck, const Layout& layout, Overrides keys) {
   const std::string backend = GENERATE(from_range(backend_names()));
   CAPTURE(layout.keys(), backend);
-  const Overrides keys = wide + Overrides{"backend=" + backend};
+  keys.push_back("backend=" + backend);
   const std::vector<Document> documents = documents_of({499, 5, 200});
-  const RanksSession ranks(hybrid_deck(false), layout, keys, documents);
+  const RanksSession ranks(deck, layout, keys, documents);
   if (!ranks) return;
   check_nothing_declined(ranks);
   const auto gradients = [&](const Overrides& overrides) {
-    const auto session = alone(hybrid_deck(false), overrides, documents);
+    const auto session = alone(deck, overrides, documents);
     session->step({{0, 1, 2}});
     return session->gradients();
   };
-  Overrides in_fp32 = wide;
-  in_fp32.front() = "precision=fp32";
-  const Tensors exact = gradients(in_fp32);
   const Tensors rounded = gradients(keys);
+  keys.front() = "precision=fp32";
+  keys.pop_back();
+  const Tensors exact = gradients(keys);
   ranks->step({{0, 1, 2}});
   for (const auto& [name, values] : ranks.whole(ranks->gradients(), exact)) {
     INFO(name);
     CHECK(relative_error(values, exact.at(name)) <=
           2 * std::max(relative_error(rounded.at(name), exact.at(name)), 0x1p-8));
   }
+}
+
+TEST_CASE("context, tensor and pipeline ranks equal one to bf16 rounding, on every backend") {
+  const Layout layout =
+      GENERATE(Layout{.context = 2}, Layout{.tensor = 2}, Layout{.pipeline = 2}, Layout{.context = 4});
+  check_to_rounding(hybrid_deck(false), layout, wide);
+}
+
+TEST_CASE("windows, sinks and experts with biases on two ranks equal one to bf16 rounding") {
+  const Layout layout = GENERATE(Layout{.context = 2, .expert = 2}, Layout{.tensor = 2});
+  check_to_rounding(gpt_oss_deck, layout, {"precision=bf16"});
 }
 
 // With one layer the router's input has one rank's bits, so every row picks the same experts, and no
@@ -98,15 +118,18 @@ TEST_CASE("expert ranks equal one to bf16 rounding, on every backend") {
   CAPTURE(layout.data, layout.keys(), capacity, backend);
   const std::vector<Document> documents = documents_of({499, 5, 200, 1, 333, 64, 704, 130});
   const std::vector<std::vector<Index>> packs{{0, 1, 2}, {3}, {4, 5}, {6}, {7}};
+  const bool clamps = GENERATE(false, true);  // at a limit that many values reach
+  CAPTURE(clamps);
+  const std::string deck = clamps ? gpt_oss_deck : hybrid_deck();
   const Overrides keys =
-      routed_wide() + Overrides{"model.num_hidden_layers=1", "model.layer_types=[full_attention]",
-                                "model.num_experts=8",       "model.num_experts_per_tok=3",
-                                "train.packs_per_step=5",    "backend=" + backend};
-  const RanksSession ranks(hybrid_deck(), layout, keys + Overrides{"parallel.expert_capacity=" + capacity},
-                           documents);
+      (clamps ? Overrides{"precision=bf16", "model.num_local_experts=8", "model.swiglu_limit=0.3"}
+              : routed_wide() + Overrides{"model.layer_types=[full_attention]", "model.num_experts=8"}) +
+      Overrides{"model.num_hidden_layers=1", "model.num_experts_per_tok=3", "train.packs_per_step=5",
+                "train.packs_per_pass=1", "backend=" + backend};
+  const RanksSession ranks(deck, layout, keys + Overrides{"parallel.expert_capacity=" + capacity}, documents);
   if (!ranks) return;
   check_nothing_declined(ranks);
-  const auto one = alone(hybrid_deck(), keys, documents);
+  const auto one = alone(deck, keys, documents);
   const StepResult expected = one->step(packs);
   ranks->poison();
   const StepResult result = ranks->step(packs);

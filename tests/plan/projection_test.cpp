@@ -83,6 +83,17 @@ TEST_CASE("a projection takes a GPU's pass, as far as the memory goes") {
   for (const Operations::Choice& choice : rank.model.operations.choices()) CHECK(choice.declined.empty());
 }
 
+TEST_CASE("`portable`'s scratch on a GPU grows with the rows, and little with the slots") {
+  const Deck deck = input("long");
+  const Target target(deck, "mi300x");
+  const auto scratch = [&](Index rows, Index slots) {
+    const DeltaShape shape{DType::bf16, 16, 32, 128, 128, 4, 1e-6F, rows, slots};
+    return static_cast<double>(target.backend().delta_mixer(shape).operation->scratch_bytes());
+  };
+  CHECK(scratch(65536, 32) > 3 * scratch(16384, 32));
+  CHECK(scratch(65536, 4096) < 1.05 * scratch(65536, 32));
+}
+
 TEST_CASE("an A100 is planned with `portable` in bf16, and refuses `cuda` and fp8") {
   const auto plan = [](const Keys& keys) {
     const Deck deck = input("slice", keys);

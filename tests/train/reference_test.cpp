@@ -123,10 +123,8 @@ TEST_CASE("an adapter's loss, gradients and three AdamW steps match peft") {
   const std::string model = GENERATE("qwen2", "llama", "qwen3_5_moe", "qwen3_5_vl", "qwen3_moe", "granitemoe",
                                      "mixtral", "deepseek_v3", "gpt_oss", "qwen4_moe");
   const std::string backend = GENERATE(from_range(backend_names()));
-  const std::string precision = GENERATE("fp32", "bf16");
-  // One gradient of six values misses its bound here, perhaps because rounding changes the index's picks.
-  if (model == "qwen4_moe" && backend == "cuda" && precision == "bf16") SKIP("see docs/status.md");
-  check_three_steps(model, backend, precision, source_dir() / "tests/fixtures/adapters" / model);
+  check_three_steps(model, backend, GENERATE("fp32", "bf16"),
+                    source_dir() / "tests/fixtures/adapters" / model);
 }
 
 TEST_CASE("three Muon steps match torch's") {

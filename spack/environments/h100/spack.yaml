@@ -1,4 +1,4 @@
-# NVIDIA H100 or H200: the `cuda` and `portable` backends. For A100, make the architecture 80.
+# NVIDIA H100 or H200: the `cuda` and `portable` backends.
 spack:
   specs:
     - sheaf +cuda cuda_arch=90 +mpi +nccl ~openmp

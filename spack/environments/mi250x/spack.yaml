@@ -1,4 +1,4 @@
-# AMD MI250X: the `portable` backend. For MI300, make the target gfx942.
+# AMD MI250X: the `portable` backend.
 spack:
   specs:
     - sheaf +rocm amdgpu_target=gfx90a +mpi +nccl ~openmp

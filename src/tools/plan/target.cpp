@@ -64,8 +64,7 @@ Target::Target(const Deck& deck, const std::string& gpu) {
     return;
   }
   std::string missing = missing_hardware();
-  if (Device::is_host() &&
-      (deck.backend == "cuda" || (deck.precision == Precision::fp8 && deck.backend != "portable")))
+  if (Device::is_host() && (deck.backend == "cuda" || deck.needs_fp8_hardware()))
     missing = "this deck needs an NVIDIA GPU, and this build is for CPUs";
   if (!missing.empty()) reject_input("{}. To plan for another machine, give --gpu: {}", missing, gpu_names());
   device_ = std::make_unique<Device>();
