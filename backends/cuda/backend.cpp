@@ -1,6 +1,6 @@
 #include "cuda/backend.hpp"
 
-#include "cuda/linear/adapted.hpp"
+#include "cuda/linear/fused.hpp"
 #include "cuda/operation.hpp"
 #include "cuda/planner.hpp"
 #include "cuda/stream.hpp"
@@ -78,8 +78,8 @@ class CudaBackend final : public OnCuda<Planner<CudaBackend>> {
     return hardware;
   }
 
-  bool multiply_both(const Gemm& wide, const Gemm& thin) override {
-    return cuda::multiply_both(context_, wide, thin, static_cast<std::int32_t*>(counter_.get()));
+  bool multiply_fused(const Gemm& gemm, const Epilogue& epilogue) override {
+    return cuda::multiply_fused(context_, gemm, epilogue, static_cast<std::int32_t*>(counter_.get()));
   }
 
   void hold_in_fp8(const Matrix& weight, void* codes) override {

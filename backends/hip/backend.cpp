@@ -26,7 +26,8 @@ class OnHip final : public PortableBackend {
                                       {paths_.graphs, "graphs"}}) {
       if (!is_on) name += fmt::format(", without {} after a failed self-test", path);
     }
-    return {name, static_cast<Index>(gpu.totalGlobalMem), paths_.blas || paths_.matrix_cores};
+    return {name, static_cast<Index>(gpu.totalGlobalMem), paths_.blas || paths_.matrix_cores, false,
+            !(paths_.blas && paths_.matrix_cores && paths_.graphs)};
   }
 
   void multiply(const Gemm& product) override {

@@ -147,7 +147,9 @@ class NcclWorld final : public mpi::MpiWorld {
     broadcast(ranks, &id, sizeof id);
     ncclComm_t communicator = nullptr;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+#ifndef __HIP_PLATFORM_AMD__  // there no compute runs beside messages
     config.maxCTAs = message_multiprocessors;
+#endif
     check(ncclCommInitRankConfig(&communicator, static_cast<int>(ranks.size()), id, place, &config),
           "making a group");
     const std::lock_guard lock(mutex_);

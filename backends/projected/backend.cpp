@@ -1,4 +1,5 @@
 #include "portable/backend.hpp"
+#include <map>
 #include "backend/projection.hpp"
 #include "cuda/planner.hpp"
 
@@ -10,12 +11,13 @@ using cuda::Planned;
 
 [[noreturn]] void cannot_run() { fail("a backend for a GPU that is not here can only be planned for"); }
 
-/// Kokkos kernels size their scratch by the device's threads, for which an H100's stand on every GPU. A
-/// host build counts a team of 1,024 of them as one thread.
-const Device& absent_gpu() {
-  constexpr Index threads = Index{132} * 2048;
-  static const Device device(DeviceInfo{true, Device::is_host() ? threads / 1024 : threads});
-  return device;
+/// Kokkos kernels size their scratch by the device's threads. A host build counts a team of 1,024 of them as
+/// one thread.
+const Device& absent(const GpuModel& gpu) {
+  const Index threads = Index{gpu.multiprocessors} * 2048;
+  static std::map<Index, Device> devices;
+  return devices.try_emplace(threads, DeviceInfo{true, Device::is_host() ? threads / 1024 : threads})
+      .first->second;
 }
 
 struct SizedAttention final : Planned<Attention> {
@@ -54,7 +56,7 @@ struct SizedLinear final : Planned<Fp8Linear> {
 class ProjectedCuda final : public cuda::Planner<ProjectedCuda> {
  public:
   explicit ProjectedCuda(const GpuModel& gpu)
-      : Planner(absent_gpu(), cuda::Gpu::with_current_libraries(gpu.compute_capability, gpu.multiprocessors)),
+      : Planner(absent(gpu), cuda::Gpu::with_current_libraries(gpu.compute_capability, gpu.multiprocessors)),
         hardware_{gpu.name, gpu.memory_bytes, true, cuda::Gpu{gpu.compute_capability}.has_fp8()} {}
 
   Hardware hardware() const override { return hardware_; }
@@ -77,7 +79,7 @@ class ProjectedCuda final : public cuda::Planner<ProjectedCuda> {
 
 class ProjectedPortable final : public PortableBackend {
  public:
-  explicit ProjectedPortable(GpuModel gpu) : PortableBackend(absent_gpu()), gpu_(std::move(gpu)) {}
+  explicit ProjectedPortable(GpuModel gpu) : PortableBackend(absent(gpu)), gpu_(std::move(gpu)) {}
 
   Hardware hardware() const override { return {gpu_.name, gpu_.memory_bytes, true}; }
 

@@ -6,6 +6,7 @@
 
 #include "backend/attention.hpp"
 #include "backend/delta.hpp"
+#include "backend/epilogue.hpp"
 #include "backend/experts.hpp"
 #include "backend/fp8_linear.hpp"
 #include "backend/gemm.hpp"
@@ -39,7 +40,8 @@ struct Hardware {
   std::string name;
   Index memory_bytes = 0;  ///< all that the device has, not what is free now; 0 if unknown
   bool fast_bf16 = false;
-  bool fp8 = false;  ///< whether the backend has fp8 GEMMs here
+  bool fp8 = false;               ///< whether the backend has fp8 GEMMs here
+  bool failed_self_test = false;  ///< the backend does without a path here, which `name` tells
 };
 
 /// The operations that need tensor cores, and graph capture.
@@ -55,9 +57,8 @@ class Backend {
 
   /// Follows the rules of an `Operation` once it has seen a GEMM of the same sizes.
   virtual void multiply(const Gemm& gemm) = 0;
-  /// Runs `wide` with the product of `thin`'s two operands, which lie as its own do, added before the one
-  /// rounding. Returns false, and does nothing, if the backend has no such GEMM.
-  virtual bool multiply_both(const Gemm& /*wide*/, const Gemm& /*thin*/) { return false; }
+  /// Returns false, and does nothing, if the backend has no such GEMM.
+  virtual bool multiply_fused(const Gemm& /*gemm*/, const Epilogue& /*epilogue*/) { return false; }
 
   // Making an operation is cheap and takes no large memory, so that a run can be planned first.
   virtual Offer<Attention> attention(const AttentionShape& shape) = 0;

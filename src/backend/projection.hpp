@@ -9,6 +9,7 @@ struct GpuModel {
   Index memory_bytes = 0;
   int compute_capability = 0;  ///< 0 unless it is NVIDIA's
   int multiprocessors = 0;
+  double speed = 1;  ///< over an H100's
 };
 
 /// The backend `name`, or "auto", as it would be on `gpu`, in any build. Its operations have their sizes

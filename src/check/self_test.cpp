@@ -82,7 +82,9 @@ class SelfTested final : public Backend {
   std::string name() const override { return fast_->name(); }
   Hardware hardware() const override { return fast_->hardware(); }
   void multiply(const Gemm& product) override { fast_->multiply(product); }
-  bool multiply_both(const Gemm& wide, const Gemm& thin) override { return fast_->multiply_both(wide, thin); }
+  bool multiply_fused(const Gemm& gemm, const Epilogue& epilogue) override {
+    return fast_->multiply_fused(gemm, epilogue);
+  }
   Index fp8_bytes(Index rows, Index cols) const override { return fast_->fp8_bytes(rows, cols); }
   void hold_in_fp8(const Matrix& weight, void* codes) override { fast_->hold_in_fp8(weight, codes); }
   Offer<DeltaMixer> delta_mixer(const DeltaShape& shape) override { return fast_->delta_mixer(shape); }

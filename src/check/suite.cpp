@@ -145,6 +145,8 @@ void run_suite(Backend& backend, Backend& reference, const std::function<void(co
   constexpr DType fp32 = DType::f32;
   const Index less = Device::is_host() ? 4 : 1;
   const Index rows = 2048 / less;
+  if (const Hardware hardware = backend.hardware(); hardware.failed_self_test)
+    report({"self-test", "", "", backend.name(), Verdict{INFINITY, 0, hardware.name}});
   Suite suite(backend, reference, report);
   suite.products({2048 / less, 3072 / less, rows});
   suite.products({768 / less, 1003, rows - 5});

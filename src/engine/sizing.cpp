@@ -230,20 +230,20 @@ Index room_in(Index memory_bytes, const Deck& deck, const Mesh& mesh) {
 std::string ways_to_fit(const RunShape& shape, const MemoryPlan& memory, Index room) {
   const Index of_rows = memory.bytes(Owner::activations) + memory.bytes(Owner::scratch);
   const Index state = memory.total() - of_rows;
+  const char* const table =
+      shape.microbatch.ngram_heads > 0 && frozen_tables(shape.tuning) == 0
+          ? ". With train.freeze: ['*.ngram_embedding.*'], the n-gram table of model.from stays in its files"
+          : "";
   if (state > room || 4 * of_rows < memory.total()) {
     return fmt::format(
         "The model's own state is {} of that, so it takes a layout that splits it further, a larger device "
         "or a smaller model{}{}",
-        format_bytes(state),
-        shape.microbatch.ngram_heads > 0 && frozen_tables(shape.tuning) == 0
-            ? ". With train.freeze: ['*.ngram_embedding.*'], the n-gram table of model.from stays in its "
-              "files"
-            : "",
+        format_bytes(state), table,
         shape.trains && shape.tuning.rank == 0 ? ". An adapter (lora.rank) needs far less" : "");
   }
-  return fmt::format("Lower {}{}",
+  return fmt::format("Lower {}{}{}",
                      shape.microbatch.packs > 1 ? "train.packs_per_pass" : "packing.token_budget",
-                     shape.trains && shape.recomputed.empty() ? ", or set train.recompute: auto" : "");
+                     shape.trains && shape.recomputed.empty() ? ", or set train.recompute: auto" : "", table);
 }
 
 std::unique_ptr<RankState> plan_rank(const Deck& deck, DeckUse use, Backend& backend, const Mesh& mesh,

@@ -1,5 +1,6 @@
 #include "kernels/affine.hpp"
 
+#include "core/gelu.hpp"
 #include "kernels/launch.hpp"
 #include "kernels/math.hpp"
 #include "kernels/reduce.hpp"
@@ -88,14 +89,6 @@ void split(T, V, const Device& device, const View2<const float>& exact, const Ro
       KOKKOS_LAMBDA(Index row, Index col) { store_in_two(value, rest, row, col, load<V>(exact, row, col)); });
 }
 
-/// GELU (Hendrycks and Gimpel, arXiv:1606.08415) is x × Φ(x), for the normal distribution or its
-/// approximation by tanh.
-template <class V>
-struct Distribution {
-  V below;    ///< Φ
-  V density;  ///< Φ′
-};
-
 SHEAF_INLINE float erf_of(float x) { return Kokkos::erf(x); }
 
 SHEAF_INLINE Packet erf_of(Packet x) {
@@ -106,11 +99,7 @@ SHEAF_INLINE Packet erf_of(Packet x) {
 template <class V>
 SHEAF_INLINE Distribution<V> distribution(Gelu kind, const V& x) {
   if (kind == Gelu::erf) return {0.5F + 0.5F * erf_of(x * 0.70710678F), 0.39894228F * exp_of(-0.5F * x * x)};
-  // (1 + tanh u) / 2 is the sigmoid of 2u.
-  constexpr float slope = 1.59576912F;
-  constexpr float cubic = 0.044715F * slope;
-  const V below = sigmoid(x * (slope + cubic * x * x));
-  return {below, below * (1.0F - below) * (slope + 3 * cubic * x * x)};
+  return TanhDistribution::at(x, sigmoid(TanhDistribution::logit(x)));
 }
 
 template <class T, class V>

@@ -4,7 +4,7 @@
 
 #include "core/device.hpp"
 #include "core/matrix.hpp"
-#include "core/pieces.hpp"
+#include "core/used_rows.hpp"
 
 // Biases, scaling, LayerNorm and GELU. A parameter's gradient may be null, and is then not computed.
 
@@ -17,15 +17,6 @@ struct Rounded {
 };
 
 void round_in_two(const Device& device, const ConstMatrix& exact, const Rounded& out);
-
-/// The rows in use: the first `count`, or those that a table's pieces hold.
-struct UsedRows {
-  Index count;
-  const std::int32_t* piece_of_row = nullptr;
-
-  UsedRows(Index rows) : count(rows) {}
-  UsedRows(const PieceTable& table) : count(table.rows), piece_of_row(table.piece_of_row) {}
-};
 
 // In these two, `x` is fp32 or of the type of `out`, `addend` is optional, and either may be `out`.
 

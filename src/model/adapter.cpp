@@ -56,10 +56,10 @@ Adapter::Buffers Adapter::lay_out(Arenas& arenas, DType type, Index rows) const 
           arenas.scratch.matrix(type, rows, a_->rows)};
 }
 
-Gemm Adapter::forward(const Buffers& b, const Matrix& x, const Matrix& y) const {
+Gemm Adapter::forward(const Buffers& b, const Matrix& x) const {
   backend_.multiply(linear(x, a_->value(), b.sums));
   add_scaled(backend_.device(), scale_, b.sums, {}, b.reduced);
-  return linear(b.reduced, b_->value(), y);
+  return linear(b.reduced, b_->value(), {});
 }
 
 Gemm Adapter::backward(const Buffers& b, bool accumulate, const Matrix& x, const Matrix& dy, const Matrix& dx,

@@ -24,7 +24,7 @@ class Adapter {
   Buffers lay_out(Arenas& arenas, DType type, Index rows) const;
 
   // Each pass runs all of its GEMMs but the last and returns that, for the layer to join with its own.
-  Gemm forward(const Buffers& b, const Matrix& x, const Matrix& y) const;
+  Gemm forward(const Buffers& b, const Matrix& x) const;  ///< without its `out`
   Gemm backward(const Buffers& b, bool accumulate, const Matrix& x, const Matrix& dy, const Matrix& dx,
                 const Matrix& addend) const;
 

@@ -93,71 +93,91 @@ void Linear::multiply(const Buffers& b, const Matrix& x, const Matrix& y, const 
   for (const OutputRun& run : runs_) backend_.multiply(linear(x, run.value(), run.of(y), run.of(addend)));
 }
 
-void Linear::multiply_adapted(const Buffers& b, const Matrix& y, const Matrix& addend) const {
+void Linear::multiply_adapted(const Buffers& b, Gemm thin, const Matrix& y, const Matrix& addend) const {
   const Matrix& x = b.x.value;
   if (!adapter_) return multiply(b, x, y, addend);
-  const Matrix branch = addend ? b.branch : y;
-  const Gemm thin = adapter_->forward(b.adapter, x, branch);
-  if (fp8_ == nullptr && backend_.multiply_both(linear(x, runs_.front().value(), y, addend), thin)) return;
+  thin.out = addend ? b.branch : y;
   // The adapter goes first. Added to a sum that is already rounded, a small change would round away.
   backend_.multiply(thin);
-  multiply(b, x, branch, branch);
-  if (addend) add_scaled(backend_.device(), 1, branch, addend, y);
+  multiply(b, x, thin.out, thin.out);
+  if (addend) add_scaled(backend_.device(), 1, thin.out, addend, y);
 }
 
-Matrix Linear::multiply_to_fp32(const Buffers& b) const {
+Matrix Linear::multiply_to_fp32(const Buffers& b, const Gemm& thin) const {
   const Matrix sums{b.work, DType::f32, b.x.value.rows, outputs(), outputs()};
-  multiply_adapted(b, sums, {});
+  multiply_adapted(b, thin, sums, {});
   if (b.x.rest) multiply(b, b.x.rest, sums, sums);
   return sums;
 }
 
-void Linear::forward(const Buffers& b, const Matrix& y, const Matrix& addend) const {
-  if (!y && is_frozen_ && !adapter_) return;
-  const Device& device = backend_.device();
-  const auto add_biases = [&](const Matrix& sums, const Matrix& rest) {
-    const UsedRows used = std::visit([](const auto& rows) { return UsedRows(rows); }, b.used);
-    for (const OutputRun& run : runs_)
-      add_bias(device, run.of(sums), run.bias->floats() + run.first_row, run.of(rest), used, run.of(y));
-  };
+Epilogue Linear::start_forward(const Buffers& b, const Activation& activation) const {
+  return {adapter_ ? adapter_->forward(b.adapter, b.x.value) : Gemm{},
+          has_bias_ ? runs_.front().bias->floats() : nullptr,
+          std::visit([](const auto& rows) { return UsedRows(rows); }, b.used), activation};
+}
+
+bool Linear::fuses(const Gemm& gemm, const Epilogue& epilogue) const {
+  return fp8_ == nullptr && runs_.size() == 1 && backend_.multiply_fused(gemm, epilogue);
+}
+
+bool Linear::forward(const Buffers& b, const Matrix& y, const Matrix& addend,
+                     const Activation& activation) const {
+  if (!y && is_frozen_ && !adapter_) return false;
   run_prologue(b);
   const LinearInput read = b.x.value ? LinearInput{b.x.value} : b.input;
   const PartScope part(Part::products, {read.x, read.gate, y, addend}, bytes(&OutputRun::value));
+  const Epilogue epilogue = start_forward(b, activation);
+  const auto add_biases = [&](const Matrix& sums, const Matrix& rest) {
+    for (const OutputRun& run : runs_) {
+      add_bias(backend_.device(), run.of(sums), run.bias->floats() + run.first_row, run.of(rest),
+               epilogue.used, run.of(y));
+    }
+  };
   if (!y) {
-    if (adapter_) adapter_->forward(b.adapter, b.x.value, y);
     if (fp8_ != nullptr && !is_frozen_) fp8_->forward(fp8_args(b), y, {});
-    return;
+  } else if (!b.x.rest && fuses(linear(b.x.value, runs_.front().value(), y, addend), epilogue)) {
+    return activation.kind != Activation::Kind::none;
+  } else if (has_bias_ && fp8_ == nullptr) {
+    add_biases(multiply_to_fp32(b, epilogue.thin), addend);
+  } else {
+    multiply_adapted(b, epilogue.thin, y, addend);
+    if (has_bias_) add_biases(y, {});
   }
-  if (has_bias_ && fp8_ == nullptr) return add_biases(multiply_to_fp32(b), addend);
-  multiply_adapted(b, y, addend);
-  if (has_bias_) add_biases(y, {});
+  return false;
 }
 
 void Linear::forward_gelu(const Buffers& b, Gelu kind, const Matrix& y, const Rounded& activation) const {
-  add_bias_gelu(backend_.device(), kind, multiply_to_fp32(b), runs_.front().bias->floats(),
-                std::get<Index>(b.used), y, activation);
+  const Epilogue epilogue = start_forward(b, {Activation::Kind::tanh_gelu, activation.value});
+  if (kind == Gelu::tanh && !b.x.rest && fuses(linear(b.x.value, runs_.front().value(), y), epilogue)) return;
+  add_bias_gelu(backend_.device(), kind, multiply_to_fp32(b, epilogue.thin), epilogue.bias,
+                epilogue.used.count, y, activation);
 }
 
-void Linear::backward(const Buffers& b, bool accumulate, const Matrix& dy, const Matrix& dx,
-                      const Matrix& addend) const {
+bool Linear::backward(const Buffers& b, bool accumulate, const Matrix& dy, const Matrix& dx,
+                      const Matrix& addend, const Activation& activation) const {
   const PartScope part(Part::products, {dy, b.x.value, dy, dx, addend},
                        bytes(&OutputRun::value) + (accumulate ? 2 : 1) * bytes(&OutputRun::grad));
+  const Gemm thin = adapter_ ? adapter_->backward(b.adapter, accumulate, b.x.value, dy, dx, addend) : Gemm{};
+  const bool fused = dx && fuses(linear_dgrad(dy, runs_.front().value(), dx, addend),
+                                 {.thin = thin, .activation = activation});
+  const bool activated = fused && activation.kind != Activation::Kind::none;
   if (adapter_) {
-    const Gemm thin = adapter_->backward(b.adapter, accumulate, b.x.value, dy, dx, addend);
-    if (!dx) return;
-    if (fp8_ == nullptr && backend_.multiply_both(linear_dgrad(dy, runs_.front().value(), dx, addend), thin))
-      return;
+    if (!dx || fused) return activated;
     backend_.multiply(thin);
   }
   for (Matrix so_far = adapter_ ? dx : addend; const OutputRun& run : runs_) {
     if (has_bias_ && run.bias->grad)
       bias_gradient(backend_.device(), run.of(dy), b.work, run.bias->grad_floats() + run.first_row,
                     accumulate);
-    if (fp8_ != nullptr) return fp8_->backward(fp8_args(b), {dy, dx, so_far, run.grad(), accumulate});
+    if (fp8_ != nullptr) {
+      fp8_->backward(fp8_args(b), {dy, dx, so_far, run.grad(), accumulate});
+      break;
+    }
     if (run.grad()) backend_.multiply(linear_wgrad(run.of(dy), b.x.value, run.grad(), accumulate));
-    if (dx) backend_.multiply(linear_dgrad(run.of(dy), run.value(), dx, so_far));
+    if (dx && !fused) backend_.multiply(linear_dgrad(run.of(dy), run.value(), dx, so_far));
     so_far = dx;
   }
+  return activated;
 }
 
 std::function<void()> Linear::backward_deferring(bool defers, const Buffers& b, bool accumulate,

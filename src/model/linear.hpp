@@ -36,14 +36,16 @@ class Linear {
   /// Without a prologue or a table. A bias goes to the first `used` rows, through `work`.
   Buffers lay_out(Arenas& arenas, const Rounded& x, float* work, Index used) const;
 
-  /// Without `y`, it only saves what `backward` needs.
-  void forward(const Buffers& b, const Matrix& y, const Matrix& addend = {}) const;
+  /// Without `y`, it only saves what `backward` needs. Both passes return whether their GEMM has applied the
+  /// `activation` too; if not, that is left to the caller.
+  bool forward(const Buffers& b, const Matrix& y, const Matrix& addend = {},
+               const Activation& activation = {}) const;
   /// With a bias and without fp8: also writes `activation` = GELU(y).
   void forward_gelu(const Buffers& b, Gelu kind, const Matrix& y, const Rounded& activation) const;
   /// Forms the gradients of the parameters that train. If `dx` is present, it gets the gradient of the
   /// prologue's result, plus `addend`.
-  void backward(const Buffers& b, bool accumulate, const Matrix& dy, const Matrix& dx,
-                const Matrix& addend = {}) const;
+  bool backward(const Buffers& b, bool accumulate, const Matrix& dy, const Matrix& dx,
+                const Matrix& addend = {}, const Activation& activation = {}) const;
   /// As `backward`. If it `defers`, it may leave the parameters' gradients to the function that it returns,
   /// so that they can run beside a message. `dy` must last until then.
   std::function<void()> backward_deferring(bool defers, const Buffers& b, bool accumulate, const Matrix& dy,
@@ -57,8 +59,12 @@ class Linear {
   void run_prologue(const Buffers& b) const;
   LinearArgs fp8_args(const Buffers& b) const;
   void multiply(const Buffers& b, const Matrix& x, const Matrix& y, const Matrix& addend) const;
-  void multiply_adapted(const Buffers& b, const Matrix& y, const Matrix& addend) const;
-  Matrix multiply_to_fp32(const Buffers& b) const;
+  void multiply_adapted(const Buffers& b, Gemm thin, const Matrix& y, const Matrix& addend) const;
+  Matrix multiply_to_fp32(const Buffers& b, const Gemm& thin) const;
+  /// Runs the adapter's first product.
+  Epilogue start_forward(const Buffers& b, const Activation& activation) const;
+  /// Runs the GEMM, if the backend can fuse it with the epilogue.
+  bool fuses(const Gemm& gemm, const Epilogue& epilogue) const;
   Index bytes(Matrix (OutputRun::*matrix)() const) const;
 
   Backend& backend_;

@@ -38,18 +38,25 @@ class SwigluMlp {
   }
 
   void forward(const Buffers& b, const Matrix& out, const Matrix& addend) const {
-    gate_up_.forward(b.first, b.gate_up);
-    down_.forward(b.second, out, addend);
+    Linear::Buffers second = b.second;
+    if (gate_up_.forward(b.first, b.gate_up, {}, swiglu(b, second.x.value))) second.input = {second.x.value};
+    down_.forward(second, out, addend);
   }
 
   void backward(const Buffers& b, bool accumulate, const Matrix& d_out, const Matrix& dx,
                 const Matrix& addend = {}, float* d_row_scales = nullptr) const {
-    down_.backward(b.second, accumulate, d_out, b.d_activation);
-    down_.gate_backward(b.second, b.d_activation, b.d_gate_up, d_row_scales);
+    if (!down_.backward(b.second, accumulate, d_out, b.d_activation, {}, swiglu(b, b.d_gate_up, b.gate_up)))
+      down_.gate_backward(b.second, b.d_activation, b.d_gate_up, d_row_scales);
     gate_up_.backward(b.first, accumulate, b.d_gate_up, dx, addend);
   }
 
  private:
+  /// No GEMM takes the row scales. In fp8 the activations may exist as codes alone.
+  static Activation swiglu(const Buffers& b, const Matrix& result, const Matrix& inputs = {}) {
+    if (b.second.input.row_scales != nullptr || !result) return {};
+    return {Activation::Kind::swiglu, result, inputs};
+  }
+
   IndexRange width_;
   Linear gate_up_;
   Linear down_;

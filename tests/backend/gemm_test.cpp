@@ -160,7 +160,7 @@ TEST_CASE("a product with an adapter's thin one is their sum, rounded once") {
   };
   if (backend->name() != "cuda") SKIP("only the cuda backend joins two products");
   const Gemm wide = product(inner, addend);
-  if (!backend->multiply_both(wide, product(rank, Addend::separate))) SKIP("it needs Hopper");
+  if (!backend->multiply_fused(wide, {product(rank, Addend::separate)})) SKIP("it needs Hopper");
   CHECK(relative_error(read(out), expected) < 0x1p-8);
 }
 }  // namespace sheaf::test

@@ -41,6 +41,23 @@ TEST_CASE("attention goes to cuDNN on Blackwell, for the passes that it has") {
   CHECK(path_for(blackwell, sharded) == "cuda (cuDNN)");
 }
 
+TEST_CASE("attention's memory grows with the rows, also with an index and a slot for every 16") {
+  const auto [index, pieces] =
+      GENERATE(table<KeyIndex, Index>({{{}, 1}, {{4, 256, 4, 512}, 1}, {{4, 256, 4, 512}, 2}}));
+  const auto plan = [&, index = index, pieces = pieces](Index rows) {
+    AttentionShape shape = heads_of(256, rows);
+    shape.query_rows /= pieces;
+    shape.key_slots = rows / 16;
+    shape.query_slots = pieces * shape.key_slots;
+    shape.index = index;
+    return plan_for(hopper, shape);
+  };
+  const Plan shorter = plan(1 << 16);
+  const Plan longer = plan(1 << 20);
+  CHECK(longer.saved_bytes <= 16 * shorter.saved_bytes);
+  CHECK(longer.scratch_bytes <= 16 * shorter.scratch_bytes + (1 << 20));
+}
+
 TEST_CASE("an older cuDNN gets less of attention") {
   const auto with_cudnn = [](int version) { return path_for(Gpu{103, 152, version}, heads_of(128)); };
   CHECK(path_for(Gpu{103, 152, 92401}, heads_of(256)) == "cuda (cuDNN forward, mma.sync backward)");

@@ -53,6 +53,18 @@ TEST_CASE("the check blames the operations that are wrong, and goes on after one
   CHECK(misses == 24);
 }
 
+TEST_CASE("a backend that does without a path after its self-test misses the check") {
+  struct Lame final : PortableBackend {
+    using PortableBackend::PortableBackend;
+    Hardware hardware() const override { return {.name = "a GPU without graphs", .failed_self_test = true}; }
+  } backend(device());
+  const auto stop = [](const check::Finding& finding) {
+    throw std::runtime_error(check::table_row(finding));
+  };
+  CHECK_THROWS_WITH(check::run_suite(backend, backend, stop),
+                    ContainsSubstring("MISS    portable: a GPU without graphs"));
+}
+
 TEST_CASE("a graph that replays nothing is a miss") {
   struct Idle final : Graph {
     void replay() override {}

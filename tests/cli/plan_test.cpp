@@ -114,6 +114,15 @@ TEST_CASE("plan refuses what is wrong, and says what to give") {
   CHECK_THAT(outcome.err, ContainsSubstring(message));
 }
 
+TEST_CASE("plan advises freezing an n-gram table, whatever takes most of the memory") {
+  const std::string gpu = GENERATE("10GiB", "h200 packing.token_budget=524288");
+  CHECK_THAT(
+      User()
+          .succeed("plan " + input_deck("qwen4_slice.yaml") + " train.freeze=[] --layouts 0 --gpu " + gpu)
+          .out,
+      ContainsSubstring("train.freeze"));
+}
+
 TEST_CASE("plan advises fewer rows only where the model's own state fits") {
   const User user;
   // That state is 38 GiB of the 66 that rank 0 needs.

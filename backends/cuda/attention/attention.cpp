@@ -91,6 +91,7 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
                           context_.stream),
           "starting attention's backward pass");
     for (int round = 0; round < schedule.rounds; ++round) {
+      list_tasks(context_, schedule, round);
       if (buffers.picked != nullptr) pick_keys(call, buffers, round);
       key_gradients(call, grads, buffers, round);
       query_gradients(call, grads, buffers, round);

@@ -249,24 +249,25 @@ __global__ void __launch_bounds__(block_threads, 1)
 void key_gradients(const Call& call, const AttentionGrads& grads, const BackwardBuffers& buffers, int round) {
   const AttentionArgs& args = call.args;
   const AttentionShape& shape = call.shape;
-  const keys::Parameters parameters{.q = head_map(args.q, args.queries, shape.head_size, tile_rows),
-                                    .k = head_map(args.k, args.keys, shape.head_size, tile_rows),
-                                    .v = head_map(args.v, args.keys, shape.head_size, tile_rows),
-                                    .dout = head_map(grads.out, args.queries, shape.head_size, tile_rows),
-                                    .tasks = call.schedule.tasks + Index{round} * call.schedule.key_slots,
-                                    .task_count = call.schedule.task_counts + round,
-                                    .queries = call.schedule.queries,
-                                    .buffers = buffers,
-                                    .dk = HeadMatrix::of(grads.k, shape),
-                                    .dv = HeadMatrix::of(grads.v, shape),
-                                    .first_pair = round * call.schedule.round_pairs,
-                                    .round = round,
-                                    .query_heads = static_cast<int>(shape.query_heads),
-                                    .kv_heads = static_cast<int>(shape.kv_heads),
-                                    .scale = shape.softmax_scale(),
-                                    .log2_scale = shape.softmax_scale() * log2_e,
-                                    .window = window_of(shape),
-                                    .picks = picks_of(shape)};
+  const keys::Parameters parameters{
+      .q = head_map(args.q, args.queries, shape.head_size, tile_rows),
+      .k = head_map(args.k, args.keys, shape.head_size, tile_rows),
+      .v = head_map(args.v, args.keys, shape.head_size, tile_rows),
+      .dout = head_map(grads.out, args.queries, shape.head_size, tile_rows),
+      .tasks = call.schedule.tasks + Index{round % listed_rounds} * call.schedule.key_slots,
+      .task_count = call.schedule.task_counts + round % listed_rounds,
+      .queries = call.schedule.queries,
+      .buffers = buffers,
+      .dk = HeadMatrix::of(grads.k, shape),
+      .dv = HeadMatrix::of(grads.v, shape),
+      .first_pair = round * call.schedule.round_pairs,
+      .round = round,
+      .query_heads = static_cast<int>(shape.query_heads),
+      .kv_heads = static_cast<int>(shape.kv_heads),
+      .scale = shape.softmax_scale(),
+      .log2_scale = shape.softmax_scale() * log2_e,
+      .window = window_of(shape),
+      .picks = picks_of(shape)};
   with_index_variant(call, [&](auto width, auto instruction, auto has_index) {
     launch(call, keys::key_gradients_kernel<width, instruction, has_index>, keys::Shared<width>::bytes,
            parameters, "attention's key gradients");

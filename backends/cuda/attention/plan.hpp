@@ -18,8 +18,13 @@ inline Index widest_of(const AttentionShape& shape) {
 /// masked.
 inline Index most_pairs(const AttentionShape& shape, bool whole_documents) {
   const Index widest = widest_of(shape);
-  const Index for_any = block_slots(shape.query_rows, shape.query_slots) *
-                        std::min<Index>(widest, blocks_in(window_of(shape)) + 2);
+  const Index for_each = std::min<Index>(widest, blocks_in(window_of(shape)) + 2);
+  Index for_any = block_slots(shape.query_rows, shape.query_slots) * for_each;
+  if (turns_of(shape) == 2) {
+    // A piece's last block sees no more than its document, which has two pieces.
+    for_any = std::min(
+        for_any, shape.query_rows / block_rows * for_each + 2 * block_slots(shape.key_rows, shape.key_slots));
+  }
   if (!whole_documents) return for_any;
   // A document of n blocks has n (n + 1) / 2 pairs if causal, and n² otherwise: one for its last block, and
   // at most this many for each full one.
@@ -94,9 +99,9 @@ class Layout {
     Schedule schedule = lay_out_queries(arena, bounds, rounds);
     schedule.key_slots = static_cast<int>(tile_slots(bounds.key_rows, bounds.key_slots));
     schedule.keys = arena.take<KeyTask>(schedule.key_slots);
-    schedule.task_counts = arena.take<std::int32_t>(rounds);
+    schedule.task_counts = arena.take<std::int32_t>(listed_rounds);
     schedule.key_count = arena.take<std::int32_t>(1);
-    schedule.tasks = arena.take<KeyTask>(Index{rounds} * schedule.key_slots);
+    schedule.tasks = arena.take<KeyTask>(Index{std::min(rounds, listed_rounds)} * schedule.key_slots);
 
     BackwardBuffers buffers;
     buffers.statistics = arena.take<TileStatistics>(schedule.query_slots * bounds.query_heads * 2);

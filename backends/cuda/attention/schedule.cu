@@ -205,22 +205,22 @@ __device__ void place_task(const Schedule& schedule, int round, int own) {
   const int end = schedule.round_begin[round + 1];
   const auto task_of = [&](int i) { return task_in_round(schedule.keys[i], round, begin, end); };
   if (own == 0) {
-    schedule.task_counts[round] = warp_total(0, count, [&](int i) { return task_of(i).rows > 0 ? 1 : 0; });
+    schedule.task_counts[round % listed_rounds] =
+        warp_total(0, count, [&](int i) { return task_of(i).rows > 0 ? 1 : 0; });
   }
   if (own >= count || task_of(own).rows == 0) return;
   const int rank = rank_of(own, 0, count, [&](int i) {
     const KeyTask task = task_of(i);
     return task.rows == 0 ? -1 : 32 - __clz(task.end_query - task.first_query);
   });
-  if (lane_index() == 0) schedule.tasks[Index{round} * schedule.key_slots + rank] = task_of(own);
+  if (lane_index() == 0)
+    schedule.tasks[Index{round % listed_rounds} * schedule.key_slots + rank] = task_of(own);
 }
 
-__global__ void sort_longest_first(Schedule schedule) {
-  if (blockIdx.y == 0) {
-    place_query(schedule, own_entry());
-  } else {
-    place_task(schedule, static_cast<int>(blockIdx.y) - 1, own_entry());
-  }
+/// The tasks of the rounds from `first` on. Round −1 stands for the queries.
+__global__ void sort_longest_first(Schedule schedule, int first) {
+  const int round = first + static_cast<int>(blockIdx.y);
+  round < 0 ? place_query(schedule, own_entry()) : place_task(schedule, round, own_entry());
 }
 
 unsigned grid_for(Index entries) { return static_cast<unsigned>(ceil_div(entries, warps)); }
@@ -235,9 +235,16 @@ void build_schedule(const Context& context, const Schedule& schedule, const Piec
   dim3 grid(grid_for(schedule.query_slots));
   if (schedule.keys != nullptr) {
     list_keys<<<grid_for(keys.slots + 1), threads, 0, context.stream>>>(schedule, keys);
-    grid = dim3(max(grid.x, grid_for(schedule.key_slots)), 1 + schedule.rounds);
+    grid = dim3(max(grid.x, grid_for(schedule.key_slots)), 1 + min(schedule.rounds, listed_rounds));
   }
-  sort_longest_first<<<grid, threads, 0, context.stream>>>(schedule);
+  sort_longest_first<<<grid, threads, 0, context.stream>>>(schedule, -1);
+  check(cudaGetLastError(), "scheduling attention");
+}
+
+void list_tasks(const Context& context, const Schedule& schedule, int round) {
+  if (round == 0 || round % listed_rounds != 0) return;
+  const dim3 grid(grid_for(schedule.key_slots), min(schedule.rounds - round, listed_rounds));
+  sort_longest_first<<<grid, warps * warp_size, 0, context.stream>>>(schedule, round);
   check(cudaGetLastError(), "scheduling attention");
 }
 

@@ -67,6 +67,10 @@ struct alignas(16) KeyTask {
   bool last;
 };
 
+/// The key tasks are listed for so many rounds at a time. For all, they would grow with the square of the
+/// rows.
+inline constexpr int listed_rounds = 16;
+
 struct Schedule {
   int query_slots = 0;
   int key_slots = 0;
@@ -79,12 +83,14 @@ struct Schedule {
   std::int32_t* round_begin = nullptr;   ///< [rounds + 1] the first query block; the last entry counts them
   KeyTask* keys = nullptr;               ///< [key_slots]
   std::int32_t* key_count = nullptr;
-  KeyTask* tasks = nullptr;             ///< [rounds][key_slots] roughly the longest first
-  std::int32_t* task_counts = nullptr;  ///< [rounds]
+  KeyTask* tasks = nullptr;             ///< [listed_rounds][key_slots] roughly the longest first
+  std::int32_t* task_counts = nullptr;  ///< [listed_rounds]
 };
 
 /// Fills `schedule`. Without `schedule.keys` it lists only the queries, and has one round.
 void build_schedule(const Context& context, const Schedule& schedule, const PieceTable& queries,
                     const PieceTable& keys, const AttentionShape& shape);
+/// Call it before each round's key tasks run.
+void list_tasks(const Context& context, const Schedule& schedule, int round);
 
 }  // namespace sheaf::cuda::attention

@@ -27,6 +27,11 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int 
                "r"(z));
 }
 
+/// Likewise the 128 bytes around an address, for each lane.
+__device__ __forceinline__ void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 /// Loads a box into every block of the cluster, at the same address and barrier.
 template <int Cluster>
 __device__ __forceinline__ void broadcast_box(std::uint32_t to, const CUtensorMap& map, int x, int y, int z,

@@ -35,7 +35,7 @@ struct SwiGlu {
     const Strip gate = Strip::of(held.projections, piece);
     const Strip up = Strip::of(held.projections, pieces + piece);
     const float weight = held.probs.of[Strip::half_of_rows(piece)];
-    const auto weighted = [&](Factors<Clamps> f) { return f.g * sigmoid(f.steep) * f.u * weight; };
+    const auto weighted = [&](Factors<Clamps> f) { return f.activation() * weight; };
     Strip result;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

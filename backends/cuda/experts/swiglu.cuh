@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cuda/device/fast_exp.cuh"
+#include "cuda/device/swiglu.cuh"
 #include "cuda/experts/slot_gemm.cuh"
 
 // What the epilogues of SwiGLU and of its derivative share.
@@ -44,32 +44,6 @@ __device__ __forceinline__ uint4* saved_at(const Projections& projections, gemm:
 inline CUtensorMap box_map(const Matrix& matrix, Index groups) {
   return gemm::grouped_map(matrix, groups, Box::rows, Box::cols);
 }
-
-__device__ __forceinline__ float sigmoid(float value) {
-  float result;
-  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(1 + fast_exp(-value)));
-  return result;
-}
-
-/// The activation is g × sigmoid(alpha × g) × u. The plain SwiGLU has no clamps, and alpha is 1.
-template <bool Clamps>
-struct Factors {
-  float g;
-  float u;
-  float steep;  ///< alpha × g
-  bool gate_is_free = true;
-  bool up_is_free = true;
-
-  __device__ __forceinline__ Factors(ClampedSwiglu kind, float gate, float up) : g(gate), u(up), steep(gate) {
-    if constexpr (Clamps) {
-      gate_is_free = !(gate > kind.limit);  // a NaN stays one
-      up_is_free = !(fabsf(up) > kind.limit);
-      g = gate_is_free ? gate : kind.limit;
-      u = (up_is_free ? up : copysignf(kind.limit, up)) + 1;
-      steep = kind.alpha * g;
-    }
-  }
-};
 
 /// Calls `function(clamps)` with a compile-time constant, since the plain epilogues have no time to spare.
 template <class Function>

@@ -6,24 +6,6 @@ namespace {
 using gemm::Place;
 using gemm::Staging;
 
-struct Results {
-  float activation;
-  float gate_grad;
-  float up_grad;
-};
-
-template <bool Clamps>
-__device__ __forceinline__ Results differentiate(Factors<Clamps> f, float grad, float prob,
-                                                 float& prob_grad) {
-  const float open = sigmoid(f.steep);
-  const float silu = f.g * open;
-  const float weighted_up = f.u * prob;
-  const float grad_silu = grad * silu;
-  prob_grad = fmaf(grad_silu, f.u, prob_grad);
-  return {silu * weighted_up, f.gate_is_free ? grad * weighted_up * fmaf(f.steep * open, 1 - open, open) : 0,
-          f.up_is_free ? grad_silu * prob : 0};
-}
-
 template <bool Clamps>
 struct SwiGluBackward {
   static constexpr int pieces = 2 * gemm::tile_cols / Strip::cols;
@@ -92,9 +74,9 @@ struct SwiGluBackward {
       const float2 gate = unpack_bf16(held.saved[piece][0].word[i]);
       const float2 up = unpack_bf16(held.saved[piece][1].word[i]);
       const float2 grad = unpack_bf16(grads.word[i]);
-      const Results low =
+      const SwigluGradient low =
           differentiate<Clamps>({kind, gate.x, up.x}, grad.x, held.probs.of[half], held.prob_grads[half]);
-      const Results high =
+      const SwigluGradient high =
           differentiate<Clamps>({kind, gate.y, up.y}, grad.y, held.probs.of[half], held.prob_grads[half]);
       activation.word[i] = pack_bf16(low.activation, high.activation);
       gate_grad.word[i] = pack_bf16(low.gate_grad, high.gate_grad);

@@ -56,14 +56,22 @@ struct Staging {
 
 inline CUtensorMap rows_map(const Matrix& out) { return grouped_map(out, 1, warp_rows, panel); }
 
-/// Stores the columns of panel `index` of a bf16 output. Each panel must follow the one before it.
-__device__ __forceinline__ void store_panel(int index, const Rounded& values, const CUtensorMap& out,
-                                            Place place, Staging staging) {
-  const SharedTile<warp_rows, panel> box{staging.base + index % 2 * Staging::half};
+/// Stores a panel of bf16 columns, whose blocks are `block(i)`. Each `turn` must follow the one before it.
+template <class Block>
+__device__ __forceinline__ void store_panel(int turn, const CUtensorMap& out, int row, int col,
+                                            Staging staging, Block block) {
+  const SharedTile<warp_rows, panel> box{staging.base + turn % 2 * Staging::half};
   staging.make_room<1>();
 #pragma unroll
-  for (int i = 0; i < panel / 16; ++i) store_fragment(box, 0, i * 16, values.block[index * panel / 16 + i]);
-  staging.send([&] { store_box(out, place.col + index * panel, place.row, 0, box.base); });
+  for (int i = 0; i < panel / 16; ++i) store_fragment(box, 0, i * 16, block(i));
+  staging.send([&] { store_box(out, col, row, 0, box.base); });
+}
+
+/// Likewise for panel `index` of a tile.
+__device__ __forceinline__ void store_panel(int index, const Rounded& values, const CUtensorMap& out,
+                                            Place place, Staging staging) {
+  store_panel(index, out, place.row, place.col + index * panel, staging,
+              [&](int i) { return values.block[index * panel / 16 + i]; });
 }
 
 /// The plain epilogue.

@@ -75,8 +75,10 @@ void GeluMlp::forward(const Buffers& b, const Matrix& out, const Matrix& addend)
 }
 
 void GeluMlp::backward(const Buffers& b, const Matrix& d_out, const Matrix& grad) const {
-  second_.backward(b.second, true, d_out, b.d_activation);
-  gelu_backward(context_.device(), shape_.kind, b.raised, b.d_activation);
+  const Activation gelu{Activation::Kind::tanh_gelu, b.d_activation, b.raised};
+  if (!second_.backward(b.second, true, d_out, b.d_activation, {},
+                        shape_.kind == Gelu::tanh ? gelu : Activation{}))
+    gelu_backward(context_.device(), shape_.kind, b.raised, b.d_activation);
   first_.backward(b.first, true, b.d_activation, grouped(b.normed.d_out));
   norm_.backward(b.normed.norm, true, b.normed.d_out, grad, d_out.data == grad.data);
 }

@@ -20,13 +20,14 @@ struct KnownGpu {
 };
 
 /// The memory is what the driver leaves to programs, a little less than the vendor's tool shows.
+/// A speed is the ratio of the vendors' peaks in bf16, except that Blackwell's is a guess.
 std::array<KnownGpu, 6> known_gpus() {
   return {{{"h100", {"an H100", 81079 * mebibyte, 90, 132}},
            {"h200", {"an H200", 143000 * mebibyte, 90, 132}},
-           {"gb300", {"a GB300", 283000 * mebibyte, 103, 152}},
-           {"a100", {"an A100", 81000 * mebibyte, 80, 108}},
-           {"mi250x", {"one die of an MI250X", 65500 * mebibyte, 0, 110}},
-           {"mi300x", {"an MI300X", 196000 * mebibyte, 0, 304}}}};
+           {"gb300", {"a GB300", 283000 * mebibyte, 103, 152, 1.8}},
+           {"a100", {"an A100", 81000 * mebibyte, 80, 108, 0.32}},
+           {"mi250x", {"one die of an MI250X", 65500 * mebibyte, 0, 110, 0.19}},
+           {"mi300x", {"an MI300X", 196000 * mebibyte, 0, 304, 1.3}}}};
 }
 
 GpuModel find_gpu(const std::string& given) {
@@ -60,7 +61,7 @@ Target::Target(const Deck& deck, const std::string& gpu) {
     const GpuModel model = find_gpu(gpu);
     backend_ = project_backend(deck.backend, model);
     memory_bytes_ = model.memory_bytes;
-    is_blackwell_ = model.compute_capability >= 100;
+    speed_ = model.speed;
     return;
   }
   std::string missing = missing_hardware();
@@ -75,11 +76,11 @@ Target::Target(const Deck& deck, const std::string& gpu) {
 /// Measured on one H100; see docs/planning.md.
 Index Target::runtime_bytes() const { return is_gpu(backend_->device()) ? 580 * mebibyte : 0; }
 
-/// As an H100 and two cores run `slice` and `small`. Blackwell's factor is a guess.
+/// As an H100 and two cores run `slice` and `small`.
 double Target::flop_rate() const {
   const Device& device = backend_->device();
   if (!is_gpu(device)) return 0.25e12 * static_cast<double>(device.concurrency());
-  return backend_->name() != "cuda" ? 210e12 : is_blackwell_ ? 1.8 * 470e12 : 470e12;
+  return speed_ * (backend_->name() == "cuda" ? 470e12 : 210e12);
 }
 
 }  // namespace sheaf

@@ -24,7 +24,7 @@ class Target {
   std::unique_ptr<Device> device_;
   std::unique_ptr<Backend> backend_;
   Index memory_bytes_ = 0;
-  bool is_blackwell_ = false;
+  double speed_ = 1;  ///< a GPU's, over an H100's
 };
 
 /// Such as "h100, gb300".
