@@ -43,7 +43,7 @@ TEST_CASE("attention goes to cuDNN on Blackwell, for the passes that it has") {
 
 TEST_CASE("attention's memory grows with the rows, also with an index and a slot for every 16") {
   const auto [index, pieces] =
-      GENERATE(table<KeyIndex, Index>({{{}, 1}, {{4, 256, 4, 512}, 1}, {{4, 256, 4, 512}, 2}}));
+      GENERATE(table<KeyIndex, Index>({{KeyIndex{}, 1}, {{4, 256, 4, 512}, 1}, {{4, 256, 4, 512}, 2}}));
   const auto plan = [&, index = index, pieces = pieces](Index rows) {
     AttentionShape shape = heads_of(256, rows);
     shape.query_rows /= pieces;
