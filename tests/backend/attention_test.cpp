@@ -102,6 +102,7 @@ TEST_CASE("attention matches its definition on whole documents", "[attention]") 
       {DType::bf16, 6, 2, 64},
       {DType::bf16, 2, 2, 72},
       {DType::bf16, 2, 1, 128},
+      {DType::bf16, 2, 2, 184},
       {DType::bf16, 2, 1, 256},
       {DType::bf16, 3, 1, 16},
   }));

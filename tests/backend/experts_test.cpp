@@ -58,8 +58,8 @@ Matrix of_expert(const Matrix& weights, Index expert, Index experts) {
 
 TEST_CASE("experts match their definition at sizes on and off the tiles") {
   const DType type = GENERATE(DType::f32, DType::bf16);
-  const auto [hidden, width] =
-      GENERATE(table<Index, Index>({{8, 8}, {64, 64}, {40, 328}, {712, 24}, {256, 128}, {136, 264}}));
+  const auto [hidden, width] = GENERATE(table<Index, Index>(
+      {{8, 8}, {64, 64}, {40, 328}, {712, 24}, {256, 128}, {136, 264}, {2312, 8}, {8, 2312}}));
   CAPTURE(hidden, width);
   check_forms(uneven(type, hidden, width));
 }

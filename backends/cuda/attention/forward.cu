@@ -27,7 +27,7 @@ struct Parameters {
 
 template <int Width>
 struct Shared {
-  static constexpr int step_keys = Width == 256 ? 80 : 128;
+  static constexpr int step_keys = Width > 128 ? 80 : 128;
   static constexpr unsigned stages = 2;
   using QueryTile = SharedTile<tile_rows, Width>;
   using KeyTile = SharedTile<step_keys, Width>;

@@ -69,9 +69,7 @@ struct BackwardBuffers {
 };
 
 /// The kernels are compiled for these sizes, and fill a smaller head up with zeros.
-constexpr int padded_head_size(Index head_size) {
-  return head_size <= 64 ? 64 : head_size <= 128 ? 128 : 256;
-}
+constexpr int padded_head_size(Index head_size) { return static_cast<int>(round_up(head_size, 64)); }
 
 struct TableRows {
   PieceTable table;

@@ -211,7 +211,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
     while (!last) {
       weigh(std::false_type{});
       // With small heads the arithmetic takes longest, and there are registers for the overlap.
-      if constexpr (Cores::asynchronous && Width < 256) {
+      if constexpr (Cores::asynchronous && Width <= 128) {
         while (!last) weigh(std::true_type{});
       }
       start_sum(n - 1);

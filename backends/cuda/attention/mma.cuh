@@ -8,7 +8,8 @@
 
 namespace sheaf::cuda::detail {
 SHEAF_WGMMA_WIDTH(80);
-}
+SHEAF_WGMMA_WIDTH(192);
+}  // namespace sheaf::cuda::detail
 
 namespace sheaf::cuda::attention {
 

@@ -16,7 +16,7 @@ struct Parameters {
 
 template <int Width>
 struct Shared {
-  static constexpr unsigned stages = Width == 256 ? 4 : 6;
+  static constexpr unsigned stages = Width > 128 ? 4 : 6;
   using Tile = SharedTile<tile_rows, Width>;
   static constexpr int stage_bytes = Tile::bytes + 2 * score_tile_bytes;
   static constexpr int bytes = stages * stage_bytes + Ring<stages>::bytes;

@@ -33,6 +33,7 @@ void with_variant(const Call& call, Function function) {
     const int width = padded_head_size(call.shape.head_size);
     if (width == 64) return function(std::integral_constant<int, 64>{}, instruction);
     if (width == 128) return function(std::integral_constant<int, 128>{}, instruction);
+    if (width == 192) return function(std::integral_constant<int, 192>{}, instruction);
     return function(std::integral_constant<int, 256>{}, instruction);
   };
   if (!call.context.has_wgmma())

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/device/bands.cuh"
 #include "cuda/experts/kernels.hpp"
 #include "cuda/gemm/kernel.cuh"
 
@@ -19,5 +20,8 @@ enum class Halves : std::uint8_t {
 
 template <Halves halves>
 inline constexpr int tile_span = halves == Halves::side_by_side ? gemm::tile_cols / 2 : gemm::tile_cols;
+
+/// Of `Bands`, for tiles of `cluster` blocks. Narrow experts need none: whole rows of tiles run together.
+inline int band_height(int tiles_across, int cluster) { return tiles_across <= 8 ? 1 : 16 / cluster; }
 
 }  // namespace sheaf::cuda::experts

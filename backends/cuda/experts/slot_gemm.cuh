@@ -42,12 +42,15 @@ struct SlotOperands {
   CUtensorMap right;
   Schedule schedule;
   int tiles_across;
+  int height;
   int steps;
 
   /// `cols` of the output counts one half, where there are two.
   SlotOperands(const Schedule& work, const Matrix& input, const std::int32_t* list, const Matrix& weights,
                Index cols)
-      : schedule(work), tiles_across(count_of(cols, tile_span<halves>)) {
+      : schedule(work),
+        tiles_across(count_of(cols, tile_span<halves>)),
+        height(band_height(tiles_across, cluster)) {
     constexpr int turns = halves == Halves::in_turn ? 2 : 1;
     steps = turns * count_of(input.cols, panel);
     if constexpr (gathers) {
@@ -65,12 +68,14 @@ struct SlotOperands {
   }
 
   __device__ __forceinline__ Tile tile(int index, int rank) const {
-    if (index / tiles_across >= schedule.totals->bands[cluster - 1]) return {};
-    const SlotRange band = schedule.bands[cluster - 1][index / tiles_across];
+    const Bands tiles{schedule.totals->bands[cluster - 1], tiles_across, height};
+    if (index >= tiles.count()) return {};
+    const int2 at = tiles[index];
+    const SlotRange band = schedule.bands[cluster - 1][at.x];
     const int share = (band.slots / panel + cluster - 1) / cluster * panel;
     return {.group = band.expert,
             .row = band.first + rank * share,
-            .col = index % tiles_across * tile_span<halves>,
+            .col = at.y * tile_span<halves>,
             .rows = min(share, band.slots - rank * share),
             .steps = steps};
   }

@@ -16,27 +16,28 @@ struct WeightGradOperands {
   gemm::GatheredRows left;
   CUtensorMap right;
   Schedule schedule;
-  int tiles_across;
-  int tiles_per_expert;
+  Bands tiles;  ///< of one expert
   bool skip_idle;
 
   WeightGradOperands(const Schedule& work, const Dispatch& dispatch, const WeightGrad& args)
       : left(gemm::gathered_rows(args.of_rows, dispatch.row_of_slot)),
         right(gemm::panel_map(args.of_slots, halves == Halves::none ? 1 : 2)),
         schedule(work),
-        tiles_across(count_of(args.of_slots.cols, tile_span<halves>)),
-        tiles_per_expert(tiles_across * count_of(args.of_rows.cols, cluster * gemm::tile_rows)),
-        skip_idle(args.accumulate) {}
+        tiles{count_of(args.of_rows.cols, cluster * gemm::tile_rows),
+              count_of(args.of_slots.cols, tile_span<halves>)},
+        skip_idle(args.accumulate) {
+    tiles.height = band_height(tiles.across, cluster);
+  }
 
   __device__ __forceinline__ Tile tile(int index, int rank) const {
-    if (index / tiles_per_expert >= (skip_idle ? schedule.totals->busy_experts : schedule.experts)) return {};
-    const SlotRange range = schedule.by_load[index / tiles_per_expert];
-    const int own = index % tiles_per_expert;
-    const int row = (own / tiles_across * cluster + rank) * gemm::tile_rows;
+    if (index / tiles.count() >= (skip_idle ? schedule.totals->busy_experts : schedule.experts)) return {};
+    const SlotRange range = schedule.by_load[index / tiles.count()];
+    const int2 at = tiles[index % tiles.count()];
+    const int row = (at.x * cluster + rank) * gemm::tile_rows;
     // An idle expert sums one panel from before the first slot, where both operands read as zeros.
     return {.group = range.expert,
             .row = row,
-            .col = own % tiles_across * tile_span<halves>,
+            .col = at.y * tile_span<halves>,
             .rows = min(left.cols - row, gemm::tile_rows),
             .first = range.slots == 0 ? -panel : range.first,
             .steps = max(range.slots / panel, 1)};

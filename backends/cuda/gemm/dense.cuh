@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/device/bands.cuh"
 #include "cuda/gemm/kernel.cuh"
 
 namespace sheaf::cuda::gemm {
@@ -19,9 +20,7 @@ struct DenseOperands {
   CUtensorMap left;
   CUtensorMap right;
   int rows;
-  int tiles_down;
-  int tiles_across;
-  int band_tiles;
+  Bands tiles;
   int steps;
   const std::int32_t* wanted = nullptr;  ///< optional: the GEMM runs only if this is not zero
 
@@ -29,18 +28,16 @@ struct DenseOperands {
       : left(panel_map(a)),
         right(panel_map(b)),
         rows(static_cast<int>(left_order == Order::k_major ? a.rows : a.cols)),
-        tiles_down(count_of(rows, cluster * tile_rows)),
-        tiles_across(count_of(right_order == Order::k_major ? b.rows : b.cols, tile_cols)),
-        band_tiles(std::min(count_of(band_rows, cluster * tile_rows), tiles_down)),
+        tiles{count_of(rows, cluster * tile_rows),
+              count_of(right_order == Order::k_major ? b.rows : b.cols, tile_cols),
+              count_of(std::min<Index>(band_rows, rows), cluster * tile_rows)},
         steps(count_of(left_order == Order::k_major ? a.cols : a.rows, panel)) {}
 
   __device__ __forceinline__ Tile tile(int index, int rank) const {
-    if (index >= tiles_down * tiles_across || (wanted != nullptr && *wanted == 0)) return {};
-    const int top = index / (band_tiles * tiles_across) * band_tiles;
-    const int own = index - top * tiles_across;
-    const int height = min(band_tiles, tiles_down - top);
-    const int row = ((top + own % height) * cluster + rank) * tile_rows;
-    return {.row = row, .col = own / height * tile_cols, .rows = min(rows - row, tile_rows), .steps = steps};
+    if (index >= tiles.count() || (wanted != nullptr && *wanted == 0)) return {};
+    const int2 at = tiles[index];
+    const int row = (at.x * cluster + rank) * tile_rows;
+    return {.row = row, .col = at.y * tile_cols, .rows = min(rows - row, tile_rows), .steps = steps};
   }
 
   __device__ __forceinline__ Corner left_corner(const Tile& tile, int step, int index) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cuda/device/bands.cuh"
 #include "cuda/gemm/tile_sizes.hpp"
 #include "cuda/quant/convert.cuh"
 
@@ -11,24 +12,6 @@ inline constexpr int tile = Codes::line;
 inline constexpr int patch = 8;
 inline constexpr int patches = tile / patch;
 inline constexpr int tile_threads = patches * patches;
-
-/// Numbers blocks of work down a band before they move right, so that both layouts get long runs.
-struct Bands {
-  static constexpr int height = 16;
-
-  int down;
-  int across;
-
-  __host__ __device__ int count() const { return down * across; }
-
-  /// How far down, and how far across.
-  __device__ __forceinline__ int2 operator[](int index) const {
-    const int top = index / (height * across) * height;
-    const int own = index - top * across;
-    const int rows = min(height, down - top);
-    return {top + own % rows, own / rows};
-  }
-};
 
 /// This thread's part of the tile at (`top`, `left`).
 struct Patch {
