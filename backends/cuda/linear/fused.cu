@@ -89,12 +89,15 @@ struct Biased : Inner {
     asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + min(place.col + lane_index() * 8, cols - 1)));
   }
 
-  __device__ __forceinline__ void hold(gemm::Rounded& held, const gemm::Sums& sums, gemm::Place place, gemm::Staging) const {
+  __device__ __forceinline__ void hold(gemm::Rounded& held, const gemm::Sums& sums, gemm::Place place,
+                                       gemm::Staging) const {
     const std::uint32_t kept[2] = {mask(place.row + sums.row(0)), mask(place.row + sums.row(2))};
 #pragma unroll
     for (int i = 0; i < sums.size; i += 2) {
-      const float2 pair = __ldg(reinterpret_cast<const float2*>(bias + min(place.col + sums.col(i), cols - 2)));
-      held.block[i / 8].word[i / 2 % 4] = pack_bf16(sums.value[i] + pair.x, sums.value[i + 1] + pair.y) & kept[i / 2 % 2];
+      const float2 pair =
+          __ldg(reinterpret_cast<const float2*>(bias + min(place.col + sums.col(i), cols - 2)));
+      held.block[i / 8].word[i / 2 % 4] =
+          pack_bf16(sums.value[i] + pair.x, sums.value[i + 1] + pair.y) & kept[i / 2 % 2];
     }
   }
 
@@ -109,25 +112,33 @@ bool suits(const Matrix& matrix) {
 
 }  // namespace
 
-bool multiply_fused(const Context& context, const Gemm& wide, const Epilogue& epilogue, std::int32_t* counter) {
+bool multiply_fused(const Context& context, const Gemm& wide, const Epilogue& epilogue,
+                    std::int32_t* counter) {
   using Kind = Activation::Kind;
   const auto& [thin, bias, used, activation] = epilogue;
   const auto& [kind, result, inputs] = activation;
   const bool only_sums = bias == nullptr && kind == Kind::none;
   if ((only_sums && !thin.a) || !context.has_wgmma() || wide.transpose_a ||
-      !std::ranges::all_of(std::array{wide.a, wide.b, wide.out, wide.addend, thin.a, thin.b, result, inputs}, suits))
+      !std::ranges::all_of(std::array{wide.a, wide.b, wide.out, wide.addend, thin.a, thin.b, result, inputs},
+                           suits))
     return false;
   const auto run = [&](const auto& operands, const auto& finish) {
     check(cudaMemsetAsync(counter, 0, sizeof *counter, context.stream), "clearing a GEMM's counter");
     gemm::launch_gemm({context, counter}, operands, finish);
     return true;
   };
-  const auto forward = [&](const auto& finish) { return run(TwoProducts<Order::k_major>(wide, epilogue.thin), finish); };
-  const auto backward = [&](const auto& finish) { return run(TwoProducts<Order::k_minor>(wide, epilogue.thin), finish); };
+  const auto forward = [&](const auto& finish) {
+    return run(TwoProducts<Order::k_major>(wide, epilogue.thin), finish);
+  };
+  const auto backward = [&](const auto& finish) {
+    return run(TwoProducts<Order::k_minor>(wide, epilogue.thin), finish);
+  };
   const gemm::StoreRows store{gemm::rows_map(wide.out)};
 
   if (only_sums) {
-    const auto either = [&](const auto& finish) { return wide.transpose_b ? forward(finish) : backward(finish); };
+    const auto either = [&](const auto& finish) {
+      return wide.transpose_b ? forward(finish) : backward(finish);
+    };
     return wide.addend ? either(AddAndStore{store, typed<Bf16>(wide.addend)}) : either(store);
   }
   // A layer has weights as the right operand, and they lie the other way in the backward pass.
@@ -135,15 +146,18 @@ bool multiply_fused(const Context& context, const Gemm& wide, const Epilogue& ep
   const Index cols = kind == Kind::swiglu && !is_backward ? result.cols : wide.out.cols;
   if (wide.addend || cols % 8 != 0 || wide.transpose_b == is_backward) return false;
   if (bias != nullptr) {
-    if (is_backward || kind == Kind::swiglu || reinterpret_cast<std::uintptr_t>(bias) % sizeof(float2) != 0) return false;
+    if (is_backward || kind == Kind::swiglu || reinterpret_cast<std::uintptr_t>(bias) % sizeof(float2) != 0)
+      return false;
     const auto biased = [&]<class Inner>(const Inner& inner) {
       return forward(Biased<Inner>{inner, epilogue.bias, static_cast<int>(cols), epilogue.used});
     };
     return kind == Kind::none ? biased(store) : biased(gemm::Activate<gemm::TanhGelu>(wide.out, result));
   }
-  if (kind == Kind::tanh_gelu) return is_backward && backward(gemm::Differentiate<gemm::TanhGelu>(inputs, result));
+  if (kind == Kind::tanh_gelu)
+    return is_backward && backward(gemm::Differentiate<gemm::TanhGelu>(inputs, result));
   return is_backward ? backward(gemm::Differentiate<gemm::Swiglu>(inputs, result))
-                     : run(TwoProducts<Order::k_major, 2>(wide, thin), gemm::Activate<gemm::Swiglu>(wide.out, result));
+                     : run(TwoProducts<Order::k_major, 2>(wide, thin),
+                           gemm::Activate<gemm::Swiglu>(wide.out, result));
 }
 
 }  // namespace sheaf::cuda
