@@ -1,6 +1,6 @@
 """What the peers that compile nothing put in place of transformers' slow parts."""
 
-from types import ModuleType
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -36,7 +36,7 @@ class Packed(nn.Module):
     def bounds(self) -> dict[str, Tensor]:
         return {"cu_seqlens": self.pack.bounds, "cu_seqlens_cpu": self.pack.host_bounds}
 
-    def use_linear_attention_kernels(self, hf: ModuleType) -> None:
+    def use_linear_attention_kernels(self, hf: Any) -> None:
         dilated_conv = hf.causal_conv1d_fn
 
         def conv(x, weight, bias, activation, dilation=1, **_):
