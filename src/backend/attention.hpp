@@ -23,8 +23,7 @@ struct AttentionShape {
   float scale = 0;     ///< of the scores: positive, or 0 for 1 / √head_size
   Index window = 0;    ///< when causal: a query sees only so many keys, its own among them; 0 for all
   bool sinks = false;  ///< each query head has a logit that joins only the softmax's denominator
-  /// For causal attention without a window. No document then has more than its share of the query slots.
-  KeyIndex index;
+  KeyIndex index;      ///< for causal attention without a window
 
   float softmax_scale() const { return scale != 0 ? scale : 1.0F / std::sqrt(static_cast<float>(head_size)); }
   bool operator==(const AttentionShape&) const = default;

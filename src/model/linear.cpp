@@ -112,8 +112,7 @@ Matrix Linear::multiply_to_fp32(const Buffers& b, const Gemm& thin) const {
 
 Epilogue Linear::start_forward(const Buffers& b, const Activation& activation) const {
   return {adapter_ ? adapter_->forward(b.adapter, b.x.value) : Gemm{},
-          has_bias_ ? runs_.front().bias->floats() : nullptr,
-          std::visit([](const auto& rows) { return UsedRows(rows); }, b.used), activation};
+          has_bias_ ? runs_.front().bias->floats() : nullptr, b.used, activation};
 }
 
 bool Linear::fuses(const Gemm& gemm, const Epilogue& epilogue) const {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <variant>
-
 #include "kernels/affine.hpp"
 #include "model/adapter.hpp"
 
@@ -21,7 +19,7 @@ class Linear {
     Rounded x;  ///< the prologue's result; absent where that is fused with a cast
     // With a bias: fp32 scratch as large as y, so that y is rounded once, and the rows that get the bias.
     float* work = nullptr;
-    std::variant<Index, PieceTable> used;
+    UsedRows used;
     Workspace fp8;
     Adapter::Buffers adapter;
     Matrix branch;  ///< with an adapter: y before its addend

@@ -120,8 +120,8 @@ TEST_CASE("expert ranks equal one to bf16 rounding, on every backend") {
   const std::vector<std::vector<Index>> packs{{0, 1, 2}, {3}, {4, 5}, {6}, {7}};
   const bool clamps = GENERATE(false, true);  // at a limit that many values reach
   CAPTURE(clamps);
-  // The keys' bias has a gradient that nearly cancels, so the experts' bound does not hold for it.
   const std::string deck = clamps ? gpt_oss_deck : hybrid_deck();
+  // The keys' bias has a gradient that nearly cancels, so the experts' bound does not hold for it.
   const Overrides keys =
       (clamps ? Overrides{"precision=bf16", "model.num_local_experts=8", "model.swiglu_limit=0.3",
                           "model.attention_bias=false"}

@@ -27,9 +27,13 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, int x, int 
                "r"(z));
 }
 
-/// Likewise the 128 bytes around an address, for each lane.
-__device__ __forceinline__ void prefetch_line(const void* address) {
+// For each lane, the 128 bytes around an address.
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
 /// Loads a box into every block of the cluster, at the same address and barrier.

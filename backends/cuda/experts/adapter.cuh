@@ -34,10 +34,11 @@ struct WithAddends {
   __device__ __forceinline__ void prepare(Held& held, gemm::Place place, gemm::Staging staging) const {
     inner.prepare(held, place, staging);
     const int own = lane_index() * 8;
-    if (Biased && bias.covers(output(place, own))) prefetch(&bias.place(place.group, output(place, own)));
+    if (Biased && bias.covers(output(place, own)))
+      prefetch_to_l1(&bias.place(place.group, output(place, own)));
     if (thin.cols == 0) return;
-    if (exists(place, own)) prefetch(factor.row(factor_row(place, own)));
-    prefetch(thin.row(place.row + lane_index() / 2));
+    if (exists(place, own)) prefetch_to_l1(factor.row(factor_row(place, own)));
+    prefetch_to_l1(thin.row(place.row + lane_index() / 2));
   }
 
   __device__ __forceinline__ void hold(Held& held, const gemm::Sums& sums, gemm::Place place,
@@ -95,10 +96,6 @@ struct WithAddends {
         sum = fmaf(weights[i / 2 % 2], bias.covers(first + col) ? __ldg(values + col) : 0.0F, sum);
       }
     }
-  }
-
-  __device__ __forceinline__ static void prefetch(const void* address) {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
   }
 };
 

@@ -21,7 +21,7 @@ struct SpanOperands : gemm::DenseOperands<Order::k_major, Order::k_major, gemm::
     const auto at = [&](int any) {
       return shares + min(any, steps - 1) / span_steps * rows + min(row, rows - 1);
     };
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(at(step + lead)));
+    prefetch_to_l2(at(step + lead));
     return __ldg(at(step));
   }
 };

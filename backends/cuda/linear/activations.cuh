@@ -195,7 +195,7 @@ struct Differentiate {
     const int row = place.row + lane_index() % warp_rows;
     const int col = place.col + index * panel;
     const int input = lane_index() / warp_rows;
-    if (row < rows && col < width && input < inputs) prefetch_line(&saved(row, input * width + col));
+    if (row < rows && col < width && input < inputs) prefetch_to_l2(&saved(row, input * width + col));
   }
 };
 

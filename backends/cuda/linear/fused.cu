@@ -86,7 +86,7 @@ struct Biased : Inner {
   UsedRows used;
 
   __device__ __forceinline__ void prepare(gemm::Rounded&, gemm::Place place, gemm::Staging) const {
-    asm volatile("prefetch.global.L1 [%0];" ::"l"(bias + min(place.col + lane_index() * 8, cols - 1)));
+    prefetch_to_l1(bias + min(place.col + lane_index() * 8, cols - 1));
   }
 
   __device__ __forceinline__ void hold(gemm::Rounded& held, const gemm::Sums& sums, gemm::Place place,
