@@ -237,6 +237,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
         turns.pass();
         Cores::template wait<1>(scores);
         absorb_scores(key);
+        Cores::finish_first(scores, shared.v_ring, n - 1);
         finish_values();
         softmax.rescale(sum);
         round_weights();

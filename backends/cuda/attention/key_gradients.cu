@@ -194,6 +194,7 @@ __device__ __forceinline__ void work(const Parameters& p, const Shared<Width>& s
       if (worker == value_worker) {
         if (HasIndex && uniformly(step.sparse)) hide_unpicked(step, scores);
         find_weights(step, p.log2_scale, p.window, scores);
+        if (overlap) Cores::finish_first(scores, shared.ring, n);
         if (overlap) finish_sum(n - 1);
         round_and_store(scores, weights,
                         [&](int offset, uint4 vector) { shared.weights(m, offset) = vector; });

@@ -54,6 +54,17 @@ struct Mma {
     if constexpr (asynchronous) wgmma_wait<Pending>(finished);
   }
 
+  /// Keeps a `wait` behind the arithmetic on `values`, which is to run beside the matmul. ptxas would move
+  /// it ahead, unless a branch lies between. So this waits again for a stage that the caller holds.
+  template <int Cols, unsigned Stages>
+  __device__ __forceinline__ static void finish_first(Accumulator<Cols>& values, Ring<Stages> ring,
+                                                      unsigned use) {
+    if constexpr (asynchronous) {
+      detail::pin(values);
+      ring.wait_full(use);
+    }
+  }
+
  private:
   template <class... Registers>
   __device__ __forceinline__ static void begin(Registers&... registers) {
