@@ -1,5 +1,6 @@
 #include "cuda/attention/plan.hpp"
 #include "cuda/operation.hpp"
+#include "kernels/affine.hpp"
 
 namespace sheaf::cuda {
 namespace attention {
@@ -74,7 +75,11 @@ class FlashAttention final : public CudaOperation<Attention, AttentionShape> {
   void sparse_forward(const AttentionArgs& args, const AttentionShape& bounds) const {
     const auto [schedule, buffers] = in_rounds(args, bounds);
     const Call call = start(args, schedule);
-    save_index(call);
+    for (const auto& [from, to] : {std::pair{args.index_queries, call.saved.index_queries},
+                                   {args.index_keys, call.saved.index_keys}}) {
+      const Index rows = std::min(from.rows, to.rows);
+      add_scaled(device_, 1, from.row_range(0, rows), {}, to.row_range(0, rows));
+    }
     for (int round = 0; round < schedule.rounds; ++round) {
       pick_keys(call, buffers, round);
       attend(call, buffers.picked, round);

@@ -45,16 +45,6 @@ struct Round {
 };
 static_assert(block_rows * groups_in_pair * sizeof(float) <= pair_bytes);
 
-__global__ void round_kernel(MatrixOf<float> from, MatrixOf<Bf16> to) {
-  const Index row = Index{blockIdx.x} * warps + warp_index();
-  if (row >= from.rows) return;
-#pragma unroll 4
-  for (int pair = lane_index(); 2 * pair < from.cols; pair += warp_size) {
-    const float2 values = __ldg(reinterpret_cast<const float2*>(from.row(row)) + pair);
-    reinterpret_cast<std::uint32_t*>(to.row(row))[pair] = pack_bf16(values.x, values.y);
-  }
-}
-
 /// Two neighbouring values, or zeros from column `size` on.
 __device__ __forceinline__ std::uint32_t load_pair(const Bf16* row, int col, int size) {
   return col < size ? __ldg(reinterpret_cast<const std::uint32_t*>(row + col)) : 0;
@@ -181,17 +171,6 @@ __global__ __launch_bounds__(threads) void pick_kernel(Round round) {
 }
 
 }  // namespace
-
-void save_index(const Call& call) {
-  for (const auto& [from, to] : {std::pair{call.args.index_queries, call.saved.index_queries},
-                                 {call.args.index_keys, call.saved.index_keys}}) {
-    require_aligned(from, "an input of attention's index");
-    const Index rows = std::min(from.rows, to.rows);
-    round_kernel<<<ceil_div(rows, warps), threads, 0, call.context.stream>>>(
-        typed<float>(from.row_range(0, rows)), typed<Bf16>(to));
-  }
-  check(cudaGetLastError(), "saving attention's index");
-}
 
 void pick_keys(const Call& call, const BackwardBuffers& buffers, int number) {
   const char* const what = "picking attention's keys";

@@ -79,7 +79,6 @@ struct TableRows {
 /// For up to three matrices, in one launch.
 void zero_unused_rows(const Context& context, std::initializer_list<TableRows> matrices);
 
-void save_index(const Call& call);
 /// Writes `buffers.picked`. The index's scores pass through `buffers.scores`.
 void pick_keys(const Call& call, const BackwardBuffers& buffers, int number);
 void attend(const Call& call, const PickedTile* picked = nullptr, int round = 0);
