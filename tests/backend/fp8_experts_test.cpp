@@ -23,7 +23,7 @@ std::vector<Form> forms() {
 
 }  // namespace
 
-TEST_CASE("fp8 experts are as exact as bf16 on values that fp8 holds") {
+TEST_CASE("on inputs that fp8 holds, fp8 experts round only the factors that they compute") {
   const std::vector<Form> all = forms();
   const auto [hidden, width, limit] = GENERATE(
       table<Index, Index, float>({{16, 16, 0}, {256, 128, 0}, {48, 336, 0}, {720, 48, 0}, {48, 144, 2}}));
@@ -39,9 +39,14 @@ TEST_CASE("fp8 experts are as exact as bf16 on values that fp8 holds") {
   for_each_offer(all, problem.shape, [&](const Form&, Experts& experts) {
     Results got = Run(experts, problem)();
     check_unused_rows(got, problem);
-    // The input's gradient alone has a factor that is computed, and so rounded to fp8.
-    CHECK(relative_error(got.x_grad, exact.x_grad) < e5m2_error);
-    got.x_grad = exact.x_grad;
+    // These have one factor that is computed, and so rounded: the activations, or the projections' gradients.
+    for (const auto& [result, bound] : {std::pair{&Results::out, e4m3_error},
+                                        {&Results::down_grad, e4m3_error},
+                                        {&Results::x_grad, e5m2_error},
+                                        {&Results::gate_up_grad, e5m2_error}}) {
+      CHECK(relative_error(got.*result, exact.*result) < bound);
+      got.*result = exact.*result;
+    }
     check_close(got, exact, tolerance(DType::bf16));
   });
 }
@@ -61,6 +66,34 @@ TEST_CASE("fp8 experts match their definition to the formats' rounding, and repe
     run.clear();
     graph->replay();
     check_same_bits(run.results(), got);
+  });
+}
+
+TEST_CASE("fp8 experts sum and accumulate each weight's gradient over its own slots, however many") {
+  const std::vector<Form> all = forms();
+  const std::vector<float> appeal{40, 0, 1, 0.05F, 3, 9, 2, 5};
+  const ExpertsShape shape{DType::bf16, std::ssize(appeal), 2, 144, 80, 1500};
+  const Problem problem(shape, pieces_of({GENERATE(Index{700}, 1, 1001), 0, 490}, 3), appeal, 3);
+  const Results exact = experts_in_double(problem);
+  for_each_offer(all, shape, [&](const Form&, Experts& experts) {
+    Run run(experts, problem);
+    run.enqueue();
+    run.grads.accumulate = true;
+    run.enqueue();
+    const Results got = run.results();
+    for (const auto result : {&Results::gate_up_grad, &Results::down_grad}) {
+      const Index each = std::ssize(exact.*result) / shape.experts;
+      for (Index expert = 0; expert < shape.experts; ++expert) {
+        CAPTURE(expert);
+        const auto own = [&](const Results& results, float times) {
+          const auto first = (results.*result).begin() + expert * each;
+          std::vector<float> values(first, first + each);
+          for (float& value : values) value *= times;
+          return values;
+        };
+        CHECK(relative_error(own(got, 1), own(exact, 2), /*floor=*/1e-30) < check::fp8_experts_bound());
+      }
+    }
   });
 }
 

@@ -35,7 +35,8 @@ double rounded(double value, Format format) {
 
 /// `expected(row, col)` is in units of the scale.
 Index count_wrong(const Codes& codes, const std::function<double(Index, Index)>& expected) {
-  const std::vector<std::uint8_t> bytes = device().download(codes.data, codes.rows * codes.stride);
+  const std::vector<std::uint8_t> bytes =
+      device().download(codes.data, (codes.rows - 1) * codes.stride + codes.cols);
   Index wrong = 0;
   for (Index row = 0; row < codes.rows; ++row) {
     for (Index col = 0; col < codes.cols; ++col) {
@@ -81,6 +82,41 @@ void check_casts() {
   CHECK((peak == 0 || peak >= (format == Format::e4m3 ? 64 : 128)));
 }
 
+void check_filled_rows() {
+  const Index period = 3 * Codes::line;
+  const Index cols = 144;
+  const std::int32_t count = GENERATE(0, 64, 128, 200, 384);
+  CAPTURE(count);
+  std::vector<float> values = normal_values(2 * period * cols, 1);
+  for (Index i = 0; i < std::ssize(values); ++i) {
+    if (i / cols % period >= count) values[i] = NAN;
+  }
+
+  Rig rig;
+  const Matrix from = rig.matrix(DType::bf16, 2 * period, cols, values);
+  values = read(from);
+  Arena arena(rig.poisoned(Index{4} << 20));
+  const Copies to = Copies::lay_out(Format::e4m3, from.rows, cols, &arena, &arena);
+  cuda::fp8::quantize(cuda::context_of(device()), from, to, nullptr,
+                      {rig.array(std::vector{count}), static_cast<int>(period)});
+
+  const double scale = device().download(&to.plain.scale->value, 1)[0];
+  const Index written = std::min(period, round_up(count + 1, Codes::line));
+  for (const Index first : {Index{0}, period}) {
+    const auto expected = [&](Index row, Index col) {
+      return row < count && col < cols ? values[(first + row) * cols + col] / scale : 0;
+    };
+    Codes plain = to.plain;
+    plain.data += first * plain.stride;
+    plain.rows = written;
+    Codes transposed = to.transposed;
+    transposed.data += first;
+    transposed.cols = written;
+    CHECK(count_wrong(plain, expected) == 0);
+    CHECK(count_wrong(transposed, [&](Index col, Index row) { return expected(row, col); }) == 0);
+  }
+}
+
 }  // namespace
 }  // namespace sheaf::test
 #endif
@@ -89,5 +125,12 @@ TEST_CASE("a cast to fp8 gives the nearest codes in both layouts, clips nothing 
   sheaf::test::fp8_backend();
 #ifdef SHEAF_WITH_CUDA
   sheaf::test::check_casts();
+#endif
+}
+
+TEST_CASE("a cast to fp8 reads only the filled rows, and ends them with zeros") {
+  sheaf::test::fp8_backend();
+#ifdef SHEAF_WITH_CUDA
+  sheaf::test::check_filled_rows();
 #endif
 }

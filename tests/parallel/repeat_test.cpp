@@ -1,5 +1,4 @@
-// On the fast kernels in bf16: repeats and graphs give the same bits, and context and expert
-// ranks one rank's result.
+// On the fast kernels: repeats and graphs give the same bits, and context and expert ranks one rank's result.
 
 #include <catch2/catch_test_macros.hpp>
 #include <catch2/generators/catch_generators.hpp>
@@ -8,6 +7,7 @@
 #include "backend/registry.hpp"
 #include "check/experts.hpp"
 #include "ranks_session.hpp"
+#include "support/fp8.hpp"
 #include "support/rig.hpp"
 
 namespace sheaf::test {
@@ -139,6 +139,34 @@ TEST_CASE("expert ranks equal one to bf16 rounding, on every backend") {
   CHECK(std::abs(result.loss_sum / expected.loss_sum - 1) < 1e-4);
   const Tensors gradients = one->gradients();
   check_close(ranks.whole(ranks->gradients(), gradients), gradients, check::experts_bound(DType::bf16));
+}
+
+// Only the experts are large enough for fp8, so here too every row picks the same ones.
+TEST_CASE("expert ranks in fp8 equal one rank in bf16 to the formats' rounding") {
+  fp8_backend();
+  const std::string capacity = GENERATE("2", "0.2");
+  CAPTURE(capacity);
+  const std::vector<Document> documents = documents_of({2499, 5, 1200, 1, 333, 4096});
+  const std::vector<std::vector<Index>> packs{{0, 1, 2}, {3, 4}, {5}};
+  const Overrides keys{"model.num_hidden_layers=1", "model.layer_types=[full_attention]",
+                       "model.hidden_size=1024",    "model.moe_intermediate_size=1024",
+                       "model.num_experts=8",       "model.num_experts_per_tok=3",
+                       "packing.token_budget=4096", "train.packs_per_step=3",
+                       "train.packs_per_pass=1"};
+  const RanksSession ranks(
+      hybrid_deck(), {.data = 2, .expert = 2},
+      keys + Overrides{"precision=fp8", "parallel.expert_waves=2", "parallel.expert_capacity=" + capacity},
+      documents);
+  if (!ranks) return;
+  CHECK(ranks->engine().rank().model.operations.fp8_share(Part::experts) == 1);
+  const auto one = alone(hybrid_deck(), keys + Overrides{"precision=bf16"}, documents);
+  const double loss = one->step(packs).loss_sum;
+  ranks->poison();
+  const StepResult result = ranks->step(packs);
+  CHECK(result.redone == (capacity == "0.2"));
+  CHECK(std::abs(result.loss_sum / loss - 1) < 0.002);
+  const Tensors gradients = one->gradients();
+  check_close(ranks.whole(ranks->gradients(), gradients), gradients, check::fp8_experts_bound());
 }
 
 TEST_CASE("delaying either queue changes no bit, and nor does turning overlap off") {

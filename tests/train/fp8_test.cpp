@@ -92,7 +92,7 @@ TEST_CASE("an MoE's gradients in fp8 have the norms of fp32's, which a scale tha
   const Overrides keys{"model.layer_types=[full_attention,full_attention]"};
   Session exact = wide_session(true, keys + Overrides{"backend=portable", "precision=fp32"}, documents);
   Session rounded = wide_session(true, keys + Overrides{"precision=fp8"}, documents);
-  CHECK_THAT(described(rounded), ContainsSubstring("three of six in fp8") &&
+  CHECK_THAT(described(rounded), ContainsSubstring("grouped products, wgmma, fp8") &&
                                      ContainsSubstring("head: cuda (fp8") &&
                                      ContainsSubstring("→ 1024: cuda (fp8)"));
   const double loss = exact.step({{0, 1, 2}, {3, 4}}).loss_sum;

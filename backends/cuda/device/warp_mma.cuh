@@ -119,6 +119,16 @@ struct Fragment {
 /// as [m][k] and the right one as [n][k]. `k_minor`: they are stored as [k][m] and [k][n].
 enum class Order : std::uint8_t { k_major, k_minor };
 
+/// Four quarters, each transposed. Lanes 8 i to 8 i + 7 give the addresses of quarter i's rows.
+__device__ __forceinline__ Fragment load_transposed(std::uint32_t row) {
+  Fragment f;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+               : "=r"(f.word[0]), "=r"(f.word[1]), "=r"(f.word[2]), "=r"(f.word[3])
+               : "r"(row)
+               : "memory");
+  return f;
+}
+
 /// The block of an operand at (`outer`, `k`), both multiples of 16. `outer` is m or n, and becomes the row.
 template <Order order, class Tile>
 __device__ __forceinline__ Fragment load_fragment(Tile tile, int outer, int k) {
@@ -130,10 +140,7 @@ __device__ __forceinline__ Fragment load_fragment(Tile tile, int outer, int k) {
                  : "r"(tile.address(outer, k, lane % 16, lane / 16 * 8))
                  : "memory");
   } else {
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : "=r"(f.word[0]), "=r"(f.word[1]), "=r"(f.word[2]), "=r"(f.word[3])
-                 : "r"(tile.address(k, outer, lane % 8 + lane / 16 * 8, lane & 8))
-                 : "memory");
+    f = load_transposed(tile.address(k, outer, lane % 8 + lane / 16 * 8, lane & 8));
   }
   return f;
 }

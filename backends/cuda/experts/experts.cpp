@@ -33,8 +33,7 @@ struct Call {
 };
 
 /// Grouped GEMMs that gather their rows as they load them, like ScatterMoE's (Tan et al., arXiv:2403.08245),
-/// with SwiGLU, its derivative, the biases and the adapters' wide products as epilogues. Three of the six can
-/// run in fp8: the forward one with gate and up, and both input gradients. Frozen weights' four all do.
+/// with SwiGLU, its derivative, the biases and the adapters' wide products as epilogues.
 class FusedExperts final : public CudaExperts {
  public:
   using CudaExperts::CudaExperts;
@@ -119,13 +118,18 @@ class FusedExperts final : public CudaExperts {
               {grads.biases.gate_up}, grads.accumulate);
     bias_grad(context_, schedule, args.dispatch, {grads.out, Wide::Kind::rows}, down_bias(args, grads.biases),
               grads.accumulate);
+    if (grads.gate_up && plan_.fp8) cast(args, scratch, {args.x, Wide::Kind::rows}, scratch.gate_up_wgrad);
+    if (grads.down && plan_.fp8)
+      cast(args, scratch, {scratch.activations, Wide::Kind::slots}, scratch.down_wgrad);
     if (grads.gate_up) {
       gate_up_wgrad(launch(schedule, 1), schedule, args.dispatch,
-                    {args.x, scratch.projection_grads, grads.gate_up, grads.accumulate});
+                    {args.x, scratch.projection_grads, grads.gate_up, grads.accumulate,
+                     scratch.gate_up_wgrad.plain, scratch.gate_up_dgrad.input.transposed});
     }
     if (grads.down) {
       down_wgrad(launch(schedule, 2, static_cast<bool>(grads.gate_up)), schedule, args.dispatch,
-                 {grads.out, scratch.activations, grads.down, grads.accumulate});
+                 {grads.out, scratch.activations, grads.down, grads.accumulate,
+                  scratch.down_dgrad.input.plain, scratch.down_wgrad.transposed});
     }
     return grads.gate_up || grads.down;
   }
@@ -150,13 +154,18 @@ class FusedExperts final : public CudaExperts {
     return {thin, adapter.b};
   }
 
+  void cast(const ExpertsArgs& args, const Scratch& scratch, const Wide& from, const fp8::Copies& to) const {
+    const fp8::FilledRows owned{args.dispatch.first_slot + args.dispatch.experts,
+                                static_cast<int>(scratch.activations.rows)};
+    fp8::quantize(context_, from.values, to, nullptr,
+                  from.kind == Wide::Kind::rows ? fp8::FilledRows() : owned);
+  }
+
   /// Starts the casts of a GEMM that runs in fp8.
   SlotInputs inputs(const Call& call, const Wide& input, const Matrix& weights, void* codes,
                     const Casts& casts, const LowRank& adapter, const Bias& bias = {}) const {
     if (!casts.input.plain) return {input.values, weights, {}, {}, adapter, bias};
-    const Matrix marks = input.kind == Wide::Kind::rows ? Matrix{} : call.scratch.marks;
-    if (marks) mark_slots(context_, call.args.dispatch, marks);
-    fp8::quantize(context_, input.values, casts.input, static_cast<const float*>(marks.data));
+    cast(call.args, call.scratch, input, casts.input);
     fp8::Codes right = casts.weights.either();
     if (!shape_.frozen) {
       fp8::quantize(context_, weights, casts.weights);

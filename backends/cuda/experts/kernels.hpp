@@ -50,9 +50,6 @@ struct Projections {
 
 void build_schedule(const Context& context, const Dispatch& dispatch, const Schedule& schedule);
 
-/// Writes 1 for each slot that an expert owns and 0 for the rest, in every row of the fp32 `marks`.
-void mark_slots(const Context& context, const Dispatch& dispatch, const Matrix& marks);
-
 /// An adapter's share of a GEMM's result: thin · factorᵀ, with each slot's expert's factor.
 struct LowRank {
   Matrix thin;    ///< [slots, rank]
@@ -131,6 +128,9 @@ struct WeightGrad {
   Matrix of_slots;  ///< the activations, or the projections' gradients
   Matrix grad;
   bool accumulate = false;
+  /// If present, the GEMM runs on these copies. That of the slots is transposed, and finite for a panel more.
+  fp8::Codes row_codes;
+  fp8::Codes slot_codes;
 };
 void down_wgrad(const gemm::Launch& launch, const Schedule& schedule, const Dispatch& dispatch,
                 const WeightGrad& args);

@@ -13,7 +13,10 @@ namespace experts {
 /// In CUTLASS, a weight's gradient sums over whole groups of 16 bytes.
 constexpr Index slot_alignment(Path path) { return path == Path::own ? gemm::panel : 8; }
 
-inline Index slots_for(const ExpertsShape& shape, Path path) { return shape.slots(slot_alignment(path)); }
+inline Index slots_for(const ExpertsShape& shape, Path path) {
+  const Index slots = shape.slots(slot_alignment(path));
+  return path == Path::own ? round_up(slots, fp8::Codes::line) : slots;  // for `fp8::FilledRows`
+}
 
 /// The fp8 copies of one GEMM's operands.
 struct Casts {
@@ -44,12 +47,13 @@ struct Scratch {
   Matrix prob_parts;  ///< a row for each tile across the width, and a last one for the bias
   Matrix d_reduced;   ///< an output's gradient at its adapter's rank
 
-  // In fp8 alone.
-  Matrix marks;  ///< keep what lies past the last expert's slots out of a cast
+  // In fp8 alone. A weight's gradient also reads the input of the GEMM that carries the gradient back.
   Casts gate_up;
-  Casts down;  ///< only for weights that exist in fp8 alone, since the GEMM is bound by its output
+  Casts down;
   Casts down_dgrad;
   Casts gate_up_dgrad;
+  fp8::Copies gate_up_wgrad;  ///< x
+  fp8::Copies down_wgrad;     ///< the activations
 
   Scratch(Arena& arena, const ExpertsShape& shape, Index rows, bool in_fp8) {
     const Index slots = slots_for(shape, Path::own);
@@ -72,26 +76,35 @@ struct Scratch {
   }
 
  private:
-  /// Each GEMM has ended before the next one's casts start, so they share their memory.
+  /// Casts that no later GEMM reads share their memory with the next.
   void lay_out_casts(Arena& arena, const ExpertsShape& shape, Index rows) {
-    using fp8::Format;
-    marks = arena.matrix(DType::f32, 2, activations.rows);
-    const Index start = arena.used();
-    const auto input = [&](Format format, Index count, Index cols) {
-      arena.rewind(start);
-      return fp8::Copies::lay_out(format, count, cols, &arena, nullptr);
+    using enum fp8::Format;
+    using fp8::Copies;
+    Arena* const if_trained = shape.frozen ? nullptr : &arena;
+    const auto plain = [&](fp8::Format format, Index count, Index cols) {
+      return Copies::lay_out(format, count, cols, &arena, nullptr);
+    };
+    const auto turned = [&](Index count, Index cols) {
+      return Copies::lay_out(e4m3, count, cols, nullptr, &arena);
     };
     const Index gate_up_rows = 2 * shape.experts * shape.width;
-    gate_up = {input(Format::e4m3, rows, shape.hidden),
-               shape.frozen
-                   ? fp8::Copies()
-                   : fp8::Copies::lay_out(Format::e4m3, gate_up_rows, shape.hidden, &arena, nullptr)};
-    if (shape.frozen) down = {input(Format::e4m3, activations.rows, shape.width)};
-    down_dgrad = {
-        input(Format::e5m2, rows, shape.hidden),
-        fp8::Copies::lay_out(Format::e4m3, shape.experts * shape.hidden, shape.width, nullptr, &arena)};
-    gate_up_dgrad = {input(Format::e5m2, projection_grads.rows, shape.width),
-                     fp8::Copies::lay_out(Format::e4m3, gate_up_rows, shape.hidden, nullptr, &arena)};
+    const Index down_rows = shape.experts * shape.hidden;
+    const Index start = arena.used();
+    gate_up = {plain(e4m3, rows, shape.hidden),
+               shape.frozen ? Copies() : plain(e4m3, gate_up_rows, shape.hidden)};
+    arena.rewind(start);
+    down = {plain(e4m3, activations.rows, shape.width),
+            shape.frozen ? Copies() : plain(e4m3, down_rows, shape.width)};
+    arena.rewind(start);
+    down_dgrad.input = plain(e5m2, rows, shape.hidden);
+    const Index middle = shape.frozen ? start : arena.used();
+    down_dgrad.weights = turned(down_rows, shape.width);
+    arena.rewind(middle);
+    gate_up_dgrad = {Copies::lay_out(e5m2, projection_grads.rows, shape.width, &arena, if_trained),
+                     turned(gate_up_rows, shape.hidden)};
+    if (shape.frozen) return;
+    gate_up_wgrad = plain(e4m3, rows, shape.hidden);
+    down_wgrad = turned(activations.rows, shape.width);
   }
 };
 
@@ -111,12 +124,12 @@ struct GroupedBuffers {
 };
 
 /// Whether the GEMMs save clearly more time in fp8 than the casts take. The terms are the shares of the
-/// saving that go to the casts of the weights, of the rows and of the projections' gradients.
+/// saving that go to the casts of the weights, of the rows and of the slots.
 inline bool gains_from_fp8(const ExpertsShape& shape) {
   const auto share = [](double cost, Index uses) { return cost / static_cast<double>(uses); };
-  return share(1000 * static_cast<double>(shape.experts), shape.usual_choices()) +
-             share(400, shape.top_k * shape.width) + share(400, shape.hidden) <
-         0.75;
+  return share(550 * static_cast<double>(shape.experts), shape.usual_choices()) +
+             share(250, shape.top_k * shape.width) + share(375, shape.hidden) <
+         0.9;
 }
 
 }  // namespace experts
@@ -148,7 +161,7 @@ inline Plan plan_for(const Gpu& gpu, const ExpertsShape& shape) {
   const std::string name = fmt::format("cuda (fused grouped products, {}{})", gpu.instruction_name(),
                                        !fp8           ? ""
                                        : shape.frozen ? ", held in fp8"
-                                                      : ", three of six in fp8");
+                                                      : ", fp8");
   return {{},
           Path::own,
           fp8,

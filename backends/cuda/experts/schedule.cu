@@ -47,24 +47,12 @@ __global__ void schedule_kernel(const std::int32_t* first_slot, Schedule schedul
   if (expert == experts - 1) *schedule.totals = totals;
 }
 
-__global__ void mark_kernel(const std::int32_t* end, MatrixOf<float> marks) {
-  const Index slot = Index{blockIdx.x} * blockDim.x + threadIdx.x;
-  for (Index row = 0; slot < marks.cols && row < marks.rows; ++row) marks(row, slot) = slot < *end ? 1 : 0;
-}
-
 }  // namespace
 
 void build_schedule(const Context& context, const Dispatch& dispatch, const Schedule& schedule) {
   const auto blocks = static_cast<unsigned>(ceil_div(schedule.experts, block_warps));
   schedule_kernel<<<blocks, block_warps * warp_size, 0, context.stream>>>(dispatch.first_slot, schedule);
   check(cudaGetLastError(), "scheduling the experts' GEMMs");
-}
-
-void mark_slots(const Context& context, const Dispatch& dispatch, const Matrix& marks) {
-  constexpr int threads = 256;
-  mark_kernel<<<gemm::count_of(marks.cols, threads), threads, 0, context.stream>>>(
-      dispatch.first_slot + dispatch.experts, typed<float>(marks));
-  check(cudaGetLastError(), "marking the experts' slots");
 }
 
 }  // namespace sheaf::cuda::experts

@@ -35,6 +35,7 @@ struct SlotOperands {
   static constexpr bool gathers = Gemm::gathers;
   static constexpr Halves halves = Gemm::halves;
   static constexpr OperandTypes types = Types;
+  static constexpr bool promotes = false;
   static constexpr Order left_order = Order::k_major;
   static constexpr Order right_order = types == OperandTypes::bf16 ? Gemm::weight_order : Order::k_major;
 
@@ -59,12 +60,8 @@ struct SlotOperands {
       left = gemm::panel_map(input, turns);
     }
     const Index groups = schedule.experts * (halves == Halves::none ? 1 : 2);
-    // In a transposed copy the groups lie side by side.
     right = right_order == Gemm::weight_order ? gemm::panel_map(weights, groups)
-                                              : tensor_map({.data = weights.data,
-                                                            .extents = {input.cols, weights.rows, groups},
-                                                            .strides = {weights.stride, input.cols},
-                                                            .box = {panel, panel, 1}});
+                                              : gemm::side_by_side_map(weights, input.cols, groups);
   }
 
   __device__ __forceinline__ Tile tile(int index, int rank) const {

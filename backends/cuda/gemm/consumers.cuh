@@ -17,12 +17,13 @@ template <Instruction instruction, class Operands>
 struct Mainloop {
   static constexpr Order left_order = Operands::left_order;
   static constexpr Order right_order = Operands::right_order;
-  using Left = SharedTile<panel, panel>;
+  using Left = SharedTile<turns_left<Operands> ? 2 * panel : panel, panel>;
   using Right = std::conditional_t<right_order == Order::k_major, SharedTile<tile_cols, panel>,
                                    SharedTile<panel, tile_cols>>;
 
-  /// With `mma.sync`, the lanes read the gathered rows themselves.
-  static constexpr bool releases_by_lane = instruction == Instruction::mma_sync && Operands::gathers;
+  /// If the lanes read the gathered rows themselves.
+  static constexpr bool releases_by_lane =
+      (instruction == Instruction::mma_sync || turns_left<Operands>) && Operands::gathers;
   static constexpr int releases =
       consumer_warps * (Operands::cluster + (releases_by_lane ? warp_size - 1 : 0));
 
@@ -30,7 +31,8 @@ struct Mainloop {
   int warp;
   unsigned n = 0;
 
-  __device__ __forceinline__ Left left() const { return {pipeline.left(n, warp / 4)}; }
+  __device__ __forceinline__ Left left() const { return {pipeline.left(n, warp * warp_rows / Left::rows)}; }
+  __device__ __forceinline__ int left_row() const { return warp * warp_rows % Left::rows; }
   __device__ __forceinline__ Right right() const { return {pipeline.right(n, 0)}; }
   __device__ __forceinline__ void release(unsigned step) const {
     if constexpr (releases_by_lane) {
@@ -55,8 +57,8 @@ struct Mainloop {
     }
 #pragma unroll
     for (int k = 0; k < panel; k += 16) {
-      start_mma<types_of<Operands>>(sums, describe<left_order>(left(), 0, k),
-                                    describe<right_order>(right(), 0, k), !First || k > 0);
+      start_mma<Operands::types>(sums, describe<left_order>(left(), 0, k),
+                                 describe<right_order>(right(), 0, k), !First || k > 0);
     }
     wgmma_commit();
     if constexpr (!First) {
@@ -99,15 +101,16 @@ struct Mainloop {
     RowScales next = row_scales(operands, row, 0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ++n) {
+      n = uniform(n);  // or the descriptors pass through ordinary registers
       const RowScales scales = next;
       next = row_scales(operands, row, step + 1);
       pipeline.ring().wait_full(n);
       if constexpr (instruction == Instruction::mma_sync) {
-        add_mma<types_of<Operands>, left_order, right_order>(sums, left(), warp % 4 * warp_rows, right(),
-                                                             scales);
+        add_mma<Operands::types, left_order, right_order>(sums, left(), left_row(), right(), scales);
         release(n);
       } else {
-        add_promoted(sums, part, left(), right(), scales, [&] { release(n); });
+        add_promoted<Operands::types, left_order>(sums, part, left(), left_row(), right(), scales,
+                                                  [&] { release(n); });
       }
     }
   }
@@ -124,8 +127,7 @@ struct Mainloop {
 template <Instruction instruction, class Operands, class Epilogue>
 __device__ __forceinline__ void consume_tiles(const Operands& operands, const Epilogue& epilogue,
                                               Pipeline pipeline, int warp) {
-  constexpr bool overlaps =
-      instruction == Instruction::wgmma && types_of<Operands> != OperandTypes::e4m3_promoted;
+  constexpr bool overlaps = instruction == Instruction::wgmma && !Operands::promotes;
   const Staging staging{pipeline.staging(warp)};
   Mainloop<instruction, Operands> mainloop{pipeline, warp};
   Sums sums;

@@ -13,6 +13,7 @@ template <Order LeftOrder, Order RightOrder, OperandTypes Types = OperandTypes::
 struct DenseOperands {
   static constexpr int cluster = 2;
   static constexpr OperandTypes types = Types;
+  static constexpr bool promotes = false;
   static constexpr bool gathers = false;
   static constexpr Order left_order = LeftOrder;
   static constexpr Order right_order = RightOrder;

@@ -8,7 +8,9 @@
 // `Operands` says what to multiply:
 //   cluster                     blocks, 1 or 2: their tiles lie one above the other, on one right operand
 //   left_order, right_order     how the operands lie
-//   types                       optional: their `OperandTypes`, if not bf16
+//   types                       their `OperandTypes`
+//   promotes                    whether each step's fp8 sum is added in fp32; no epilogue overlaps that
+//   row_scale                   optional: (row, step): a factor for that sum
 //   gathers, left, right        tensor maps of panels; with `gathers`, `left` is `GatheredRows`
 //   left_map, right_map         optional: (step): the maps, where they change along the sum
 //   tile(index, rank)           the work of one block; an empty `Tile` from some index on

@@ -30,4 +30,12 @@ inline CUtensorMap panel_map(const Matrix& matrix, Index groups = 1) {
   return grouped_map(matrix, groups, panel, panel);
 }
 
+/// Likewise for groups of `cols` columns each, as a transposed copy has them.
+inline CUtensorMap side_by_side_map(const Matrix& matrix, Index cols, Index groups) {
+  return tensor_map({.data = matrix.data,
+                     .extents = {cols, matrix.rows, groups},
+                     .strides = {matrix.stride, cols},
+                     .box = {panel, panel, 1}});
+}
+
 }  // namespace sheaf::cuda::gemm

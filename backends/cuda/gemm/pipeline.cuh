@@ -21,6 +21,7 @@ struct alignas(16) Tile {
   int rows = 0;   ///< the panels of rows from this many on are skipped
   int first = 0;  ///< where the sum starts
   int steps = 0;  ///< at least 1; 0 says that no tile is left
+  int end = 0;    ///< of the sum, if rows are gathered along it
 };
 
 /// Where a panel starts, in the coordinates of its tensor map.
@@ -66,12 +67,13 @@ struct TileQueue {
     } else {
       asm volatile(
           "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %0, %2; mapa.shared::cluster.u32 done, %1, %2;"
-          "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [done], 24;"
+          "mbarrier.arrive.expect_tx.shared::cluster.b64 _, [done], 28;"
           "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [done];"
-          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [to + 16], {%7, %8}, [done]; }" ::"r"(
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [to + 16], {%7, %8}, [done];"
+          "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [to + 24], %9, [done]; }" ::"r"(
               entry(n)),
           "r"(filled(n).address), "r"(rank), "r"(tile.group), "r"(tile.row), "r"(tile.col), "r"(tile.rows),
-          "r"(tile.first), "r"(tile.steps)
+          "r"(tile.first), "r"(tile.steps), "r"(tile.end)
           : "memory");
     }
   }
@@ -80,11 +82,11 @@ struct TileQueue {
   __device__ __forceinline__ Barrier barriers() const { return {base + length * unsigned{sizeof(Tile)}}; }
 };
 
-/// Lists of rows to gather. Each serves two steps: as the tile's rows, or as two panels along the sum.
+/// Lists of rows to gather: the tile's rows, or two panels along the sum.
 struct ListQueue {
   static constexpr unsigned length = 4;
-  static constexpr int steps = 2;
-  static constexpr int list_bytes = steps * panel * sizeof(std::int32_t);
+  static constexpr int rows = 2 * panel;
+  static constexpr int list_bytes = rows * sizeof(std::int32_t);
   static constexpr int bytes = length * list_bytes + Ring<length>::bytes;
 
   std::uint32_t base;

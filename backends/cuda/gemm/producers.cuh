@@ -2,6 +2,7 @@
 
 #include <cute/arch/cluster_sm90.hpp>
 
+#include "cuda/gemm/mma.cuh"
 #include "cuda/gemm/pipeline.cuh"
 
 // The warps that feed the GEMM kernel: one schedules tiles, one loads panels, and two gather rows.
@@ -25,6 +26,10 @@ inline GatheredRows gathered_rows(const Matrix& matrix, const std::int32_t* list
 template <class Operands>
 inline constexpr bool gathers_along_sum = Operands::left_order == Order::k_minor;
 
+/// The steps that one list serves.
+template <class Operands>
+inline constexpr int list_steps = turns_left<Operands> ? 1 : 2;
+
 /// Passes a tile's lists on through shared memory, some steps early. A load by the warps that gather would
 /// queue behind their copies. `n` counts the lists.
 template <class Operands>
@@ -32,17 +37,17 @@ __device__ __forceinline__ void send_lists(const Operands& operands, const Tile&
                                            unsigned& n) {
   constexpr bool along_sum = gathers_along_sum<Operands>;
   const int first = along_sum ? tile.first : tile.row;
-  const int count = first < 0 ? 0 : along_sum ? tile.steps * panel : tile.rows;
+  const int count = along_sum ? tile.end - first : tile.rows;
   const auto load = [&](int step) {
-    const int own = step * panel + lane_index() * 4;
+    const int own = lane_index() * 4 + step * (ListQueue::rows / list_steps<Operands>);
     return own < count ? *reinterpret_cast<const int4*>(operands.left.list + first + own)
                        : int4{-1, -1, -1, -1};
   };
   int4 next = load(0);
 #pragma unroll 1
-  for (int step = 0; step < tile.steps; step += ListQueue::steps, ++n) {
+  for (int step = 0; step < tile.steps; step += list_steps<Operands>, ++n) {
     const int4 rows = next;
-    if (along_sum) next = load(step + ListQueue::steps);
+    if (along_sum) next = load(step + list_steps<Operands>);
     lists.ring().wait_empty(n);
     shared_at<int4>(lists.list(n) + lane_index() * sizeof(int4)) = rows;
     lists.ring().full(n).arrive();  // by every lane: racecheck does not see that one can speak for the warp
@@ -153,6 +158,8 @@ __device__ __forceinline__ void copy_rows(std::uint32_t to, const GatheredRows& 
 template <class Operands>
 __device__ __forceinline__ void gather_panel(const Operands& operands, Pipeline pipeline, int index) {
   constexpr bool along_sum = gathers_along_sum<Operands>;
+  // Whether the two warps have the same rows, and other columns.
+  constexpr bool side_by_side = along_sum && !turns_left<Operands>;
   const ListQueue lists = pipeline.lists();
   unsigned n = 0;
   unsigned list = 0;
@@ -160,19 +167,18 @@ __device__ __forceinline__ void gather_panel(const Operands& operands, Pipeline 
     __syncwarp();
     const Tile tile = pipeline.queue().receive(turn);
     if (tile.steps == 0) break;
-    const bool used = index * panel < tile.rows;
+    const bool used = (turns_left<Operands> ? 0 : index * panel) < tile.rows;
+    const int own_col = side_by_side ? tile.row + index * panel : tile.row / 2;
 #pragma unroll 1
     for (int step = 0; step < tile.steps; ++step, ++n) {
-      const int half = step % ListQueue::steps;
+      const int half = step % list_steps<Operands>;
       if (half == 0) lists.ring().wait_full(list);
       const auto rows = shared_at<LaneRows>(
-          lists.list(list) + ((along_sum ? half : index) * 4 + lane_index() / 8) * sizeof(LaneRows));
-      if (half == 1 || step + 1 == tile.steps) lists.ring().release_by_lane(list++);
+          lists.list(list) + ((side_by_side ? half : index) * 4 + lane_index() / 8) * sizeof(LaneRows));
+      if (half + 1 == list_steps<Operands> || step + 1 == tile.steps) lists.ring().release_by_lane(list++);
       __syncwarp();
       pipeline.ring().wait_empty(n);
-      if (used)
-        copy_rows(pipeline.left(n, index), operands.left, rows,
-                  along_sum ? tile.row + index * panel : step * panel);
+      if (used) copy_rows(pipeline.left(n, index), operands.left, rows, along_sum ? own_col : step * panel);
       // Arrives once the copies have landed, so this warp never waits for them.
       asm volatile(
           "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(pipeline.ring().full(n).address)

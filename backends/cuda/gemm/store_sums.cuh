@@ -8,7 +8,8 @@ namespace sheaf::cuda::gemm {
 
 /// An epilogue that stores fp32 sums, or has the memory system add them. Each value has one writer, so the
 /// bits repeat. `Transposed` turns the left and the right half of a tile into two consecutive groups.
-template <bool Transposed>
+/// `Interleaved` is for the rows that `load_codes` transposes.
+template <bool Transposed, bool Interleaved = false>
 struct StoreSums {
   static constexpr int box_cols = 32;
   static constexpr int box_values = box_cols / 2;  ///< in each lane
@@ -66,13 +67,17 @@ struct StoreSums {
                       : Corner{place.col + index * box_cols, place.row, place.group};
   }
 
+  // A lane's first row, and the bit that sets its second apart.
+  __device__ __forceinline__ static unsigned first_row() { return lane_index() / 4 * (Interleaved ? 2 : 1); }
+  static constexpr unsigned second_row = Interleaved ? 1 : 8;
+
   /// Rows of 128 bytes.
   __device__ __forceinline__ static void fill(std::uint32_t box, const float* value) {
-    const unsigned row = lane_index() / 4;
-    const unsigned own = box + row * 128 + (lane_index() % 4 * 8 ^ row * 16);
+    const unsigned own = box + first_row() * 128 + (lane_index() % 4 * 8 ^ first_row() % 8 * 16);
 #pragma unroll
     for (int i = 0; i < box_values; i += 2) {
-      shared_at<float2>((own ^ (i / 4 * 32)) + (i & 2) * 4 * 128) = {value[i], value[i + 1]};
+      const unsigned down = i / 2 % 2 * second_row;
+      shared_at<float2>((own ^ (i / 4 * 32) ^ (down % 8 * 16)) + down * 128) = {value[i], value[i + 1]};
     }
   }
 
@@ -80,10 +85,10 @@ struct StoreSums {
   __device__ __forceinline__ static void fill_transposed(std::uint32_t box, const float* value) {
     const unsigned pair = lane_index() % 4;
     const bool odd = pair % 2 == 1;
-    const unsigned own = box + pair * 128 + odd * 64 + (lane_index() / 4 * 4 ^ pair * 16);
+    const unsigned own = box + pair * 128 + odd * 64 + (first_row() * 4 ^ pair * 16);
 #pragma unroll
     for (int i = 0; i < box_values; ++i) {
-      shared_at<float>((own ^ ((i & 1) * 64 + (i & 2) * 16)) + i / 4 * 8 * 64) =
+      shared_at<float>((own ^ ((i & 1) * 64 + i / 2 % 2 * second_row * 4)) + i / 4 * 8 * 64) =
           odd ? value[i ^ 1] : value[i];
     }
   }

@@ -7,7 +7,8 @@ namespace sheaf::cuda::fp8::head {
 namespace {
 
 /// The exponentials times the weight, each span times its share.
-struct SpanOperands : gemm::DenseOperands<Order::k_major, Order::k_major, gemm::OperandTypes::e4m3_promoted> {
+struct SpanOperands : gemm::DenseOperands<Order::k_major, Order::k_major, gemm::OperandTypes::e4m3> {
+  static constexpr bool promotes = true;
   static constexpr int span_steps = span / (2 * gemm::panel);
   static constexpr Index band_rows = 2048;
 

@@ -49,6 +49,14 @@ struct Source {
   MatrixOf<Bf16> matrix;
   const float* row_factors;
   Transform transform;
+  FilledRows filled;
+
+  /// A copy whose matrix ends with the filled rows of the period that has `row`.
+  __device__ __forceinline__ Source around(int row) const {
+    Source own = *this;
+    if (filled.count != nullptr) own.matrix.rows = row - row % filled.period + *filled.count;
+    return own;
+  }
 
   __device__ __forceinline__ Loaded load(Index row, Index col) const {
     const float factor = row >= matrix.rows ? 0 : row_factors != nullptr ? row_factors[row] : 1;
@@ -82,8 +90,9 @@ __device__ __forceinline__ void raise(std::uint32_t* largest, std::uint32_t peak
 }
 
 template <class Transform>
-__global__ __launch_bounds__(tile_threads) void sample_kernel(Source<Transform> source, Index step,
+__global__ __launch_bounds__(tile_threads) void sample_kernel(Source<Transform> whole, Index step,
                                                               Scale* scale) {
+  const Source<Transform> source = whole.around(static_cast<int>(blockIdx.x * step));
   std::uint32_t peak = 0;
 #pragma unroll 4
   for (Index col = threadIdx.x * patch; col < source.matrix.cols; col += tile_threads * patch) {
@@ -121,7 +130,9 @@ __global__ __launch_bounds__(tile_threads, Transform::blocks) void cast_kernel(S
                                                                                Scale* scale) {
   const auto run = [&](int index, float multiplier) {
     const int2 at = tiles[index];
-    return cast_tile<format>(source, to, Index{at.x} * tile, Index{at.y} * tile, multiplier);
+    const Index top = Index{at.x} * tile;
+    const Source<Transform> own = source.around(static_cast<int>(top));
+    return top > own.matrix.rows ? 0U : cast_tile<format>(own, to, top, Index{at.y} * tile, multiplier);
   };
   const float guess = multiplier_for<format>(scale->sampled, headroom<format>);
   if constexpr (round == Round::guess) {
@@ -141,9 +152,9 @@ __global__ __launch_bounds__(tile_threads, Transform::blocks) void cast_kernel(S
 /// `quantize`, after `transform`.
 template <Format format, class Transform>
 void cast(const Context& context, const Matrix& from, const Copies& to, const float* row_factors,
-          Transform transform) {
+          Transform transform, FilledRows filled = {}) {
   require_aligned(from, "an operand of an fp8 GEMM");
-  const Source<Transform> source{typed<Bf16>(from), row_factors, transform};
+  const Source<Transform> source{typed<Bf16>(from), row_factors, transform, filled};
   const Index rows = std::max<Index>(source.matrix.rows, 1);
   const Bands tiles{gemm::count_of(rows, tile), gemm::count_of(source.matrix.cols, tile)};
   Scale* scale = to.either().scale;

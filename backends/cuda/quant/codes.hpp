@@ -66,10 +66,18 @@ struct Copies {
   SHEAF_INLINE const Codes& either() const { return plain ? plain : transposed; }
 };
 
+/// Of every `period` rows, a multiple of `Codes::line`, only the first `*count` hold values.
+struct FilledRows {
+  const std::int32_t* count = nullptr;  ///< on the device; null if all do
+  int period = 0;
+};
+
 /// Rounds the bf16 matrix `from` to the nearest codes, and sets their scale. Each row is first multiplied by
-/// its entry in `row_factors`, if given; a factor of zero gives zeros whatever the row holds.
+/// its entry in `row_factors`, if given; a factor of zero gives zeros whatever the row holds. After the
+/// filled rows come zeros, to the next multiple of `Codes::line` above their count, and the rest is not
+/// written.
 void quantize(const Context& context, const Matrix& from, const Copies& to,
-              const float* row_factors = nullptr);
+              const float* row_factors = nullptr, FilledRows filled = {});
 
 /// The codes of a frozen weight, in the block that holds them.
 inline Codes held(const Matrix& weight, void* block) {

@@ -20,11 +20,12 @@ Codes transpose(const Context& context, const Codes& from, Codes to) {
   return to;
 }
 
-void quantize(const Context& context, const Matrix& from, const Copies& to, const float* row_factors) {
+void quantize(const Context& context, const Matrix& from, const Copies& to, const float* row_factors,
+              FilledRows filled) {
   if (to.either().format == Format::e4m3) {
-    cast<Format::e4m3>(context, from, to, row_factors, Unchanged{});
+    cast<Format::e4m3>(context, from, to, row_factors, Unchanged{}, filled);
   } else {
-    cast<Format::e5m2>(context, from, to, row_factors, Unchanged{});
+    cast<Format::e5m2>(context, from, to, row_factors, Unchanged{}, filled);
   }
 }
 
