@@ -10,11 +10,13 @@
 
 namespace sheaf {
 
-/// A rank's device memory is one block for each of these.
+/// A rank's device memory has a part for each of these. The activations may reach into the gradients.
 enum class Owner : std::uint8_t { weights, gradients, moments, activations, scratch, inputs };
 inline constexpr std::array owner_names{"weights",     "gradients", "moments",
                                         "activations", "scratch",   "inputs"};
 inline constexpr std::size_t owner_count = owner_names.size();
+
+constexpr std::size_t index_of(Owner owner) { return static_cast<std::size_t>(owner); }
 
 /// Such as "1.25 GiB".
 inline std::string format_bytes(Index bytes) {
@@ -23,11 +25,11 @@ inline std::string format_bytes(Index bytes) {
                           : fmt::format("{:.2f} GiB", mebibytes / 1024);
 }
 
-/// The sizes of the blocks.
+/// The sizes of the parts. Shared bytes count as gradients.
 struct MemoryPlan {
   std::array<Index, owner_count> sizes{};
 
-  Index bytes(Owner owner) const { return sizes.at(static_cast<std::size_t>(owner)); }
+  Index bytes(Owner owner) const { return sizes.at(index_of(owner)); }
   Index total() const { return std::accumulate(sizes.begin(), sizes.end(), Index{0}); }
 
   /// The total, and each owner's part.

@@ -20,24 +20,46 @@ RankState::RankState(const Deck& deck, const RunShape& run_shape, Backend& backe
   std::array<Arena, owner_count> counters;
   lay_out(counters);
   std::ranges::transform(counters, memory.sizes.begin(), &Arena::peak);
+  memory.sizes.at(index_of(Owner::activations)) -= activations_in_gradients();
+}
+
+/// In a step of one microbatch, the last layers' activations are done with before the first layers have a
+/// gradient. So the gradients follow the activations in memory, and start that much early.
+Index RankState::activations_in_gradients() const {
+  // Otherwise the activations end with memory that all layers use.
+  const bool in_order =
+      shape.recomputed.empty() && mesh().size(Group::expert) == 1 && mesh().keys().stages() == 1;
+  if (shape.microbatches > 1 || !in_order) return 0;
+  const Index layers = std::ssize(model.context.spec.layers);
+  const Index bytes = sharding.shareable_bytes([&](Index layer) {
+    return layer + 1 < layers ? memory.bytes(Owner::activations) - model.decoder.saved_start(layer + 1) : 0;
+  });
+  return bytes / Arena::alignment * Arena::alignment;
 }
 
 void RankState::allocate() {
   const Device& device = mesh().device();
-  for (std::size_t i = 0; i < owner_count; ++i) {
-    try {
-      blocks_.at(i) = device.allocate(std::string("Memory::") + owner_names.at(i), memory.sizes.at(i));
-    } catch (const std::exception&) {
-      fail(
-          "the run needs {}, and that much is not free; is another program using the device, or on Grace the "
-          "page cache?",
-          memory.describe());
-    }
-    arenas_.at(i) = Arena(blocks_.at(i).get());
+  const auto take = [&](Owner owner, Index more = 0) {
+    return blocks_.at(index_of(owner)) = device.allocate(
+               std::string("Memory::") + owner_names.at(index_of(owner)), memory.bytes(owner) + more);
+  };
+  try {
+    for (const Owner owner : {Owner::weights, Owner::moments, Owner::scratch, Owner::inputs}) take(owner);
+    const Device::Block both = take(Owner::activations, memory.bytes(Owner::gradients));
+    blocks_.at(index_of(Owner::gradients)) = {
+        both, static_cast<std::byte*>(both.get()) + memory.bytes(Owner::activations)};
+  } catch (const std::exception&) {
+    fail(
+        "the run needs {}, and that much is not free; is another program using the device, or on Grace the "
+        "page cache?",
+        memory.describe());
   }
+  for (std::size_t i = 0; i < owner_count; ++i) arenas_.at(i) = Arena(blocks_.at(i).get());
   for (const Owner owner : {Owner::weights, Owner::gradients, Owner::moments, Owner::inputs})
     device.fill(block(owner), 0, memory.bytes(owner));
   lay_out(arenas_);
+  // Or guard gaps would lie in the gradients.
+  arenas_.at(index_of(Owner::activations)).rewind(memory.bytes(Owner::activations));
   device.upload<float>(buffers.inverse_frequencies, model.context.spec.inverse_frequencies);
 }
 

@@ -29,7 +29,7 @@ class RankState {
 
   /// All but the activations and the scratch start at zero.
   void allocate();
-  void* block(Owner owner) const { return blocks_.at(static_cast<std::size_t>(owner)).get(); }
+  void* block(Owner owner) const { return blocks_.at(index_of(owner)).get(); }
 
   Backend& backend() const { return model.context.backend; }
   const Mesh& mesh() const { return model.context.mesh; }
@@ -45,6 +45,7 @@ class RankState {
 
  private:
   void lay_out(std::array<Arena, owner_count>& arenas);
+  Index activations_in_gradients() const;
   void add_buffer_set(Arena& inputs, Arena& saved, Index stage);
 
   std::array<Device::Block, owner_count> blocks_;

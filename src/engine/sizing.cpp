@@ -153,6 +153,13 @@ RunShape Sizer::shape(const Mesh& mesh, Sizes sizes) const {
   return shape;
 }
 
+Sizes Sizer::fastest(const Mesh& mesh) const {
+  Sizes sizes = sizes_to_try(deck_, mesh).front();
+  sizes.recomputed = recompute() == Recompute::always ? all_blocks() : 0;
+  sizes.shards_weights = ways_to_shard(mesh).front();
+  return sizes;
+}
+
 Sizes Sizer::smallest(const Mesh& mesh, bool shards_weights) const {
   Sizes sizes = sizes_to_try(deck_, mesh).back();
   sizes.recomputed = recompute() == Recompute::never ? 0 : all_blocks();
@@ -163,16 +170,15 @@ Sizes Sizer::smallest(const Mesh& mesh, bool shards_weights) const {
 Sizes Sizer::smallest(const Mesh& mesh) const { return smallest(mesh, ways_to_shard(mesh).back()); }
 
 bool Sizer::choose(const Mesh& mesh, const std::function<bool(Sizes)>& fits) const {
+  if (fits(fastest(mesh))) return true;
   const std::vector<Sizes> all = sizes_to_try(deck_, mesh);
-  const std::vector<bool> ways = ways_to_shard(mesh);
-  const Index least = recompute() == Recompute::always ? all_blocks() : 0;
-  if (fits({all.front().packs, all.front().chunk_eighths, least, ways.front()})) return true;
+  const Index least = fastest(mesh).recomputed;
 
   // Recomputation and sharded weights may buy a larger microbatch, which reads the weights less often.
   std::optional<Sizes> best;
   double best_time = std::numeric_limits<double>::infinity();
   const auto time = [&](Sizes sizes) { return survey().time(tuning_, mesh, sizes); };
-  for (const bool shards_weights : ways) {
+  for (const bool shards_weights : ways_to_shard(mesh)) {
     if (!fits(smallest(mesh, shards_weights))) continue;
     for (const Sizes& sizes : all) {
       const auto with = [&](Index count) {

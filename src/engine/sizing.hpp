@@ -26,7 +26,9 @@ class Sizer {
   ~Sizer();
 
   RunShape shape(const Mesh& mesh, Sizes sizes) const;
-  /// Those that need the least memory.
+  /// Those that `choose` tries first.
+  Sizes fastest(const Mesh& mesh) const;
+  /// Those that need the least memory, unless the fastest keep their activations in the gradients.
   Sizes smallest(const Mesh& mesh) const;
   /// Looks for the fastest sizes that fit, and says whether there are any. The last call of `fits` is with
   /// those, or else with the smallest. Throws `InputError` past the limit on rows.

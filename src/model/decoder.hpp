@@ -22,6 +22,11 @@ class Decoder {
   /// After `bind`: what each block's backward pass needs of its forward pass, in bytes.
   const std::vector<Index>& saved_bytes() const { return saved_bytes_; }
 
+  /// After `bind`: where a layer's activations start in the saved arena.
+  Index saved_start(Index layer) const {
+    return sets_.front().arenas.at(layer * blocks_per_layer).saved.used();
+  }
+
   // The residual stream between stages; see `StageRunner`.
   Matrix input(const Microbatch& mb) const { return rows_of(mb, set_of(mb).stream.front()); }
   Matrix output(const Microbatch& mb) const { return rows_of(mb, set_of(mb).stream.back()); }

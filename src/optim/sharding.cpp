@@ -1,11 +1,13 @@
 #include "optim/sharding.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <map>
 #include <utility>
 
 #include "backend/profiling.hpp"
 #include "kernels/affine.hpp"
+#include "kernels/rows.hpp"
 
 namespace sheaf {
 namespace {
@@ -76,6 +78,9 @@ Sharding::Sharding(Parameters& parameters, const Mesh& mesh, DType type, bool tr
     if (bucket == buckets_.end()) bucket = buckets_.insert(bucket, wanted);
     bucket->parameters.push_back(&parameter);
   }
+  // For `shareable_bytes`.
+  std::ranges::stable_partition(buckets_,
+                                [](const Bucket& bucket) { return bucket.kind == ParameterKind::matrix; });
   for (const Bucket& bucket : buckets_) {
     if (bucket.trainable) trainable_.push_back(&bucket);
   }
@@ -137,6 +142,27 @@ void Sharding::bind(Arena& weights, Arena& grads, Arena& scratch) {
       first += padded_size(*parameter);
     }
   }
+}
+
+Index Sharding::shareable_bytes(const std::function<Index(Index)>& freed) const {
+  if (lends_) return 0;
+  Index most = std::numeric_limits<Index>::max();
+  Index end = 0;
+  for (const Bucket* bucket : trainable_) {
+    for (const Parameter* parameter : bucket->parameters) {
+      const Matrix& grad = parameter->grad;
+      const bool one_layer_writes_it = parameter->kind == ParameterKind::matrix &&
+                                       parameter->group == ParameterGroup::decoder &&
+                                       parameter->holders != Group::embedding;
+      // Padding must stay zero.
+      const bool is_padded =
+          grad.data != trainable_.front()->grad + end / size_of(grad.type) || grad.cols != grad.stride;
+      if (!one_layer_writes_it || is_padded) return std::min(most, end);
+      most = std::min(most, end + freed(parameter->layer));
+      end += bytes_of(grad);
+    }
+  }
+  return std::min(most, end);
 }
 
 bool Sharding::is_replicated() const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "core/arena.hpp"
@@ -46,6 +47,11 @@ class Sharding {
 
   /// Padding must be zeroed by the caller.
   void bind(Arena& weights, Arena& grads, Arena& scratch);
+
+  /// After `bind`: how many bytes at the start of the gradients may also be the last bytes of other buffers,
+  /// in a step of one microbatch. `freed(layer)` says how many of those are no longer needed in that layer's
+  /// backward pass.
+  Index shareable_bytes(const std::function<Index(Index layer)>& freed) const;
 
   const std::vector<Bucket>& buckets() const { return buckets_; }
   /// The buckets that have gradients.

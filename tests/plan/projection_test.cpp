@@ -83,6 +83,19 @@ TEST_CASE("a projection takes a GPU's pass, as far as the memory goes") {
   for (const Operations::Choice& choice : rank.model.operations.choices()) CHECK(choice.declined.empty());
 }
 
+TEST_CASE("a layout is found also where it fits only without recomputation") {
+  const Deck deck = input("slice", {"train.packs_per_step=1"});
+  const Target target(deck, "h100");
+  PlannedJob job{deck, target.backend()};
+  const Index plain = fit_stages(job).front()->state().memory.total();
+  const StagePlans recomputing = smallest_stages(job);
+  REQUIRE(recomputing.front()->state().memory.total() > plain);
+  job.memory_bytes = plain - room_in(0, deck, recomputing.front()->mesh());
+  CHECK(fits_at_all(job));
+  --job.memory_bytes;
+  CHECK_FALSE(fits_at_all(job));
+}
+
 TEST_CASE("`portable`'s scratch on a GPU grows with the rows, and little with the slots") {
   const Deck deck = input("long");
   const Target target(deck, "mi300x");

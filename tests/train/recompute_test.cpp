@@ -53,6 +53,27 @@ struct Sized {
   Sizer sizer{deck, DeckUse::train, *backend, 0};
 };
 
+TEST_CASE("a step of one pass keeps activations where the gradients will be, and no bit changes") {
+  const Overrides keys = GENERATE(
+      Overrides{}, Overrides{"optimizer.name=muon"},
+      Overrides{"train.freeze=['*embed_tokens*', 'model.layers.0.*']"},
+      Overrides{"model.num_experts=64", "packing.token_budget=128", "data.synthetic.max=128"},
+      Overrides{"model.moe_intermediate_size=63"},
+      Overrides{"lora.rank=8", "lora.targets=[all-linear,gate_up_proj,down_proj]"},
+      Overrides{"model.model_type=qwen4_moe_text", "model.output_gate_type=sigmoid", "model.hc_lowrank=16",
+                "model.indexer_budget=32", "model.ple_layer_ids=[2]", "model.ngram_vocab_size_base=500"});
+  CAPTURE(keys);
+  const Sized run(keys);
+  CHECK(run.bytes({.packs = 4}) < Sized(keys + Overrides{"train.packs_per_step=8"}).bytes({.packs = 4}));
+  check_same_bits(run.gradients({.packs = 4}), run.gradients({.packs = 4, .recomputed = 12}));
+}
+
+TEST_CASE("no activations lie in a gradient that the head writes") {
+  const Overrides keys{GENERATE("model.tie_word_embeddings=true", "train.mtp_weight=0.3")};
+  CHECK(Sized(keys).bytes({.packs = 4}) ==
+        Sized(keys + Overrides{"train.packs_per_step=8"}).bytes({.packs = 4}));
+}
+
 TEST_CASE("recomputing any number of blocks changes no bit") {
   const Sized run(
       GENERATE(Overrides{}, Overrides{"lora.rank=4", "lora.targets=[all-linear,gate_up_proj,down_proj]"},

@@ -222,6 +222,12 @@ void Session::poison() const {
   const RankState& rank = engine_->rank();
   for (const Owner owner : {Owner::activations, Owner::scratch})
     fill_with_nan(rank.block(owner), rank.memory.bytes(owner));
+  // A step overwrites all of a matrix's gradient, so activations may lie there.
+  for (const Parameter& parameter : rank.model.parameters.all()) {
+    const Matrix& grad = parameter.grad;
+    if (grad && parameter.kind == ParameterKind::matrix && grad.cols == grad.stride)
+      fill_with_nan(grad.data, grad.rows * grad.cols * size_of(grad.type));
+  }
   for (const Bucket& bucket : rank.sharding.buckets()) {
     if (!bucket.is_lent) continue;
     const Matrix& whole = bucket.weights.value;

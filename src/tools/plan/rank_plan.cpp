@@ -50,7 +50,8 @@ bool fits_at_all(const PlannedJob& job) {
   const Index stages = job.deck.parallel.pipeline;
   for (Index stage = 0; stage < stages; ++stage) {
     RankPlan plan(job, stage * (job.ranks / stages));
-    if (!job.has_room_for(plan.make(sizer, sizer.smallest(plan.mesh())))) return false;
+    const auto fits = [&](Sizes sizes) { return job.has_room_for(plan.make(sizer, sizes)); };
+    if (!fits(sizer.smallest(plan.mesh())) && (stages > 1 || !fits(sizer.fastest(plan.mesh())))) return false;
   }
   return true;
 }

@@ -46,7 +46,7 @@ using StagePlans = std::vector<std::unique_ptr<RankPlan>>;
 
 /// With the sizes that `plan_rank` would take. Empty if none fit.
 StagePlans fit_stages(const PlannedJob& job);
-/// Whether the smallest fit, which is quicker to find.
+/// Whether any do, which is quicker to find.
 bool fits_at_all(const PlannedJob& job);
 /// With the smallest that it would try.
 StagePlans smallest_stages(const PlannedJob& job);
