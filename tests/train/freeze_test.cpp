@@ -61,9 +61,11 @@ TEST_CASE("a part of a fused matrix is frozen alone") {
 }
 
 TEST_CASE("a frozen weight takes two bytes, and a layer below all that trains keeps no activation") {
+  // In two passes, so that no activations count as gradients.
   const auto memory = [](const Overrides& keys) {
     return Session(hybrid_deck(),
-                   keys + Overrides{"precision=bf16", "model.num_hidden_layers=4", "model.layer_types=null"},
+                   keys + Overrides{"precision=bf16", "model.num_hidden_layers=4", "model.layer_types=null",
+                                    "train.packs_per_step=2", "train.packs_per_pass=1"},
                    learnable_documents(2, 90, 1))
         .engine()
         .rank()

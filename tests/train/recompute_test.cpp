@@ -54,14 +54,15 @@ struct Sized {
 };
 
 TEST_CASE("a step of one pass keeps activations where the gradients will be, and no bit changes") {
-  const Overrides keys = GENERATE(
-      Overrides{}, Overrides{"optimizer.name=muon"},
-      Overrides{"train.freeze=['*embed_tokens*', 'model.layers.0.*']"},
-      Overrides{"model.num_experts=64", "packing.token_budget=128", "data.synthetic.max=128"},
-      Overrides{"model.moe_intermediate_size=63"},
-      Overrides{"lora.rank=8", "lora.targets=[all-linear,gate_up_proj,down_proj]"},
-      Overrides{"model.model_type=qwen4_moe_text", "model.output_gate_type=sigmoid", "model.hc_lowrank=16",
-                "model.indexer_budget=32", "model.ple_layer_ids=[2]", "model.ngram_vocab_size_base=500"});
+  const Overrides keys =
+      GENERATE(Overrides{}, Overrides{"optimizer.name=muon"},
+               Overrides{"train.freeze=['*embed_tokens*', 'model.layers.0.*']"},
+               Overrides{"model.num_experts=64", "packing.token_budget=128", "data.synthetic.max=128"},
+               Overrides{"model.moe_intermediate_size=63"},
+               Overrides{"lora.rank=8", "lora.targets=[all-linear,gate_up_proj,down_proj]"},
+               Overrides{"model.model_type=qwen4_moe_text", "model.output_gate_type=sigmoid",
+                         "model.hc_lowrank=16", "model.indexer_budget=32", "model.ple_layer_ids=[3]",
+                         "model.eos_token_id=1", "model.ngram_vocab_size_base=500"});
   CAPTURE(keys);
   const Sized run(keys);
   CHECK(run.bytes({.packs = 4}) < Sized(keys + Overrides{"train.packs_per_step=8"}).bytes({.packs = 4}));
